@@ -1,0 +1,21 @@
+"""The errors that scalemul raises."""
+
+
+class ScalemulError(Exception):
+    """The base of every error that scalemul raises."""
+
+
+class FormatError(ScalemulError, ValueError):
+    """An operand's format, shape, dtype or device is not what the call needs."""
+
+
+class NoKernelFoundError(ScalemulError):
+    """No kernel takes these operands on this target. The message gives each kernel's reason."""
+
+
+class CheckpointError(ScalemulError):
+    """A checkpoint or state dict cannot be loaded as it stands."""
+
+
+class KernelLoadError(ScalemulError):
+    """A kernel could not be compiled or loaded, so selection moves on to the next one."""

@@ -1,0 +1,113 @@
+"""A tensor's element type and the blocks that share a scale."""
+
+from dataclasses import dataclass
+
+import torch
+
+from scalemul._errors import FormatError
+
+DENSE_ELEMENTS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+SCALED_ELEMENTS = {"e4m3": torch.float8_e4m3fn}
+ELEMENTS = DENSE_ELEMENTS | SCALED_ELEMENTS
+BLOCK_SIDES = (16, 32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class ScaleFormat:
+    """One FP32 scale for each `block` of (rows, columns). Scales multiply."""
+
+    block: tuple[int, int]
+
+    def __post_init__(self) -> None:
+        sides = tuple(self.block) if isinstance(self.block, tuple | list) else ()
+        if len(sides) != 2 or any(side not in BLOCK_SIDES for side in sides):
+            raise FormatError(
+                f"block is {self.block!r}; expected (rows, columns), each one of {BLOCK_SIDES}"
+            )
+        object.__setattr__(self, "block", (int(sides[0]), int(sides[1])))
+
+
+@dataclass(frozen=True)
+class TensorFormat:
+    """An element type such as "bf16" or "e4m3", with its scales if it needs them."""
+
+    element: str
+    scale: ScaleFormat | None = None
+
+    def __post_init__(self) -> None:
+        if self.element not in ELEMENTS:
+            raise FormatError(f"element is {self.element!r}; expected one of {', '.join(ELEMENTS)}")
+        if self.element in DENSE_ELEMENTS and self.scale is not None:
+            raise FormatError(f"scale is {self.scale!r}; expected None for {self.element}")
+        if self.element in SCALED_ELEMENTS and not isinstance(self.scale, ScaleFormat):
+            raise FormatError(f"scale is {self.scale!r}; expected a ScaleFormat for {self.element}")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the stored elements."""
+        return ELEMENTS[self.element]
+
+    @property
+    def name(self) -> str:
+        """The format's name, or a description such as "e4m3[64x64]" if it has none."""
+        return _NAMES.get(self) or "{}[{}x{}]".format(self.element, *block_of(self))
+
+    def __str__(self) -> str:
+        return self.name
+
+
+FormatLike = TensorFormat | str
+
+
+def scaled_format(element: str, rows: int, columns: int) -> TensorFormat:
+    return TensorFormat(element, ScaleFormat((rows, columns)))
+
+
+DENSE_FORMATS = {dtype: TensorFormat(name) for name, dtype in DENSE_ELEMENTS.items()}
+SCALED_FORMATS = tuple(
+    scaled_format(element, rows, columns)
+    for element in SCALED_ELEMENTS
+    for rows in BLOCK_SIDES
+    for columns in BLOCK_SIDES
+)
+NAMED_FORMATS = {dense.element: dense for dense in DENSE_FORMATS.values()} | {
+    "fp8_block": scaled_format("e4m3", 128, 128),
+}
+_NAMES = {format: name for name, format in NAMED_FORMATS.items()}
+
+
+def as_format(format: FormatLike, operand: str = "format") -> TensorFormat:
+    if isinstance(format, TensorFormat):
+        return format
+    if isinstance(format, str) and format in NAMED_FORMATS:
+        return NAMED_FORMATS[format]
+    raise FormatError(
+        f"{operand} is {format!r}; expected a TensorFormat or one of {', '.join(NAMED_FORMATS)}"
+    )
+
+
+def as_scaled_format(format: FormatLike) -> TensorFormat:
+    resolved = as_format(format)
+    if resolved.scale is None:
+        names = ", ".join(name for name, named in NAMED_FORMATS.items() if named.scale)
+        raise FormatError(f"format is {resolved}, which has no scales; expected one such as {names}")
+    return resolved
+
+
+def dense_format(dtype: torch.dtype, operand: str) -> TensorFormat:
+    if dtype not in DENSE_FORMATS:
+        hint = "; wrap FP8 data and its scales in a QTensor" * (dtype in SCALED_ELEMENTS.values())
+        raise FormatError(
+            f"{operand} has dtype {dtype!r}; expected torch.bfloat16, float16 or float32{hint}"
+        )
+    return DENSE_FORMATS[dtype]
+
+
+def block_of(format: TensorFormat) -> tuple[int, int]:
+    assert format.scale is not None
+    return format.scale.block
+
+
+def transposed(format: TensorFormat) -> TensorFormat:
+    rows, columns = block_of(format)
+    return scaled_format(format.element, columns, rows)

@@ -1,0 +1,150 @@
+// The product for a few tokens, where all the time goes to reading the weight once.
+//
+// A block owns ROWS rows of the weight. Its warps take turns along K, a slice each, and load their
+// slices straight into registers, DEPTH ahead. The weight is mma's 16-row operand and the tokens its
+// 8-column one. A sum does not care about the order of K, so each lane keeps the 16 adjacent codes
+// that one load gives it and loads the 16 activations that match: nothing is shuffled.
+//
+//          K ->  | warp 0 | warp 1 | ... | warp 0 | ...
+//   ROWS rows    |        |        |     |        |       summed through shared memory at the end
+//
+// config.cuh gives Activation, Output, TOKENS, ROWS, WARPS, SLICE_K, DEPTH and BLOCKS_PER_SM.
+#include "product.cuh"
+#include "config.cuh"
+
+using Codes = E4m3<Activation>;
+constexpr int ROW_TILES = ROWS / 16, TOKEN_TILES = TOKENS / 8;
+constexpr int PIECES = SLICE_K / 64;  // a quad of lanes loads 64 codes of a row at once
+constexpr int PITCH = ROWS + 4;       // spreads a quad's tokens over the banks
+
+using Sums = float[ROW_TILES][TOKEN_TILES][4];
+
+// One lane's share of ROWS x SLICE_K weights and the activations that they multiply.
+struct Slice {
+  Bytes16 w[PIECES][ROW_TILES][2];
+  Bytes16 x[PIECES][TOKEN_TILES][2];
+  float scale[ROW_TILES];
+};
+
+// Addresses outside the operands are clamped, not masked. A repeated row or token is never stored,
+// and a repeated column is widened with a factor of zero.
+struct Reader {
+  const Product& p;
+  const u8* w[ROW_TILES][2];
+  const u16* x[TOKEN_TILES];
+  const float* scales[ROW_TILES];
+  u64 policy;
+
+  DEVICE Reader(const Product& p, int row, int token) : p(p), policy(eviction_policy(p.evict)) {
+    const int quad = lane_index() / 4;
+#pragma unroll
+    for (int r = 0; r < ROW_TILES; r++) {
+      scales[r] = p.scales_of(row + r * 16);
+#pragma unroll
+      for (int h = 0; h < 2; h++) w[r][h] = p.w + min(row + r * 16 + h * 8 + quad, p.n - 1) * p.w_stride;
+    }
+#pragma unroll
+    for (int t = 0; t < TOKEN_TILES; t++) x[t] = p.x + min(token + t * 8 + quad, p.m - 1) * p.x_stride;
+  }
+
+  // Columns before 0 wrap around, so one comparison finds both ends.
+  DEVICE u32 column(int slice, int piece) const {
+    return slice * SLICE_K + piece * 64 + lane_index() % 4 * 16 - p.k_offset;
+  }
+
+  DEVICE void load(Slice& into, int slice) const {
+#pragma unroll
+    for (int i = 0; i < PIECES; i++) {
+      const u32 at = min(column(slice, i), (u32)p.k - 16);
+#pragma unroll
+      for (int r = 0; r < ROW_TILES * 2; r++)
+        into.w[i][r / 2][r % 2] = load_past_l1(w[r / 2][r % 2] + at, policy);
+#pragma unroll
+      for (int t = 0; t < TOKEN_TILES * 2; t++)
+        into.x[i][t / 2][t % 2] = load_bytes16(x[t / 2] + at + t % 2 * 8);
+    }
+#pragma unroll
+    for (int r = 0; r < ROW_TILES; r++)
+      into.scale[r] = load_float(scales[r] + (u32)slice / (SCALE_BLOCK / SLICE_K) * p.scale_k_stride);
+  }
+};
+
+// Multiplies the exact codes, then scales in FP32.
+DEVICE void accumulate(Sums& sums, const Slice& from, const Reader& reader, int slice) {
+  Sums part = {};
+#pragma unroll
+  for (int i = 0; i < PIECES; i++) {
+    const u32 factor = reader.column(slice, i) < reader.p.k ? Codes::factor(1) : 0;
+#pragma unroll
+    for (int word = 0; word < 4; word++)
+#pragma unroll
+      for (int r = 0; r < ROW_TILES; r++) {
+        u32 a[4];
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+          a[j] = Codes::widen(from.w[i][r][j % 2].word[word], 0, Codes::selectors(j / 2 * 2), factor);
+#pragma unroll
+        for (int t = 0; t < TOKEN_TILES; t++) {
+          const u32* b = from.x[i][t][word / 2].word + word % 2 * 2;
+          Activation::mma(part[r][t], a, b[0], b[1]);
+        }
+      }
+  }
+#pragma unroll
+  for (int r = 0; r < ROW_TILES; r++)
+#pragma unroll
+    for (int i = 0; i < TOKEN_TILES * 4; i++) sums[r][i / 4][i % 4] += part[r][i / 4][i % 4] * from.scale[r];
+}
+
+// Adds the warps' sums in a fixed order and stores them.
+DEVICE void reduce_and_store(const Product& p, const Sums& sums, int row, int token) {
+  __shared__ __align__(16) float shared[WARPS][TOKENS][PITCH];
+  const int quad = lane_index() / 4, pair = lane_index() % 4 * 2, warp = warp_index();
+#pragma unroll
+  for (int r = 0; r < ROW_TILES; r++)
+#pragma unroll
+    for (int i = 0; i < TOKEN_TILES * 4; i++)
+      shared[warp][i / 4 * 8 + pair + i % 2][r * 16 + i / 2 % 2 * 8 + quad] = sums[r][i / 4][i % 4];
+  __syncthreads();
+  for (int i = threadIdx.x; i < min(TOKENS, p.m - token) * (ROWS / 4); i += WARPS * 32) {
+    const int t = i / (ROWS / 4), r = i % (ROWS / 4) * 4;
+    const float4 bias = p.bias4_of(row + r);
+    float4 total = *(const float4*)&shared[0][t][r];
+#pragma unroll
+    for (int warp = 1; warp < WARPS; warp++) total = total + *(const float4*)&shared[warp][t][r];
+    p.store4<Output>(token + t, row + r, total + bias);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
+    scalemul_decode(const __grid_constant__ Product p) {
+  const int row = blockIdx.x * ROWS, token = blockIdx.y * TOKENS, warp = warp_index();
+  const int slices = ceil_div(p.k + p.k_offset, SLICE_K);
+  const Reader reader(p, row, token);
+
+  if (p.trigger == 0) let_next_kernel_start();
+  if (threadIdx.x * 8 < p.k_blocks()) prefetch_line(reader.scales[0] + threadIdx.x * 8 * p.scale_k_stride);
+  if (p.rolling <= 1 || blockIdx.x < p.rolling) p.prefetch_weights(row, ROWS, 0, p.prefetch_k, threadIdx.x, WARPS * 32);
+  wait_for_previous_kernel();
+  if (p.trigger == 1) let_next_kernel_start();
+
+  Slice ring[DEPTH];
+#pragma unroll
+  for (int d = 0; d < DEPTH; d++)
+    if (warp + d * WARPS < slices) reader.load(ring[d], warp + d * WARPS);
+  if (p.rolling == 1) p.prefetch_weights(row, ROWS, max(p.prefetch_k, DEPTH * WARPS * SLICE_K), p.k, threadIdx.x, WARPS * 32);
+
+  Sums sums = {};
+  for (int first = warp; first < slices; first += DEPTH * WARPS) {
+#pragma unroll
+    for (int d = 0; d < DEPTH; d++) {
+      const int slice = first + d * WARPS;
+      if (slice >= slices) break;
+      if (p.trigger > 1 && (slices - slice) * SLICE_K <= p.trigger) let_next_kernel_start();
+      accumulate(sums, ring[d], reader, slice);
+      if (slice + DEPTH * WARPS < slices) reader.load(ring[d], slice + DEPTH * WARPS);
+    }
+  }
+  let_next_kernel_start();
+  reduce_and_store(p, sums, row, token);
+}

@@ -1,0 +1,178 @@
+// Hopper's instructions: barriers, clusters, the tensor copy engine (TMA) and wgmma's fences.
+// Shared memory is addressed by 32-bit offsets throughout.
+#pragma once
+#include "ptx.cuh"
+
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+};
+
+DEVICE Bytes16 load_shared16(u32 address) {
+  Bytes16 v;
+  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "r"(address));
+  return v;
+}
+
+DEVICE u32 load_shared4(u32 address) {
+  u32 v;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(address));
+  return v;
+}
+
+DEVICE void store_shared16(u32 address, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(a), "r"(b), "r"(c), "r"(d));
+}
+
+DEVICE void store_shared_float(u32 address, float v) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(v));
+}
+
+// Stores four 8x8 fragments, each transposed. Lane i gives the address of row i % 8 of the (i / 8)th.
+DEVICE void store_transposed(u32 address, const u32 (&v)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
+               "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]));
+}
+
+DEVICE void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void signal_threads(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+namespace cluster {
+
+// The same offset in another block's shared memory.
+DEVICE u32 address_in(u32 rank, u32 address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+DEVICE float4 load(u32 address) {
+  float4 v;
+  asm volatile("ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(address));
+  return v;
+}
+
+// Both count every thread of the cluster that has not exited. Only sync() publishes writes.
+DEVICE void sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+DEVICE void meet() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+}  // namespace cluster
+
+namespace barrier {
+
+DEVICE void init(u32 at, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(at), "r"(arrivals));
+}
+
+DEVICE void publish_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+DEVICE void wait(u32 at, u32 parity) {
+#ifdef BOUNDED
+  for (int i = 0;; i++) {
+    u32 done;
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}" : "=r"(done) : "r"(at), "r"(parity) : "memory");
+    if (done) return;
+    if (i > 2000000) __trap();
+  }
+#endif
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(at), "r"(parity) : "memory");
+}
+
+DEVICE void arrive(u32 at) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(at) : "memory");
+}
+
+DEVICE void arrive_in(u32 rank, u32 at) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster::address_in(rank, at))
+               : "memory");
+}
+
+DEVICE void arrive_expecting(u32 at, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at), "r"(bytes)
+               : "memory");
+}
+
+}  // namespace barrier
+
+// Loads give zeros outside the tensor, and stores drop what lies outside it.
+namespace tma {
+
+DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+DEVICE void prefetch(const TensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
+}
+
+DEVICE void load(u32 to, const TensorMap& map, int column, int row, u32 full, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(full),
+      "l"(policy) : "memory");
+}
+
+// Writes to the same offset, and signals the same barrier, in every block of `ranks` (a bit mask).
+DEVICE void multicast(u32 to, const TensorMap& map, int column, int row, u32 full, u16 ranks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(full),
+      "h"(ranks) : "memory");
+}
+
+// Every thread that wrote what a store will read calls this first.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void store(const TensorMap& map, int column, int row, u32 from) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
+}
+
+// Waits until all but this thread's latest PENDING stores have read their shared memory.
+template <int PENDING>
+DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+}  // namespace tma
+
+namespace wgmma {
+
+// Describes rows of 64 16-bit elements in the 128-byte swizzle, eight rows to 1024 bytes.
+DEVICE u64 descriptor(u32 address) {
+  return 1ull << 62 | u64{1024 / 16} << 32 | 1 << 16 | (address & 0x3FFFF) >> 4;
+}
+
+DEVICE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// wgmma uses its registers in the background. These keep the compiler's own use of a register on
+// its side of begin() and wait().
+DEVICE void pin(float& v) { asm volatile("" : "+f"(v)::"memory"); }
+DEVICE void pin(u32& v) { asm volatile("" : "+r"(v)::"memory"); }
+
+template <class T, int N>
+DEVICE void pin(T (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i++) pin(values[i]);
+}
+
+}  // namespace wgmma

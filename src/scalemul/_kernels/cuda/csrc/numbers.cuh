@@ -1,0 +1,72 @@
+// Number types: what a kernel needs to know of its activations, its output and its weight codes.
+#pragma once
+#include "ptx.cuh"
+
+// The two 16-bit types differ only in their name in PTX and in where their exponent lies.
+#define SIXTEEN_BIT_FLOAT(Name, ptx, mantissa_bits, exponent_bias)                              \
+  struct Name {                                                                                 \
+    using Bits = u16;                                                                           \
+    static constexpr int MANTISSA_BITS = mantissa_bits, EXPONENT_BIAS = exponent_bias;          \
+    static DEVICE u32 pack(float low, float high) {                                             \
+      u32 pair;                                                                                 \
+      asm("cvt.rn." ptx "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));               \
+      return pair;                                                                              \
+    }                                                                                           \
+    static DEVICE u32 multiply(u32 a, u32 b) {                                                  \
+      asm("mul.rn." ptx "x2 %0, %0, %1;" : "+r"(a) : "r"(b));                                   \
+      return a;                                                                                 \
+    }                                                                                           \
+    static DEVICE float load(const void* base, i64 index) {                                     \
+      float v;                                                                                  \
+      asm("cvt.f32." ptx " %0, %1;" : "=f"(v) : "h"(load_u16((const u16*)base + index)));       \
+      return v;                                                                                 \
+    }                                                                                           \
+    static DEVICE void store(Bits* to, float v) { *to = (u16)pack(v, v); }                      \
+    static DEVICE void store4(Bits* to, float4 v) {                                             \
+      *(uint2*)to = make_uint2(pack(v.x, v.y), pack(v.z, v.w));                                 \
+    }                                                                                           \
+    static DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {                  \
+      asm("mma.sync.aligned.m16n8k16.row.col.f32." ptx "." ptx ".f32 "                          \
+          "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                               \
+          : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                      \
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                      \
+    }                                                                                           \
+  }
+
+SIXTEEN_BIT_FLOAT(Bf16, "bf16", 7, 127);
+SIXTEEN_BIT_FLOAT(Fp16, "f16", 10, 15);
+
+struct Fp32 {
+  using Bits = float;
+  static DEVICE float load(const void* base, i64 index) {
+    return load_float((const float*)base + index);
+  }
+  static DEVICE void store(Bits* to, float v) { *to = v; }
+  static DEVICE void store4(Bits* to, float4 v) { *(float4*)to = v; }
+};
+
+// Widens e4m3 codes to a 16-bit float, two at a time and exactly, subnormals included:
+//
+//   sign-extend   ssssssss seeeemmm
+//   shift, mask   s0000eee emmm0000   (BF16) the right number, but for its exponent's bias
+//   multiply      by 2^(bias - 7)
+//
+// The NaN code would come out as 480; QTensor lets it in only under a scale that is not finite.
+template <class Float>
+struct E4m3 {
+  static constexpr int SHIFT = Float::MANTISSA_BITS - 3;
+  static constexpr u32 MASK = (0x8000u | 0x7Fu << SHIFT) * 0x10001u;
+
+  // The `factor` with which widen() gives each code's value times `gain`.
+  static DEVICE u32 factor(float gain) {
+    const float v = gain * __int_as_float((127 + Float::EXPONENT_BIAS - 7) << 23);
+    return Float::pack(v, v);
+  }
+
+  // The `selectors` with which widen() takes bytes `first` and `first + 1` of its eight.
+  static DEVICE u32 selectors(int first) { return 0x9180 + first * 0x1111; }
+
+  static DEVICE u32 widen(u32 low, u32 high, u32 selectors, u32 factor) {
+    return Float::multiply(permute_bytes(low, high, selectors) << SHIFT & MASK, factor);
+  }
+};

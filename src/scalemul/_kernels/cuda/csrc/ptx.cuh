@@ -1,0 +1,77 @@
+// Memory access and launch ordering, shared by every kernel.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct alignas(16) Bytes16 {
+  u32 word[4];
+};
+
+DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// The shuffle tells the compiler that the value is the same across the warp.
+DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// Programmatic dependent launch: a kernel starts while the one before it still runs. That one may
+// be writing any operand, so until wait_for_previous_kernel() we may prefetch to L2 and nothing
+// else. Loads from global memory are volatile so that the compiler cannot lift them above the wait.
+DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+DEVICE void prefetch_bytes(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+// An L2 policy. Data that is read once should leave first, and not push out what was prefetched.
+DEVICE u64 eviction_policy(bool read_once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+DEVICE Bytes16 load_past_l1(const void* address, u64 policy) {
+  Bytes16 v;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "l"(address), "l"(policy));
+  return v;
+}
+
+DEVICE Bytes16 load_bytes16(const void* address) {
+  Bytes16 v;
+  asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "l"(address));
+  return v;
+}
+
+DEVICE float load_float(const float* address) {
+  float v;
+  asm volatile("ld.global.f32 %0, [%1];" : "=f"(v) : "l"(address));
+  return v;
+}
+
+DEVICE u16 load_u16(const u16* address) {
+  u16 v;
+  asm volatile("ld.global.u16 %0, [%1];" : "=h"(v) : "l"(address));
+  return v;
+}
+
+// Unlike __byte_perm, this honours bit 3 of a selector, which fills a byte with its source's sign.
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 selectors) {
+  u32 v;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(v) : "r"(low), "r"(high), "r"(selectors));
+  return v;
+}

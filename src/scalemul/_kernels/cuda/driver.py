@@ -1,0 +1,160 @@
+"""Loads and launches kernels through the CUDA driver. Import it only once there is a GPU to use."""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from scalemul._errors import KernelLoadError, ScalemulError
+from scalemul._kernels.cuda.compiler import Source, cubin_for
+
+_load_lock = threading.Lock()
+
+
+def _checked(result: tuple[Any, ...], doing: str) -> Any:
+    if result[0]:
+        raise KernelLoadError(f"the CUDA driver gave {result[0].name} while {doing}")
+    return result[-1]
+
+
+@functools.cache
+def _context(device: int) -> Any:
+    """The device's primary context, which is the one that PyTorch uses."""
+    handle = _checked(driver.cuDeviceGet(device), "finding the device")
+    return _checked(driver.cuDevicePrimaryCtxRetain(handle), "opening the device")
+
+
+@contextlib.contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """The thread may have another device current, or, if it is new, none."""
+    _checked(driver.cuCtxPushCurrent(_context(device)), "switching to the device")
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+@functools.cache
+def _function(source: Source, device: int) -> Any:
+    cubin = cubin_for(source)
+    attribute = driver.CUfunction_attribute
+    with on_device(device):
+        module = _checked(driver.cuModuleLoadData(cubin), f"loading {source.name}")
+        function = _checked(driver.cuModuleGetFunction(module, source.entry_point), "finding it")
+        static = attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+        limit = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+        limit -= _checked(driver.cuFuncGetAttribute(static, function), "sizing shared memory")
+        dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(driver.cuFuncSetAttribute(function, dynamic, limit), "sizing shared memory")
+    return function
+
+
+class TensorMap:
+    """TMA's description of a matrix with contiguous rows, copied in swizzled boxes.
+
+    It is encoded once and pointed at each call's tensor, so it keeps no tensor alive.
+    """
+
+    def __init__(
+        self, shape: tuple[int, int], row_stride: int, itemsize: int, box: tuple[int, int]
+    ) -> None:
+        self._address = 1024  # any aligned address will do until the first call
+        encoded = driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"],
+            2,
+            self._address,
+            [driver.cuuint64_t(size) for size in reversed(shape)],
+            [driver.cuuint64_t(row_stride * itemsize)],
+            [driver.cuuint32_t(side) for side in reversed(box)],
+            [driver.cuuint32_t(1)] * 2,
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{box[1] * itemsize}B"],
+            PROMOTION[0],
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        self._map = _checked(encoded, "describing an operand for TMA")
+        self.argument: int = self._map.getPtr()
+
+    def point_at(self, address: int) -> None:
+        if address != self._address:
+            (status,) = driver.cuTensorMapReplaceAddress(self._map, address)
+            if status:
+                raise ScalemulError(f"the CUDA driver gave {status.name} for an operand's address")
+            self._address = address
+
+
+PROMOTION = [driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B]
+
+
+class Launcher:
+    """One kernel with its grid, and the addresses of its arguments in host memory.
+
+    The driver copies the arguments during a launch. They are rewritten for each call, so a caller
+    does that and `launch` inside `with launcher:`, which also makes the device current.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        device: int,
+        arguments: Sequence[int],
+        grid: tuple[int, int],
+        threads: int,
+        shared_bytes: int = 0,
+        cluster: int = 1,
+    ) -> None:
+        with _load_lock:
+            self._function = _function(source, device)
+        self._name, self._device = source.name, device
+        self._context = _context(device)
+        self._context_id = int(self._context)
+        self._lock = threading.Lock()
+        self._switched = False
+        self._arguments = (ctypes.c_void_p * len(arguments))(*arguments)
+        self._arguments_address = ctypes.addressof(self._arguments)
+        self._config = _launch_config(grid, threads, shared_bytes, cluster)
+        self._stream = 0
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._switched = int(driver.cuCtxGetCurrent()[1]) != self._context_id
+        if self._switched:
+            driver.cuCtxPushCurrent(self._context)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._switched:
+            driver.cuCtxPopCurrent()
+        self._lock.release()
+
+    def launch(self) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        (status,) = driver.cuLaunchKernelEx(self._config, self._function, self._arguments_address, 0)
+        if status:
+            raise ScalemulError(f"the CUDA driver gave {status.name} launching {self._name}")
+
+
+def _launch_config(grid: tuple[int, int], threads: int, shared_bytes: int, cluster: int) -> Any:
+    kinds = driver.CUlaunchAttributeID
+    early_start = driver.CUlaunchAttribute()
+    early_start.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early_start.value.programmaticStreamSerializationAllowed = 1
+    attributes = [early_start]
+    if cluster > 1:
+        clusters = driver.CUlaunchAttribute()
+        clusters.id = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = clusters.value.clusterDim
+        size.x, size.y, size.z = 1, cluster, 1
+        attributes.append(clusters)
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config

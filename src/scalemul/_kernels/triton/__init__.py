@@ -1,0 +1,1 @@
+"""The portable kernel. Only matmul.py may be imported without Triton."""

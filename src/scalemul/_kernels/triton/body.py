@@ -1,0 +1,108 @@
+"""The portable kernel's body: a schedule picks a tile, a step consumes K, an epilogue stores.
+
+The weight is the left operand, as in the tuned kernels: it is widened in registers, and the tokens
+may be few.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def dense_schedule(m, n, TOKENS: tl.constexpr, ROWS: tl.constexpr, BAND: tl.constexpr):
+    """This program's first token and row. A band of token tiles stays in L2 as the rows go by."""
+    per_band = BAND * tl.cdiv(n, ROWS)
+    band_start = tl.program_id(0) // per_band * BAND
+    within = tl.program_id(0) % per_band
+    height = tl.minimum(BAND, tl.cdiv(m, TOKENS) - band_start)
+    return (band_start + within % height).to(tl.int64) * TOKENS, (within // height).to(tl.int64) * ROWS
+
+
+@triton.jit
+def epilogue(sums, out, bias, tokens, rows, m, n):
+    """Adds the bias and stores. `tokens` and `rows` broadcast to the shape of `sums`."""
+    if bias is not None:
+        sums += tl.load(bias.pointer + rows * bias.stride, mask=rows < n).to(tl.float32)
+    pointers = out.pointer + tokens * out.row_stride + rows * out.column_stride
+    tl.store(pointers, sums.to(out.pointer.dtype.element_ty), mask=(tokens < m) & (rows < n))
+
+
+@triton.jit
+def overlap_with_neighbours(EARLY_START: tl.constexpr):
+    """Programmatic dependent launch: nothing may be read or written before this."""
+    if EARLY_START:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def _scale_pointers(scales, first_row, rows, n, BLOCK_ROWS: tl.constexpr, ONE_SCALE: tl.constexpr):
+    row = first_row if ONE_SCALE else tl.minimum(rows, n - 1)
+    block = (row + scales.row_offset) // BLOCK_ROWS
+    return scales.matrix.pointer + block * scales.matrix.row_stride, scales.matrix.column_stride
+
+
+@triton.jit(do_not_specialize=["m"])
+def scalemul_portable(
+    x,
+    w,
+    scales,
+    bias,
+    out,
+    m,
+    n,
+    k,
+    k_offset,
+    STEP: tl.constexpr,
+    WIDEN: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILE_K: tl.constexpr,
+    BAND: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    ONE_SCALE: tl.constexpr,
+    RAGGED_K: tl.constexpr,
+    EARLY_START: tl.constexpr,
+):
+    """Axis 1 of the grid splits K. Split `s` writes its sums to rows `s * m` onwards of `out`."""
+    first_token, first_row = dense_schedule(m, n, TOKENS, ROWS, BAND)
+    tokens = first_token + tl.arange(0, TOKENS)[None, :]
+    rows = first_row + tl.arange(0, ROWS)[:, None]
+    row_scales = None
+    if scales is not None:
+        row_scales = _scale_pointers(scales, first_row, rows, n, BLOCK_ROWS, ONE_SCALE)
+
+    # K is cut where the scale blocks are, so the first tile may begin before column 0.
+    split, tiles = tl.program_id(1), tl.cdiv(k + k_offset, TILE_K)
+    first, end = tiles * split // tl.num_programs(1), tiles * (split + 1) // tl.num_programs(1)
+    w_rows = w.pointer + rows * w.row_stride
+    x_rows = x.pointer + tokens * x.row_stride
+    sums = tl.zeros((ROWS, TOKENS), tl.float32)
+    overlap_with_neighbours(EARLY_START)
+    for tile in range(first, end):
+        columns = tl.cast(tile, tl.int64) * TILE_K - k_offset + tl.arange(0, TILE_K)
+        w_mask, x_mask = rows < n, tokens < m
+        if RAGGED_K:
+            inside = (columns >= 0) & (columns < k)
+            w_mask, x_mask = w_mask & inside[None, :], x_mask & inside[:, None]
+        w_tile = tl.load(w_rows + columns[None, :] * w.column_stride, mask=w_mask, other=0)
+        x_tile = tl.load(x_rows + columns[:, None] * x.column_stride, mask=x_mask, other=0)
+        sums = STEP(sums, w_tile, x_tile, row_scales, tile // (BLOCK_K // TILE_K), WIDEN)
+
+    skip = split.to(tl.int64) * m
+    epilogue(sums, out, bias, skip + tokens, rows, skip + m, n)
+
+
+@triton.jit(do_not_specialize=["m"])
+def scalemul_sum_splits(
+    parts, bias, out, m, n, SPLITS: tl.constexpr, ROWS: tl.constexpr, EARLY_START: tl.constexpr
+):
+    """Adds the splits' FP32 sums in order of K."""
+    token = tl.program_id(0).to(tl.int64)
+    rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    sums = tl.zeros((ROWS,), tl.float32)
+    overlap_with_neighbours(EARLY_START)
+    for split in tl.static_range(SPLITS):
+        sums += tl.load(parts + (split * m + token) * n + rows, mask=rows < n)
+    epilogue(sums, out, bias, token, rows, m, n)

@@ -1,0 +1,116 @@
+"""Plans and launches the portable kernel, which takes any shape and any stride."""
+
+import functools
+import importlib.util
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scalemul._formats.blocks import ceil_div
+from scalemul._kernels import signatures
+from scalemul._kernels.triton.operands import Bias, Matrix, Scales
+from scalemul._qtensor import QTensor
+from scalemul._selection.problem import Problem
+from scalemul._selection.registry import PORTABLE, KernelSpec, Launch
+
+BAND = 8
+SUM_ROWS = 512
+
+
+@dataclass(frozen=True)
+class PortableConfig:
+    tokens: int
+    rows: int
+    tile_k: int
+    warps: int
+    stages: int
+    splits: int
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def _rejects(problem: Problem) -> str | None:
+    if problem.target.backend == "other":
+        return f"needs a GPU, not {problem.target}"
+    if not _has_triton():
+        return "Triton is not installed"
+    return None
+
+
+def _configure(problem: Problem) -> PortableConfig:
+    scale = problem.signature["b"].scale
+    return PortableConfig(64, 64, min(128, scale.block[1]) if scale else 64, 4, 3, 1)
+
+
+EXPERIMENT = {}
+
+
+def _constants(problem: Problem, config: PortableConfig) -> dict[str, Any]:
+    from scalemul._kernels.triton import steps
+
+    scale = problem.signature["b"].scale
+    block_rows, block_k = scale.block if scale else (config.rows, config.tile_k)
+    row_offset, k_offset = problem.b.block_offset
+    has_ptx = problem.target.backend == "cuda" and problem.signature["a"].element == "bf16"
+    return {
+        "STEP": steps.widen_dot_scale if scale else steps.plain_dot,
+        "WIDEN": steps.widen_by_ptx if has_ptx else steps.widen_by_bits,
+        "TOKENS": config.tokens,
+        "ROWS": config.rows,
+        "TILE_K": config.tile_k,
+        "BAND": BAND,
+        "BLOCK_ROWS": block_rows,
+        "BLOCK_K": block_k,
+        "ONE_SCALE": block_rows % config.rows == 0 and row_offset % config.rows == 0,
+        "RAGGED_K": problem.k % config.tile_k != 0 or k_offset != 0,
+        "num_warps": config.warps,
+        "num_stages": config.stages,
+    } | EXPERIMENT
+
+
+def _build(problem: Problem, config: PortableConfig, device: torch.device) -> Launch:
+    from scalemul._kernels.triton import body
+
+    m, n, k = problem.m, problem.n, problem.k
+    row_offset, k_offset = problem.b.block_offset
+    early_start = problem.target.name == "sm_90"
+    overlap = {"EARLY_START": early_start} | ({"launch_pdl": True} if early_start else {})
+    constants = _constants(problem, config) | overlap
+    tiles = ceil_div(m, config.tokens) * ceil_div(n, config.rows)
+    multiply = body.scalemul_portable[tiles, config.splits]
+    sum_splits = body.scalemul_sum_splits[m, ceil_div(n, SUM_ROWS)]
+
+    def launch(a: Tensor, b: QTensor | Tensor, bias: Tensor | None, out: Tensor) -> None:
+        x, y = Matrix(a, *problem.a.strides), Matrix(out, *problem.out.strides)
+        addend = None if bias is None else Bias(bias, bias.stride(0))
+        if isinstance(b, QTensor):
+            # Bytes, because not every target can so much as load an FP8 type.
+            w = Matrix(b.data.view(torch.int8), *problem.b.strides)
+            scales = Scales(Matrix(b.scale, *b.scale.stride()), row_offset)
+        else:
+            w, scales = Matrix(b, *problem.b.strides), None
+        with torch.cuda.device_of(out):
+            if config.splits == 1:
+                multiply(x, w, scales, addend, y, m, n, k, k_offset, **constants)
+                return
+            parts = out.new_empty((config.splits * m, n), dtype=torch.float32)
+            multiply(x, w, scales, None, Matrix(parts, n, 1), m, n, k, k_offset, **constants)
+            sum_splits(parts, addend, y, m, n, SPLITS=config.splits, ROWS=SUM_ROWS, **overlap)
+
+    return launch
+
+
+SPEC = KernelSpec(
+    name="triton",
+    op="matmul",
+    signatures=signatures.WEIGHT_ONLY | signatures.DENSE,
+    build=_build,
+    rejects=_rejects,
+    configure=_configure,
+    priority=PORTABLE,
+)

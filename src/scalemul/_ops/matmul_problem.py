@@ -1,0 +1,122 @@
+"""Checks a product's operands and describes them as a Problem."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from scalemul._errors import FormatError
+from scalemul._formats.signature import format_signature
+from scalemul._formats.tensor_format import dense_format
+from scalemul._qtensor import QTensor
+from scalemul._selection.problem import Layout, Problem, alignment_of
+from scalemul._targets import Target
+
+Operand = Tensor | QTensor
+
+
+class Names(NamedTuple):
+    """What the caller calls the operands, so that errors speak of what it passed."""
+
+    a: str
+    b: str
+    b_shape: str
+
+
+LINEAR, MATMUL = Names("x", "w", "[N, K]"), Names("a", "b", "[K, N]")
+
+
+def check_types(a: object, b: object, bias: object, out: object, names: Names) -> None:
+    if not isinstance(a, Tensor):
+        raise FormatError(f"{names.a} is a {type(a).__name__}; expected a torch.Tensor")
+    if not isinstance(b, Operand):
+        raise FormatError(f"{names.b} is a {type(b).__name__}; expected a QTensor or a torch.Tensor")
+    if len(b.shape) != 2:
+        raise FormatError(f"{names.b} has shape {list(b.shape)}; expected {names.b_shape}")
+    for name, optional in (("bias", bias), ("out", out)):
+        if optional is not None and not isinstance(optional, Tensor):
+            raise FormatError(f"{name} is a {type(optional).__name__}; expected a torch.Tensor")
+
+
+def check_operands(
+    a: Tensor,
+    b: Operand,
+    bias: Tensor | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    names: Names,
+) -> torch.dtype:
+    """Checks a[..., K] against b[N, K] and returns the dtype of the result."""
+    check_types(a, b, bias, out, names)
+    n, k = b.shape
+    if a.ndim == 0 or a.shape[-1] != k:
+        raise FormatError(
+            f"{names.a} has shape {list(a.shape)}; expected [..., {k}], since {names.b} has K = {k}"
+        )
+    for name, operand in ((names.a, a), (names.b, b), ("bias", bias), ("out", out)):
+        if isinstance(operand, Tensor):
+            dense_format(operand.dtype, name)
+        if operand is not None and operand.device != a.device:
+            raise FormatError(
+                f"{name} is on {operand.device}; expected {a.device}, where {names.a} is"
+            )
+    if isinstance(b, Tensor) and b.dtype != a.dtype:
+        raise FormatError(f"{names.b} has dtype {b.dtype}; expected {a.dtype}, as {names.a} has")
+    if bias is not None and bias.shape != (n,):
+        raise FormatError(f"bias has shape {list(bias.shape)}; expected [{n}]")
+    if out_dtype is not None:
+        dense_format(out_dtype, "the result (out_dtype)")
+    if out is None:
+        return out_dtype or a.dtype
+    if out.shape != (*a.shape[:-1], n):
+        raise FormatError(f"out has shape {list(out.shape)}; expected {[*a.shape[:-1], n]}")
+    if out_dtype not in (None, out.dtype):
+        raise FormatError(f"out has dtype {out.dtype}; expected out_dtype, {out_dtype}")
+    return out.dtype
+
+
+def check_writable(out: Tensor) -> None:
+    """Refuses an `out` in which two elements could share an address."""
+    reach = 1
+    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+        if size > 1 and stride < reach and out.numel():
+            raise FormatError(
+                f"out has strides {list(out.stride())} for shape {list(out.shape)}; expected "
+                "elements that do not overlap"
+            )
+        reach += stride * (size - 1)
+
+
+def layout_of(matrix: Operand) -> Layout:
+    data, offset = (matrix.data, matrix._offset) if isinstance(matrix, QTensor) else (matrix, (0, 0))
+    rows, columns = data.shape
+    # The stride of a dimension of size 1 is arbitrary, and must not sway the choice of kernel.
+    column_stride = data.stride(1) if columns > 1 else 1
+    row_stride = data.stride(0) if rows > 1 else columns
+    return Layout((row_stride, column_stride), alignment_of(data.data_ptr()), offset)
+
+
+def problem_of(
+    a: Tensor,
+    b: Operand,
+    bias: Tensor | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype,
+    target: Target,
+) -> Problem:
+    """For checked matrices. With no `out`, the result will be new and contiguous."""
+    b_format = b.format if isinstance(b, QTensor) else dense_format(b.dtype, "b")
+    (m, k), n = a.shape, b.shape[0]
+    return Problem(
+        op="matmul",
+        signature=format_signature(a=dense_format(a.dtype, "a"), b=b_format),
+        target=target,
+        m=m,
+        n=n,
+        k=k,
+        a=layout_of(a),
+        b=layout_of(b),
+        out=Layout((n, 1)) if out is None else layout_of(out),
+        out_dtype=out_dtype,
+        bias_dtype=None if bias is None else bias.dtype,
+    )

@@ -1,0 +1,220 @@
+"""QTensor: low-precision elements with their scales, and the invariants that kernels rely on."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils import _pytree
+
+from scalemul._errors import FormatError
+from scalemul._formats.blocks import block_count, block_indices, block_spans
+from scalemul._formats.tensor_format import (
+    FormatLike,
+    TensorFormat,
+    as_scaled_format,
+    block_of,
+    dense_format,
+    transposed,
+)
+
+# Work on a whole weight goes in slices of about this many elements, to bound its temporaries.
+SLICE_ELEMENTS = 1 << 22
+
+_SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu, torch.uint8)
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class QTensor:
+    """A matrix, or a stack of them, whose value is `data` times the `scale` of each block.
+
+    `data` is wrapped without a copy. `scale` may be FP32, BF16, FP16, e8m0 or uint8 (an e8m0
+    exponent) and is held as FP32. Wrapping reads `data` once to refuse NaN codes, so wrap a weight
+    once and keep it.
+    """
+
+    data: Tensor
+    scale: Tensor
+    format: TensorFormat
+    _offset: tuple[int, int]  # where element (0, 0) lies inside its block, after narrow()
+
+    def __init__(self, data: Tensor, scale: Tensor, format: FormatLike) -> None:
+        format = as_scaled_format(format)
+        _check_parts(data, scale, format)
+        if scale.dtype == torch.uint8:
+            scale = scale.view(torch.float8_e8m0fnu)
+        _fill(self, data.detach(), scale.detach().float(), format, (0, 0))
+        refuse_nan_codes(self, "data")
+
+    @property
+    def global_scale(self) -> Tensor | None:
+        """A second scale for the whole tensor. No block-scaled FP8 format has one."""
+        return None
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.data.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the elements and their scales."""
+        return self.data.nbytes + self.scale.nbytes
+
+    @property
+    def T(self) -> "QTensor":  # noqa: N802 - as in torch
+        """A view with the last two dimensions swapped."""
+        offset = self._offset[1], self._offset[0]
+        return assemble(self.data.mT, self.scale.mT, transposed(self.format), offset)
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QTensor":
+        """The same values on `device`."""
+        if not isinstance(device, torch.device | str | int):
+            raise FormatError(f"device is {device!r}; expected a device. Use dequantize for a dtype")
+        data, scale = (t.to(device, non_blocking=non_blocking) for t in (self.data, self.scale))
+        return assemble(data, scale, self.format, self._offset)
+
+    def narrow(self, dim: int, start: int, length: int) -> "QTensor":
+        """A view of `length` entries along `dim`. It may start and end inside a block."""
+        ndim = self.data.ndim
+        if not -ndim <= dim < ndim:
+            raise FormatError(f"dim is {dim}; expected {-ndim} to {ndim - 1}")
+        size = self.shape[dim]
+        first = start + size if start < 0 else start
+        if not 0 <= first <= first + length <= size:
+            raise FormatError(
+                f"start is {start} and length is {length}; expected a range within {size}"
+            )
+        data, axis = self.data.narrow(dim, first, length), dim % ndim - (ndim - 2)
+        if axis < 0:
+            return assemble(data, self.scale.narrow(dim, first, length), self.format, self._offset)
+        side = block_of(self.format)[axis]
+        first_block, inside = divmod(self._offset[axis] + first, side)
+        scale = self.scale.narrow(dim, first_block, block_count(length, side, inside))
+        offset = (self._offset[0], inside) if axis else (inside, self._offset[1])
+        return assemble(data, scale, self.format, offset)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values as an ordinary tensor. In float64 they are exact."""
+        if dtype != torch.float64:
+            dense_format(dtype, "the result")
+        wide = torch.promote_types(dtype, torch.float32)
+        values = torch.empty(self.shape, dtype=dtype, device=self.device)
+        for rows in row_slices(self.shape):
+            values[..., rows, :] = self.data[..., rows, :].to(wide) * _scales_of(self, rows)
+        return values
+
+    @functools.cached_property
+    def _key(self) -> str:
+        """Everything here that a plan depends on. A string, because its hash is cached."""
+        data, scale = self.data, self.scale
+        layout = tuple(data.shape), data.stride(), data.data_ptr() % 16, scale.stride()
+        return f"{self.format} {data.device} {layout} {scale.data_ptr() % 16} {self._offset}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy may land on another device or address, so it works out its own key.
+        return {name: value for name, value in vars(self).items() if name != "_key"}
+
+    def __repr__(self) -> str:
+        return f"QTensor({self.format}, shape={list(self.shape)}, device={self.device})"
+
+
+def _fill(
+    q: QTensor, data: Tensor, scale: Tensor, format: TensorFormat, offset: tuple[int, int]
+) -> None:
+    object.__setattr__(q, "data", data)
+    object.__setattr__(q, "scale", scale)
+    object.__setattr__(q, "format", format)
+    object.__setattr__(q, "_offset", offset)
+
+
+def assemble(
+    data: Tensor, scale: Tensor, format: TensorFormat, offset: tuple[int, int] = (0, 0)
+) -> QTensor:
+    """A QTensor of parts that are known to be sound, with no check and no read of the data."""
+    q = object.__new__(QTensor)
+    _fill(q, data, scale, format, offset)
+    return q
+
+
+def scale_shape(
+    shape: tuple[int, ...], format: TensorFormat, offset: tuple[int, int] = (0, 0)
+) -> tuple[int, ...]:
+    rows, columns = block_of(format)
+    return (
+        *shape[:-2],
+        block_count(shape[-2], rows, offset[0]),
+        block_count(shape[-1], columns, offset[1]),
+    )
+
+
+def row_slices(shape: torch.Size, multiple: int = 1) -> list[slice]:
+    """Cuts the rows into slices of about SLICE_ELEMENTS, each a multiple of `multiple` rows."""
+    row_elements = max(1, shape[:-2].numel() * shape[-1])
+    return list(block_spans(shape[-2], max(1, SLICE_ELEMENTS // row_elements // multiple) * multiple))
+
+
+def _scales_of(q: QTensor, rows: slice) -> Tensor:
+    """The scale of each element in `rows`."""
+    sides = block_of(q.format)
+    down = block_indices(rows, sides[0], q._offset[0], q.device)
+    across = block_indices(slice(0, q.shape[-1]), sides[1], q._offset[1], q.device)
+    return q.scale.index_select(-2, down).index_select(-1, across)
+
+
+def _check_parts(data: Tensor, scale: Tensor, format: TensorFormat) -> None:
+    for name, part in (("data", data), ("scale", scale)):
+        if not isinstance(part, Tensor):
+            raise FormatError(f"{name} is a {type(part).__name__}; expected a torch.Tensor")
+    if data.dtype != format.dtype:
+        raise FormatError(f"data has dtype {data.dtype}; expected {format.dtype} for {format}")
+    if data.ndim < 2:
+        raise FormatError(f"data has shape {list(data.shape)}; expected [N, K] or a stack of them")
+    if scale.dtype not in _SCALE_DTYPES:
+        expected = ", ".join(map(str, _SCALE_DTYPES))
+        raise FormatError(f"scale has dtype {scale.dtype}; expected one of {expected}")
+    if scale.device != data.device:
+        raise FormatError(f"scale is on {scale.device}; expected {data.device}, where data is")
+    if scale.shape != (fits := scale_shape(data.shape, format)):
+        raise FormatError(
+            f"scale has shape {list(scale.shape)}; expected {list(fits)} for {format} data of "
+            f"shape {list(data.shape)}"
+        )
+
+
+def refuse_nan_codes(q: QTensor, operand: str) -> None:
+    """Kernels widen codes by moving bits, which would turn a NaN into 480 without a sign of it.
+
+    A NaN under a scale that is not finite is let through, since its results are not finite anyway.
+    """
+    count = torch.zeros((), dtype=torch.int64, device=q.device)
+    for rows in row_slices(q.shape):
+        is_nan = (q.data[..., rows, :].view(torch.uint8) & 0x7F) == 0x7F
+        count += (is_nan & _scales_of(q, rows).isfinite()).sum()
+    expected = "expected finite e4m3 codes (not 0x7F or 0xFF)"
+    if (
+        torch.compiler.is_compiling()
+        or count.is_meta
+        or is_fake(count)
+        or (count.is_cuda and torch.cuda.is_current_stream_capturing())
+    ):  # the host cannot read the count here
+        torch._assert_async(count == 0, f"{operand} holds NaN; {expected}")
+    elif count:
+        raise FormatError(f"{operand} holds NaN in {int(count)} of its elements; {expected}")
+
+
+_pytree.register_pytree_node(
+    QTensor,
+    lambda q: ([q.data, q.scale], (q.format, q._offset)),
+    lambda parts, context: assemble(*parts, *context),  # type: ignore[call-arg]
+    serialized_type_name="scalemul.QTensor",
+    flatten_with_keys_fn=lambda q: (
+        [(_pytree.GetAttrKey("data"), q.data), (_pytree.GetAttrKey("scale"), q.scale)],
+        (q.format, q._offset),
+    ),
+)

@@ -1,0 +1,1 @@
+"""From a problem to a kernel. Nothing here needs a GPU or takes a timing."""
