@@ -13,6 +13,8 @@ from cuda.bindings import driver
 from scalemul._errors import KernelLoadError, ScalemulError
 from scalemul._kernels.cuda.compiler import Source, cubin_for
 
+TENSOR_MAP_BYTES = 128
+
 _load_lock = threading.Lock()
 
 
@@ -65,7 +67,7 @@ class TensorMap:
     ) -> None:
         self._address = 1024  # any aligned address will do until the first call
         encoded = driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"],
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
             2,
             self._address,
             [driver.cuuint64_t(size) for size in reversed(shape)],
@@ -73,12 +75,16 @@ class TensorMap:
             [driver.cuuint32_t(side) for side in reversed(box)],
             [driver.cuuint32_t(1)] * 2,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{box[1] * itemsize}B"],
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[1] * itemsize}B"),
             PROMOTION[0],
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        self._map = _checked(encoded, "describing an operand for TMA")
-        self.argument: int = self._map.getPtr()
+        # The driver asks for 64-byte alignment, which the bindings' own storage does not have.
+        self._storage = ctypes.create_string_buffer(TENSOR_MAP_BYTES + 64)
+        self.argument = -(-ctypes.addressof(self._storage) // 64) * 64
+        unaligned = _checked(encoded, "describing an operand for TMA")
+        ctypes.memmove(self.argument, unaligned.getPtr(), TENSOR_MAP_BYTES)
+        self._map = driver.CUtensorMap(_ptr=self.argument)
 
     def point_at(self, address: int) -> None:
         if address != self._address:
