@@ -1,0 +1,62 @@
+"""What every test shares: the `gpu` marker, seeds, and a compile cache of the run's own."""
+
+import os
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("oracle", "routes")
+
+settings.register_profile(
+    "scalemul",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    # The fixtures that property tests take hold no state.
+    suppress_health_check=[
+        HealthCheck.function_scoped_fixture,
+        HealthCheck.too_slow,
+    ],
+)
+settings.load_profile("scalemul")
+
+
+def pytest_configure(config):
+    # A silent fall to a slower kernel would let a test pass on the wrong one.
+    config.addinivalue_line("filterwarnings", "error:scalemul cannot load")
+    if "SCALEMUL_CACHE_DIR" not in os.environ:  # xdist's workers start later and inherit it
+        folder = tempfile.TemporaryDirectory(prefix="scalemul-cache-")
+        os.environ["SCALEMUL_CACHE_DIR"] = folder.name
+        config.add_cleanup(folder.cleanup)
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def scratch_registry(monkeypatch):
+    """Undoes whatever the test registers, and any load failure that it causes."""
+    from scalemul._selection import registry
+
+    monkeypatch.setattr(registry, "_kernels", dict(registry._kernels))
+    monkeypatch.setattr(registry, "_load_failures", {})
+    registry.forget_choices()
+    yield
+    registry.forget_choices()

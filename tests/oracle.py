@@ -1,0 +1,92 @@
+"""The float64 oracle and the accuracy contract. It shares no arithmetic with the library.
+
+Test data is drawn on the CPU from a seed, so every device sees the same numbers.
+"""
+
+import math
+
+import torch
+
+import scalemul as sm
+
+
+def _decode_e4m3(code):
+    exponent, mantissa = code >> 3 & 15, code & 7
+    if (exponent, mantissa) == (15, 7):
+        return math.nan
+    magnitude = (8 + mantissa) * 2.0 ** (exponent - 10) if exponent else mantissa * 2.0**-9
+    return -magnitude if code >> 7 else magnitude
+
+
+E4M3 = torch.tensor([_decode_e4m3(code) for code in range(256)], dtype=torch.float64)
+FINITE_CODES = torch.arange(256)[E4M3.isfinite()].to(torch.uint8)
+
+
+def block_format(rows, columns):
+    return sm.TensorFormat("e4m3", sm.ScaleFormat((rows, columns)))
+
+
+def make_tensor(shape, device="cpu", dtype=torch.bfloat16, seed=1):
+    """Standard normal values, for activations, a bias or a dense weight."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return values.to(dtype).to(device)
+
+
+def make_weight(n, k, device="cpu", *, block=(128, 128), seed=0):
+    """Codes of both signs. Neighbouring scales are far apart, and none is a power of two."""
+    generator = torch.Generator().manual_seed(seed + 1000)  # not make_tensor's numbers
+    codes = (torch.randn(n, k, generator=generator) * 100).clamp(-448, 448)
+    down, across = torch.arange(math.ceil(n / block[0])), torch.arange(math.ceil(k / block[1]))
+    exponents = (2 * down[:, None] + 3 * across + 3 + seed) % 7 - 13
+    scale = 2.0**exponents * (1.05 + 0.4 * torch.rand(exponents.shape, generator=generator))
+    data = codes.to(torch.float8_e4m3fn).to(device)
+    return sm.QTensor(data, scale.to(device), block_format(*block))
+
+
+def values_of(w):
+    """The exact values of a QTensor or a Tensor, in float64."""
+    if isinstance(w, torch.Tensor):
+        return w.detach().double()
+    scale = w.scale.double()
+    for dim, side, offset in zip((-2, -1), w.format.scale.block, w._offset, strict=True):
+        scale = scale.repeat_interleave(side, dim).narrow(dim, offset, w.shape[dim])
+    return E4M3.to(w.device)[w.data.view(torch.uint8).long()] * scale
+
+
+def assert_product(y, x, w, bias=None):
+    """Holds `y` to the accuracy contract for `x @ w.T + bias`. `w` is a QTensor or a Tensor."""
+    n, k = w.shape
+    assert y.shape == (*x.shape[:-1], n)
+    assert y.device == x.device
+    inputs, weights = values_of(x), values_of(w)
+    exact, magnitude = inputs @ weights.T, inputs.abs() @ weights.abs().T
+    if bias is not None:
+        exact, magnitude = exact + values_of(bias), magnitude + values_of(bias).abs()
+    error = (values_of(y) - exact).abs()
+
+    # The worst case of K FP32 additions that truncate, as tensor cores do, and a few more for the
+    # scales and the bias; then one rounding to the output's type.
+    summing = (k + 16) * 2.0**-23 * magnitude
+    output = torch.finfo(y.dtype)
+    bound = summing + (exact.abs() + summing).clamp_min(output.tiny) * output.eps / 2
+    wrong = ~(error <= bound)  # true of a NaN too
+    if wrong.any():
+        at = tuple(wrong.nonzero()[0].tolist())
+        raise AssertionError(
+            f"{int(wrong.sum())} of {y.numel()} values are wrong, up to "
+            f"{tuple(wrong.nonzero()[-1].tolist())}. The first, at {at}, is {y[at].item()}; "
+            f"expected {exact[at].item()} within {bound[at].item():.3g}"
+        )
+
+    dtypes = {t.dtype for t in (y, x, w, bias) if isinstance(t, torch.Tensor)}
+    tolerance = 5e-3 if torch.bfloat16 in dtypes else 1e-3
+    if error.norm() > tolerance * exact.norm():
+        relative = float(error.norm() / exact.norm())
+        raise AssertionError(f"the relative Frobenius error is {relative:.3g}, over {tolerance}")
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.itemsize]
+    differing = int((actual.view(integer).cpu() != expected.view(integer).cpu()).sum())
+    assert differing == 0, f"{differing} of {actual.numel()} values differ"
