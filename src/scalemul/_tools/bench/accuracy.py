@@ -1,0 +1,48 @@
+"""Checks a product against float64, so that a wrong result gets no time."""
+
+import torch
+from torch import Tensor
+
+from scalemul._errors import ScalemulError
+from scalemul._qtensor import QTensor, row_slices
+
+CONTRACT = 5e-3  # relative Frobenius error, where BF16 is an input or the output
+RIVAL_TOLERANCE = 2e-2  # others made no such promise: some round scales and sums to 16 bits
+SAMPLED_ROWS = 256
+
+
+class WrongResultError(ScalemulError):
+    """A contender's product is not the oracle's."""
+
+
+class Oracle:
+    """The exact product for evenly spread rows of `x`, the first and the last among them."""
+
+    def __init__(self, x: Tensor, w: QTensor) -> None:
+        m, count = len(x), min(len(x), SAMPLED_ROWS)
+        self._shape = m, w.shape[0]
+        self._rows = torch.arange(count, device=x.device) * (m - 1) // max(count - 1, 1)
+        sample = x[self._rows].double()
+        parts = (w.narrow(0, rows.start, rows.stop - rows.start) for rows in row_slices(w.shape))
+        self._exact = torch.cat([sample @ part.dequantize(torch.float64).T for part in parts], 1)
+
+    def check(self, y: Tensor, tolerance: float) -> float:
+        """Returns the relative error, and leaves `y` full of NaN.
+
+        The next output may be given the same memory, where a right answer left behind would hide
+        rows that were never written.
+        """
+        if y.shape != self._shape:
+            raise WrongResultError(f"its shape is {list(y.shape)}, not {list(self._shape)}")
+        is_finite, miss = y.isfinite().all(), (y[self._rows].double() - self._exact).abs()
+        y.fill_(torch.nan)
+        if not is_finite:
+            raise WrongResultError("it holds NaN or Inf")
+        error = float(miss.norm() / self._exact.norm())
+        if error > tolerance:
+            raise WrongResultError(f"its relative error is {error:.1e}, above {tolerance:.0e}")
+        # One wrong value hides in a norm. Rounding grows with the value and with the typical one.
+        typical = self._exact.square().mean().sqrt()
+        if strays := int((miss > tolerance * (2 * self._exact.abs() + 10 * typical)).sum()):
+            raise WrongResultError(f"it is far off in {strays} of its elements")
+        return error

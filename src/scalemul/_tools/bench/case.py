@@ -1,0 +1,102 @@
+"""One case: every contender is checked, timed in turn with the others, and checked again."""
+
+import functools
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from scalemul._errors import NoKernelFoundError
+from scalemul._qtensor import QTensor
+from scalemul._tools.bench import timing
+from scalemul._tools.bench.accuracy import CONTRACT, RIVAL_TOLERANCE, Oracle, WrongResultError
+from scalemul._tools.bench.contenders import Call, Contender
+from scalemul._tools.bench.report import Result
+
+
+@dataclass(frozen=True)
+class _Runner:
+    """One of a contender's ways to run, whose eager result was right."""
+
+    contender: Contender
+    kernel: str
+    call: Call
+    timer: timing.WallTimer
+
+
+def describe(error: Exception) -> str:
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 400)
+
+
+def failure(error: Exception) -> Result:
+    if isinstance(error, NoKernelFoundError):  # its last line is the kernel's own reason
+        return Result(status="skipped", reason=str(error).splitlines()[-1].strip())
+    if isinstance(error, WrongResultError):
+        return Result(status="wrong", reason=f"wrong result: {error}")
+    return Result(status="failed", reason=describe(error))
+
+
+def time_case(
+    x: Tensor, w: QTensor, copies: Mapping[Contender, list[Any]], with_host: bool
+) -> dict[Contender, Result]:
+    oracle = Oracle(x, w)
+    outcomes: dict[Contender, dict[str, Result]] = {contender: {} for contender in copies}
+    runners = []
+    for contender, weights in copies.items():
+        runners += _runners(contender, weights, x, oracle, outcomes[contender])
+
+    times = timing.interleaved_medians([runner.timer.sample for runner in runners])
+    for runner, us in zip(runners, times, strict=True):
+        try:  # a race between one launch and the next shows only in the graph's own output
+            error = oracle.check(runner.timer.output, _tolerance(runner.contender))
+            result = Result(status="ok", kernel=runner.kernel, error=error, us=us)
+        except WrongResultError as wrong:
+            result = failure(wrong)
+        outcomes[runner.contender][runner.kernel] = result
+
+    results = {contender: _best(tried) for contender, tried in outcomes.items()}
+    if with_host:
+        best = [r for r in runners if results[r.contender].get("kernel") == r.kernel]
+        samplers = [
+            functools.partial(timing.host_sample, r.call, copies[r.contender][0], x.device)
+            for r in best
+        ]
+        for runner, us in zip(best, timing.interleaved_medians(samplers), strict=True):
+            results[runner.contender]["host_us"] = us
+    return results
+
+
+def _tolerance(contender: Contender) -> float:
+    return CONTRACT if contender.ours else RIVAL_TOLERANCE
+
+
+def _runners(
+    contender: Contender, weights: list[Any], x: Tensor, oracle: Oracle, faults: dict[str, Result]
+) -> list[_Runner]:
+    """A contender may raise anything. That goes in `faults`, and the others run on."""
+    try:
+        calls = contender.calls(weights[0], x)
+    except Exception as error:
+        faults[contender.name] = failure(error)
+        return []
+    runners = []
+    for kernel, call in calls.items():
+        try:
+            oracle.check(call(weights[0]), _tolerance(contender))
+            runners.append(_Runner(contender, kernel, call, timing.timer_for(call, weights, x)))
+        except Exception as error:
+            faults[kernel] = failure(error)
+    return runners
+
+
+def _best(tried: dict[str, Result]) -> Result:
+    best = min(tried.values(), key=lambda result: result.get("us", float("inf")))
+    if len(tried) > 1:
+        best["set_aside"] = {
+            kernel: result["us"] if result["status"] == "ok" else result["reason"]
+            for kernel, result in tried.items()
+            if result is not best
+        }
+    return best

@@ -1,0 +1,62 @@
+"""What follows from the times: rates, the share of the limit, ratios and their means."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from scalemul._tools.bench.report import Band, Case, Comparison, Worst
+
+# The best bytes and BF16 FLOP a second that were measured on each card. This one is the H100 SXM.
+PEAK_RATES = {"NVIDIA H100 80GB HBM3": (3.05e12, 816e12)}
+
+BANDS = {"decode": 16, "batch": 1023, "prefill": math.inf}  # the most tokens in each
+
+
+def band_of(m: int) -> str:
+    return next(band for band, most in BANDS.items() if m <= most)
+
+
+def add_rates(case: Case, name: str, weight_bytes: int, device: str) -> None:
+    """Counts the fewest bytes: the weight and X read once, and Y written once."""
+    m, n, k, result = case["m"], case["n"], case["k"], case["results"][name]
+    seconds = result["us"] / 1e6
+    byte_rate, flop_rate = (weight_bytes + 2 * m * (k + n)) / seconds, 2 * m * n * k / seconds
+    result["tb_per_s"], result["tflop_per_s"] = byte_rate / 1e12, flop_rate / 1e12
+    peak = PEAK_RATES.get(device)
+    result["share_of_limit"] = max(byte_rate / peak[0], flop_rate / peak[1]) if peak else None
+
+
+def add_ratios(case: Case, ours: Sequence[str]) -> None:
+    timed = {name: result for name, result in case["results"].items() if result["status"] == "ok"}
+    rivals = {name: result["us"] for name, result in timed.items() if name not in ours}
+    for name in timed.keys() & ours:
+        timed[name]["ratios"] = {rival: us / timed[name]["us"] for rival, us in rivals.items()}
+
+
+def ratios(cases: Sequence[Case], name: str, rival: str) -> list[tuple[Case, float]]:
+    """The cases in which both were timed, each with its ratio."""
+    pairs = ((case, case["results"][name].get("ratios", {}).get(rival)) for case in cases)
+    return [(case, ratio) for case, ratio in pairs if ratio is not None]
+
+
+def summarize(
+    cases: Sequence[Case], ours: Sequence[str], rivals: Sequence[str]
+) -> list[Comparison]:
+    return [
+        _compare(cases, name, rival)
+        for name in ours
+        for rival in rivals
+        if ratios(cases, name, rival)
+    ]
+
+
+def _compare(cases: Sequence[Case], name: str, rival: str) -> Comparison:
+    bands = {}
+    for band in BANDS:
+        members = [case for case in cases if band_of(case["m"]) == band]
+        if found := [ratio for _, ratio in ratios(members, name, rival)]:
+            mean = statistics.geometric_mean(found)
+            bands[band] = Band(ratio=mean, cases=len(found), of=len(members))
+    case, ratio = min(ratios(cases, name, rival), key=lambda pair: pair[1])
+    worst = Worst(ratio=ratio, m=case["m"], n=case["n"], k=case["k"])
+    return Comparison(contender=name, against=rival, bands=bands, worst=worst)

@@ -1,0 +1,123 @@
+"""A run's report, exactly as `--json` prints it."""
+
+import importlib.metadata
+import json
+import platform
+from pathlib import Path
+from typing import Literal, NotRequired, TypedDict
+
+import torch
+
+from scalemul._errors import ScalemulError
+
+VERSION = 1  # of this layout; it rises when a field goes or changes its meaning
+
+
+class Result(TypedDict):
+    """One contender on one case. Only a result that is "ok" has figures, and others a reason."""
+
+    status: Literal["ok", "skipped", "failed", "wrong"]
+    reason: NotRequired[str]
+    kernel: NotRequired[str]
+    error: NotRequired[float]  # relative Frobenius
+    us: NotRequired[float]
+    tb_per_s: NotRequired[float]
+    tflop_per_s: NotRequired[float]
+    share_of_limit: NotRequired[float | None]
+    host_us: NotRequired[float]  # in the first case only
+    ratios: NotRequired[dict[str, float]]  # ours only: each rival's time over this one
+    set_aside: NotRequired[dict[str, float | str]]  # its other ways to run: their µs or fault
+
+
+class Case(TypedDict):
+    m: int
+    n: int
+    k: int
+    results: dict[str, Result]
+
+
+class Band(TypedDict):
+    ratio: float  # a geometric mean
+    cases: int  # in which both were timed
+    of: int
+
+
+class Worst(TypedDict):
+    ratio: float
+    m: int
+    n: int
+    k: int
+
+
+class Comparison(TypedDict):
+    contender: str
+    against: str
+    bands: dict[str, Band]
+    worst: Worst
+
+
+class Entry(TypedDict):
+    label: str
+    ours: bool
+    absent: str | None  # why it took no part
+
+
+class Report(TypedDict):
+    version: int
+    device: str
+    clock: Literal["cuda_graph", "wall"]
+    libraries: dict[str, str]
+    format: str
+    contenders: dict[str, Entry]
+    cases: list[Case]
+    summary: list[Comparison]
+    stopped: str | None  # why the run ended early
+
+
+def package_version(package: str = "scalemul") -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU"
+
+
+def library_versions(device: torch.device) -> dict[str, str]:
+    versions = {"scalemul": package_version(), "torch": str(torch.__version__)}
+    if device.type == "cuda":
+        versions["ROCm" if torch.version.hip else "CUDA"] = str(
+            torch.version.hip or torch.version.cuda
+        )
+        versions["Triton"] = package_version("triton")
+    return versions
+
+
+def case_name(case: Case | Worst) -> str:
+    return f"{case['n']}x{case['k']}, M={case['m']}"
+
+
+def our_faults(report: Report) -> list[str]:
+    """What makes a run a failure. A rival's faults do not."""
+    stop = [f"the run stopped early: {report['stopped']}"] if report["stopped"] else []
+    return stop + [
+        f"{report['contenders'][name]['label']} on {case_name(case)}: {result['reason']}"
+        for case in report["cases"]
+        for name, result in case["results"].items()
+        if report["contenders"][name]["ours"] and result["status"] in ("failed", "wrong")
+    ]
+
+
+def read_report(path: Path) -> Report:
+    try:
+        report = json.loads(path.read_bytes())
+        version = report["version"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ScalemulError(f"{path} is not a report from `bench --json`: {error!r}") from error
+    if version != VERSION:
+        raise ScalemulError(f"{path} has version {version!r}; expected {VERSION}")
+    return report

@@ -1,0 +1,125 @@
+"""A report as text."""
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+
+from scalemul._tools.bench.figures import BANDS, band_of
+from scalemul._tools.bench.report import Band, Case, Report, case_name
+
+CLOCKS = {"cuda_graph": "CUDA graphs over rotating weights", "wall": "the wall clock"}
+
+
+def tables(report: Report) -> str:
+    present = {name: entry for name, entry in report["contenders"].items() if not entry["absent"]}
+    rivals = {name: entry["label"] for name, entry in present.items() if not entry["ours"]}
+    sections = [
+        _heading(report),
+        *(_cases(report, name, rivals) for name in present if name not in rivals),
+        _summary(report),
+        _host_times(report),
+        _notes(report),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _heading(report: Report) -> str:
+    libraries = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
+    return (
+        f"{report['device']}; {libraries}\n"
+        f"BF16 x {report['format']}, timed by {CLOCKS[report['clock']]}. "
+        "A ratio is the rival's time over ours: above 1, scalemul is faster."
+    )
+
+
+def _cases(report: Report, name: str, rivals: dict[str, str]) -> str:
+    header = ["NxK", "M", "kernel", "µs", "TB/s", "TFLOP/s", "of limit"]
+    header += [cell for label in rivals.values() for cell in (f"{label} µs", "ratio")]
+    rows = [header, *(_case_row(case, name, rivals) for case in report["cases"])]
+    return f"{report['contenders'][name]['label']}\n{_aligned(rows, left=(0, 2))}"
+
+
+def _case_row(case: Case, name: str, rivals: dict[str, str]) -> list[str]:
+    ours = case["results"][name]
+    row = [f"{case['n']}x{case['k']}", str(case["m"]), ours.get("kernel", ours["status"])]
+    row += [_figure(ours.get("us"), ".1f"), _figure(ours.get("tb_per_s"), ".3f")]
+    row += [_figure(ours.get("tflop_per_s"), ".2f"), _figure(ours.get("share_of_limit"), ".0%")]
+    for rival in rivals:
+        theirs = case["results"][rival]
+        row.append(_figure(theirs.get("us"), ".1f", theirs["status"]))
+        row.append(_figure(ours.get("ratios", {}).get(rival), ".2f"))
+    return row
+
+
+def _summary(report: Report) -> str:
+    if not report["summary"]:
+        return ""
+    tokens = sorted({case["m"] for case in report["cases"]})
+    members = {band: [m for m in tokens if band_of(m) == band] for band in BANDS}
+    spans = {
+        band: f"{band} M={ms[0]}" + f"..{ms[-1]}" * (len(ms) > 1)
+        for band, ms in members.items()
+        if ms
+    }
+    rows = [["", "against", *spans.values(), "worst case"]]
+    for comparison in report["summary"]:
+        sides, worst = (comparison["contender"], comparison["against"]), comparison["worst"]
+        rows.append(
+            [
+                *(report["contenders"][name]["label"] for name in sides),
+                *(band_mean(comparison["bands"].get(band)) for band in spans),
+                f"{worst['ratio']:.2f} at {case_name(worst)}",
+            ]
+        )
+    return "Geometric means of the ratios\n" + _aligned(rows, left=(0, 1, len(spans) + 2))
+
+
+def band_mean(band: Band | None) -> str:
+    """A mean over only part of its band says so."""
+    if band is None:
+        return "-"
+    part = f" ({band['cases']} of {band['of']})" if band["cases"] < band["of"] else ""
+    return f"{band['ratio']:.2f}{part}"
+
+
+def _host_times(report: Report) -> str:
+    rows = [
+        [report["contenders"][name]["label"], result["kernel"], f"{result['host_us']:.1f} µs"]
+        for case in report["cases"]
+        for name, result in case["results"].items()
+        if "host_us" in result
+    ]
+    if not rows:
+        return ""
+    title = f"Host time of one eager call ({case_name(report['cases'][0])})"
+    return f"{title}\n{_aligned(rows, left=(0, 1))}"
+
+
+def _notes(report: Report) -> str:
+    entries = report["contenders"]
+    lines = [
+        f"{entry['label']}: {entry['absent']}" for entry in entries.values() if entry["absent"]
+    ]
+    places = defaultdict(list)
+    for case in report["cases"]:
+        for name, result in case["results"].items():
+            label = entries[name]["label"]
+            if "reason" in result:
+                places[label, result["reason"]].append(case_name(case))
+            for kernel, outcome in result.get("set_aside", {}).items():
+                if isinstance(outcome, str) and outcome != result.get("reason"):
+                    places[f"{label} ({kernel})", outcome].append(case_name(case))
+    for (label, reason), (first, *others) in places.items():
+        lines.append(f"{label} on {first}{f' and {len(others)} more' * bool(others)}: {reason}")
+    if report["stopped"]:
+        lines.append(f"The run stopped early: {report['stopped']}")
+    return "\n".join(lines)
+
+
+def _figure(value: float | None, spec: str, otherwise: str = "-") -> str:
+    return otherwise if value is None else format(value, spec)
+
+
+def _aligned(rows: Sequence[Sequence[str]], left: Container[int]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    specs = [f"{'<' if index in left else '>'}{width}" for index, width in enumerate(widths)]
+    return "\n".join("  " + "  ".join(map(format, row, specs)).rstrip() for row in rows)
