@@ -25,6 +25,9 @@ SLICE_ELEMENTS = 1 << 22
 
 _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu, torch.uint8)
 
+# Compiled code and views such as `.T` make a new QTensor for each call, and formatting is slow.
+_as_text = functools.lru_cache(maxsize=4096)(repr)
+
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class QTensor:
@@ -45,7 +48,7 @@ class QTensor:
         _check_parts(data, scale, format)
         if scale.dtype == torch.uint8:
             scale = scale.view(torch.float8_e8m0fnu)
-        _fill(self, data.detach(), scale.detach().float(), format, (0, 0))
+        _fill(self, data.detach(), scale.detach().float().resolve_neg(), format, (0, 0))
         refuse_nan_codes(self, "data")
 
     @property
@@ -75,12 +78,15 @@ class QTensor:
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QTensor":
         """The same values on `device`."""
         if not isinstance(device, torch.device | str | int):
-            raise FormatError(f"device is {device!r}; expected a device. Use dequantize for a dtype")
+            raise FormatError(f"device is {device!r}; expected a device. For a dtype, dequantize")
         data, scale = (t.to(device, non_blocking=non_blocking) for t in (self.data, self.scale))
         return assemble(data, scale, self.format, self._offset)
 
     def narrow(self, dim: int, start: int, length: int) -> "QTensor":
         """A view of `length` entries along `dim`. It may start and end inside a block."""
+        for name, index in (("dim", dim), ("start", start), ("length", length)):
+            if not isinstance(index, int | torch.SymInt):
+                raise FormatError(f"{name} is {index!r}; expected an int")
         ndim = self.data.ndim
         if not -ndim <= dim < ndim:
             raise FormatError(f"dim is {dim}; expected {-ndim} to {ndim - 1}")
@@ -112,9 +118,11 @@ class QTensor:
     @functools.cached_property
     def _key(self) -> str:
         """Everything here that a plan depends on. A string, because its hash is cached."""
-        data, scale = self.data, self.scale
-        layout = tuple(data.shape), data.stride(), data.data_ptr() % 16, scale.stride()
-        return f"{self.format} {data.device} {layout} {scale.data_ptr() % 16} {self._offset}"
+        parts = [
+            (type(t), t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16)
+            for t in (self.data, self.scale)
+        ]
+        return _as_text((self.format.element, block_of(self.format), self._offset, *parts))
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy may land on another device or address, so it works out its own key.
@@ -156,7 +164,8 @@ def scale_shape(
 def row_slices(shape: torch.Size, multiple: int = 1) -> list[slice]:
     """Cuts the rows into slices of about SLICE_ELEMENTS, each a multiple of `multiple` rows."""
     row_elements = max(1, shape[:-2].numel() * shape[-1])
-    return list(block_spans(shape[-2], max(1, SLICE_ELEMENTS // row_elements // multiple) * multiple))
+    rows = max(1, SLICE_ELEMENTS // row_elements // multiple) * multiple
+    return list(block_spans(shape[-2], rows))
 
 
 def _scales_of(q: QTensor, rows: slice) -> Tensor:
@@ -167,10 +176,34 @@ def _scales_of(q: QTensor, rows: slice) -> Tensor:
     return q.scale.index_select(-2, down).index_select(-1, across)
 
 
-def _check_parts(data: Tensor, scale: Tensor, format: TensorFormat) -> None:
-    for name, part in (("data", data), ("scale", scale)):
-        if not isinstance(part, Tensor):
-            raise FormatError(f"{name} is a {type(part).__name__}; expected a torch.Tensor")
+def check_tensor(t: object, operand: str, expected: str = "a torch.Tensor") -> None:
+    if not isinstance(t, Tensor):
+        raise FormatError(f"{operand} is a {type(t).__name__}; expected {expected}")
+    if t.is_nested or t.layout != torch.strided:
+        kind = "nested" if t.is_nested else t.layout
+        raise FormatError(f"{operand} is a {kind} tensor; expected a strided one")
+
+
+def check_intact(q: QTensor, operand: str) -> None:
+    """A pytree map can swap the parts for anything, and a kernel would read them by address."""
+    for name, part in (("data", q.data), ("scale", q.scale)):
+        if type(part).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise FormatError(
+                f"{operand}.{name} is a {type(part).__name__}; expected a plain torch.Tensor"
+            )
+    if q.scale.dtype != torch.float32:
+        raise FormatError(f"{operand}.scale has dtype {q.scale.dtype}; expected torch.float32")
+    try:
+        _check_parts(q.data, q.scale, q.format, q._offset)
+    except FormatError as error:
+        raise FormatError(f"{operand}.{error}") from None
+
+
+def _check_parts(
+    data: Tensor, scale: Tensor, format: TensorFormat, offset: tuple[int, int] = (0, 0)
+) -> None:
+    check_tensor(data, "data")
+    check_tensor(scale, "scale")
     if data.dtype != format.dtype:
         raise FormatError(f"data has dtype {data.dtype}; expected {format.dtype} for {format}")
     if data.ndim < 2:
@@ -180,7 +213,7 @@ def _check_parts(data: Tensor, scale: Tensor, format: TensorFormat) -> None:
         raise FormatError(f"scale has dtype {scale.dtype}; expected one of {expected}")
     if scale.device != data.device:
         raise FormatError(f"scale is on {scale.device}; expected {data.device}, where data is")
-    if scale.shape != (fits := scale_shape(data.shape, format)):
+    if scale.shape != (fits := scale_shape(data.shape, format, offset)):
         raise FormatError(
             f"scale has shape {list(scale.shape)}; expected {list(fits)} for {format} data of "
             f"shape {list(data.shape)}"

@@ -35,7 +35,7 @@ class TensorFormat:
     scale: ScaleFormat | None = None
 
     def __post_init__(self) -> None:
-        if self.element not in ELEMENTS:
+        if not isinstance(self.element, str) or self.element not in ELEMENTS:
             raise FormatError(f"element is {self.element!r}; expected one of {', '.join(ELEMENTS)}")
         if self.element in DENSE_ELEMENTS and self.scale is not None:
             raise FormatError(f"scale is {self.scale!r}; expected None for {self.element}")
@@ -90,12 +90,12 @@ def as_scaled_format(format: FormatLike) -> TensorFormat:
     resolved = as_format(format)
     if resolved.scale is None:
         names = ", ".join(name for name, named in NAMED_FORMATS.items() if named.scale)
-        raise FormatError(f"format is {resolved}, which has no scales; expected one such as {names}")
+        raise FormatError(f"format is {resolved}, which has no scales; expected one like {names}")
     return resolved
 
 
 def dense_format(dtype: torch.dtype, operand: str) -> TensorFormat:
-    if dtype not in DENSE_FORMATS:
+    if not isinstance(dtype, torch.dtype) or dtype not in DENSE_FORMATS:
         hint = "; wrap FP8 data and its scales in a QTensor" * (dtype in SCALED_ELEMENTS.values())
         raise FormatError(
             f"{operand} has dtype {dtype!r}; expected torch.bfloat16, float16 or float32{hint}"
@@ -110,4 +110,4 @@ def block_of(format: TensorFormat) -> tuple[int, int]:
 
 def transposed(format: TensorFormat) -> TensorFormat:
     rows, columns = block_of(format)
-    return scaled_format(format.element, columns, rows)
+    return format if rows == columns else scaled_format(format.element, columns, rows)

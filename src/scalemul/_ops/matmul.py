@@ -1,11 +1,28 @@
 """The public products."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 import scalemul._kernels  # noqa: F401 - registers the built-in kernels
+from scalemul._formats.tensor_format import DENSE_FORMATS
 from scalemul._ops import matmul_eager, matmul_library
-from scalemul._ops.matmul_problem import LINEAR, MATMUL, Names, Operand, check_operands, check_types
+from scalemul._ops.matmul_problem import (
+    LINEAR,
+    MATMUL,
+    Names,
+    Operand,
+    check_kernel_type,
+    check_operands,
+    check_types,
+    check_writable,
+)
+from scalemul._qtensor import QTensor
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_dispatch_modes = torch._C._len_torch_dispatch_stack  # fake tensors, tracers, profilers
+_any_autocast = torch._C._is_any_autocast_enabled
 
 
 def linear(
@@ -48,15 +65,49 @@ def _multiply(
     kernel: str | None,
     names: Names,
 ) -> Tensor:
-    needs_grad = torch.is_grad_enabled() and (
-        getattr(a, "requires_grad", False)
-        or getattr(b, "requires_grad", False)
-        or getattr(bias, "requires_grad", False)
-        or getattr(out, "requires_grad", False)
-    )
-    if not (needs_grad or torch.compiler.is_compiling()):
+    if not torch.compiler.is_compiling() and _is_plain_call(a, b, bias, out):
         return matmul_eager.multiply(a, b, bias, out, out_dtype, kernel, names)
-    result = matmul_library.multiply(
-        a, b, bias, check_operands(a, b, bias, out, out_dtype, names), kernel
-    )
+
+    check_types(a, b, bias, out, names)
+    check_kernel_type(kernel)
+    if out is None and (dtype := _autocast_dtype(a)):  # as in torch, `out` turns autocast off
+        a = _autocast(a, dtype)
+        if isinstance(b, Tensor):
+            b, bias = _autocast(b, dtype), None if bias is None else _autocast(bias, dtype)
+    out_dtype = check_operands(a, b, bias, out, out_dtype, names)
+    if out is not None and not torch.compiler.is_compiling():
+        check_writable(out)
+    result = matmul_library.multiply(a, b, bias, out_dtype, kernel)
     return result if out is None else out.copy_(result)
+
+
+def _is_plain_call(a: Tensor, b: Operand, bias: Tensor | None, out: Tensor | None) -> bool:
+    """Whether PyTorch's dispatcher would add nothing, so that the call may go around it."""
+    return (
+        _is_plain(a)
+        and (type(b) is QTensor or _is_plain(b))
+        and (bias is None or _is_plain(bias))
+        and (out is None or _is_plain(out))
+        and not _dispatch_modes()
+        and (not _any_autocast() or (type(b) is QTensor and _autocast_dtype(a) in (None, a.dtype)))
+    )
+
+
+def _is_plain(t: Any) -> bool:
+    """A subclass may have no memory to read, and a negated view holds the wrong sign in its."""
+    return (
+        type(t) in _PLAIN_TYPES
+        and not (t.requires_grad and torch.is_grad_enabled())
+        and not t.is_neg()
+    )
+
+
+def _autocast_dtype(t: Tensor) -> torch.dtype | None:
+    kind = t.device.type
+    is_on = kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
+def _autocast(t: Tensor, dtype: torch.dtype) -> Tensor:
+    """Any other dtype is left for the checks to refuse."""
+    return t.to(dtype) if t.dtype in DENSE_FORMATS else t

@@ -1,5 +1,6 @@
 """The eager product: build one key, look up its call, allocate and launch."""
 
+import contextlib
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -9,14 +10,14 @@ from torch import Tensor
 from scalemul._ops.matmul_problem import (
     Names,
     Operand,
+    check_kernel_type,
     check_operands,
-    check_types,
     check_writable,
     problem_of,
 )
-from scalemul._qtensor import QTensor
+from scalemul._qtensor import QTensor, check_intact
 from scalemul._selection import registry
-from scalemul._selection.plan import MAX_CACHED_PLANS, build_launch
+from scalemul._selection.plan import MAX_CACHED_PLANS, build_launch, candidates_for
 from scalemul._selection.registry import Launch
 from scalemul._targets import as_target
 
@@ -29,7 +30,7 @@ class _Call(NamedTuple):
     out_matrix: tuple[int, int]
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype
-    writes_out: bool  # `out` was given and can be viewed as a matrix
+    extents: tuple[int, ...]  # the bytes that `out` and each input span, if the kernel writes `out`
 
 
 _calls: dict[Hashable, _Call] = {}
@@ -59,26 +60,29 @@ def multiply(
             out_dtype,
             kernel,
         )
-    except AttributeError:
-        check_types(a, b, bias, out, names)
+        call = _calls.get(key)
+    except (RuntimeError, TypeError):  # a tensor with no strides, or an option with no hash
+        check_kernel_type(kernel)
+        check_operands(a, b, bias, out, out_dtype, names)
         raise
-    call = _calls.get(key)
     if call is None:
         call = _prepare(a, b, bias, out, out_dtype, kernel, names)
         if len(_calls) >= MAX_CACHED_PLANS:
             _calls.clear()  # atomic, and a call is quick to prepare again
         _calls[key] = call
 
-    is_matrix = len(call.out_shape) == 2
-    matrix = a if is_matrix else a.reshape(call.a_matrix)
-    if out is not None and call.writes_out:
-        if _may_overlap(out, matrix, b, bias):  # a kernel would overwrite what it has yet to read
-            return out.copy_(multiply(a, b, bias, None, out.dtype, kernel, names))
-        call.launch(matrix, b, bias, out if is_matrix else out.view(call.out_matrix))
+    # Torch parses sizes faster when they are separate arguments, and a dtype costs more still.
+    launch, a_matrix, out_matrix, shape, dtype, extents = call
+    is_matrix = len(shape) == 2
+    matrix = a if is_matrix else a.reshape(*a_matrix)
+    if out is not None and extents:
+        if _may_overlap(out, _inputs(a, b, bias), extents):  # it would overwrite what it must read
+            return out.copy_(multiply(a, b, bias, None, dtype, kernel, names))
+        launch(matrix, b, bias, out if is_matrix else out.view(*out_matrix))
         torch.autograd.graph.increment_version(out)
         return out
-    result = a.new_empty(call.out_shape, dtype=call.out_dtype)
-    call.launch(matrix, b, bias, result if is_matrix else result.view(call.out_matrix))
+    result = a.new_empty(*shape) if dtype is a.dtype else a.new_empty(*shape, dtype=dtype)
+    launch(matrix, b, bias, result if is_matrix else result.view(*out_matrix))
     return result if out is None else out.copy_(result)
 
 
@@ -92,18 +96,23 @@ def _prepare(
     names: Names,
 ) -> _Call:
     out_dtype = check_operands(a, b, bias, out, out_dtype, names)
+    if isinstance(b, QTensor):
+        check_intact(b, names.b)
+    check_kernel_type(kernel)
+    candidates_for("matmul", kernel)  # a wrong name is an error even with nothing to multiply
     m, (n, k) = a.shape[:-1].numel(), b.shape
     destination = None
+    extents: tuple[int, ...] = ()
     if out is not None:
         check_writable(out)
-        destination = out.reshape(m, n)
-        if destination.data_ptr() != out.data_ptr():  # reshape had to copy
-            destination = None
+        with contextlib.suppress(RuntimeError):  # with no view as a matrix, it gets a copy
+            destination = out.view(m, n)
+            extents = tuple(map(_extent, (out, *_inputs(a, b, bias))))
     launch: Launch = _write_bias
     if m and n and k and not a.is_meta:
         problem = problem_of(a.reshape(m, k), b, bias, destination, out_dtype, as_target(a.device))
         launch = build_launch(problem, kernel, a.device)
-    return _Call(launch, (m, k), (m, n), (*a.shape[:-1], n), out_dtype, destination is not None)
+    return _Call(launch, (m, k), (m, n), (*a.shape[:-1], n), out_dtype, extents)
 
 
 def _write_bias(a: Tensor, b: Operand, bias: Tensor | None, out: Tensor) -> None:
@@ -114,18 +123,20 @@ def _write_bias(a: Tensor, b: Operand, bias: Tensor | None, out: Tensor) -> None
         out.copy_(bias)
 
 
-def _may_overlap(out: Tensor, a: Tensor, b: Operand, bias: Tensor | None) -> bool:
-    storage = out.untyped_storage().data_ptr()
-    inputs = (a, bias, b.data, b.scale) if isinstance(b, QTensor) else (a, bias, b)
-    return any(
-        t is not None and t.untyped_storage().data_ptr() == storage and _spans_meet(t, out)
-        for t in inputs
-    )
+def _inputs(a: Tensor, b: Operand, bias: Tensor | None) -> tuple[Tensor, ...]:
+    operands = (a, b.data, b.scale) if isinstance(b, QTensor) else (a, b)
+    return operands if bias is None else (*operands, bias)
 
 
-def _spans_meet(first: Tensor, second: Tensor) -> bool:
-    def end(t: Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
-        return t.data_ptr() + (last + 1) * t.element_size()
+def _extent(t: Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+    return (last + 1) * t.element_size() if t.numel() else 0
 
-    return first.data_ptr() < end(second) and second.data_ptr() < end(first)
+
+def _may_overlap(out: Tensor, inputs: tuple[Tensor, ...], extents: tuple[int, ...]) -> bool:
+    """By address, since two storages can share memory, as they do through DLPack."""
+    start = out.data_ptr()
+    for index, t in enumerate(inputs, 1):
+        if -extents[index] < t.data_ptr() - start < extents[0]:
+            return True
+    return False

@@ -16,7 +16,8 @@ _FORMATS = {(format.dtype, *block_of(format)): format for format in SCALED_FORMA
 _library = torch.library.Library("scalemul", "DEF")
 _library.define(
     "_linear(Tensor a, Tensor b, Tensor? scale, SymInt[] blocks, Tensor? bias, "
-    "ScalarType out_dtype, str? kernel) -> Tensor"
+    "ScalarType out_dtype, str? kernel) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
 )
 
 
@@ -46,7 +47,8 @@ def _run(
     out_dtype: torch.dtype,
     kernel: str | None,
 ) -> Tensor:
-    return matmul_eager.multiply(a, _operand(b, scale, blocks), bias, None, out_dtype, kernel, LINEAR)
+    weight = _operand(b, scale, blocks)
+    return matmul_eager.multiply(a, weight, bias, None, out_dtype, kernel, LINEAR)
 
 
 def _fake(
@@ -78,7 +80,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_a = torch.ops.scalemul._linear(grad, b.T, scale.T, swapped, None, ctx.a_dtype, None)
     if a is not None:
         grad_b = flat.to(a.dtype).T @ a.unsqueeze(0).flatten(0, -2)
-    if ctx.bias_dtype is not None:
+    if ctx.bias_dtype is not None and ctx.needs_input_grad[4]:
         grad_bias = flat.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
     return grad_a, grad_b, None, None, grad_bias, None, None
 

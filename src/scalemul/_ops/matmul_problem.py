@@ -8,7 +8,7 @@ from torch import Tensor
 from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import dense_format
-from scalemul._qtensor import QTensor
+from scalemul._qtensor import QTensor, check_tensor
 from scalemul._selection.problem import Layout, Problem, alignment_of
 from scalemul._targets import Target
 
@@ -26,16 +26,20 @@ class Names(NamedTuple):
 LINEAR, MATMUL = Names("x", "w", "[N, K]"), Names("a", "b", "[K, N]")
 
 
-def check_types(a: object, b: object, bias: object, out: object, names: Names) -> None:
-    if not isinstance(a, Tensor):
-        raise FormatError(f"{names.a} is a {type(a).__name__}; expected a torch.Tensor")
-    if not isinstance(b, Operand):
-        raise FormatError(f"{names.b} is a {type(b).__name__}; expected a QTensor or a torch.Tensor")
+def check_types(a: object, b: Operand, bias: object, out: object, names: Names) -> None:
+    check_tensor(a, names.a)
+    if not isinstance(b, QTensor):
+        check_tensor(b, names.b, "a QTensor or a torch.Tensor")
     if len(b.shape) != 2:
         raise FormatError(f"{names.b} has shape {list(b.shape)}; expected {names.b_shape}")
     for name, optional in (("bias", bias), ("out", out)):
-        if optional is not None and not isinstance(optional, Tensor):
-            raise FormatError(f"{name} is a {type(optional).__name__}; expected a torch.Tensor")
+        if optional is not None:
+            check_tensor(optional, name)
+
+
+def check_kernel_type(kernel: object) -> None:
+    if kernel is not None and not isinstance(kernel, str):
+        raise FormatError(f"kernel is {kernel!r}; expected a kernel's name or None")
 
 
 def check_operands(
@@ -64,6 +68,12 @@ def check_operands(
         raise FormatError(f"{names.b} has dtype {b.dtype}; expected {a.dtype}, as {names.a} has")
     if bias is not None and bias.shape != (n,):
         raise FormatError(f"bias has shape {list(bias.shape)}; expected [{n}]")
+    return _result_dtype(a, n, out, out_dtype)
+
+
+def _result_dtype(
+    a: Tensor, n: int, out: Tensor | None, out_dtype: torch.dtype | None
+) -> torch.dtype:
     if out_dtype is not None:
         dense_format(out_dtype, "the result (out_dtype)")
     if out is None:
@@ -88,7 +98,8 @@ def check_writable(out: Tensor) -> None:
 
 
 def layout_of(matrix: Operand) -> Layout:
-    data, offset = (matrix.data, matrix._offset) if isinstance(matrix, QTensor) else (matrix, (0, 0))
+    data = matrix.data if isinstance(matrix, QTensor) else matrix
+    offset = matrix._offset if isinstance(matrix, QTensor) else (0, 0)
     rows, columns = data.shape
     # The stride of a dimension of size 1 is arbitrary, and must not sway the choice of kernel.
     column_stride = data.stride(1) if columns > 1 else 1

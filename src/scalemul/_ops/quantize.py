@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from scalemul._errors import FormatError
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.tensor_format import FormatLike, as_scaled_format, block_of, dense_format
-from scalemul._qtensor import QTensor, assemble, row_slices, scale_shape
+from scalemul._qtensor import QTensor, assemble, check_tensor, row_slices, scale_shape
 
 
 def quantize(t: Tensor, format: FormatLike, *, dim: int = -1) -> QTensor:
@@ -17,15 +17,14 @@ def quantize(t: Tensor, format: FormatLike, *, dim: int = -1) -> QTensor:
     nearest even. A block with a NaN or an Inf gets a scale that is not finite.
     """
     format = as_scaled_format(format)
-    if not isinstance(t, Tensor):
-        raise FormatError(f"t is a {type(t).__name__}; expected a torch.Tensor")
+    check_tensor(t, "t")
     dense_format(t.dtype, "t")
     if t.ndim < 2:
         raise FormatError(f"t has shape {list(t.shape)}; expected [N, K] or a stack of them")
     if dim in (-2, t.ndim - 2):
         return quantize(t.mT, format).T
     if dim not in (-1, t.ndim - 1):
-        raise FormatError(f"dim is {dim}; expected one of t's last two dimensions")
+        raise FormatError(f"dim is {dim!r}; expected one of t's last two dimensions")
 
     t, block = t.detach(), block_of(format)
     data = t.new_empty(t.shape, dtype=format.dtype)

@@ -7,7 +7,14 @@ import scalemul._kernels  # noqa: F401 - registers the built-in kernels
 from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import FormatLike, dense_format
-from scalemul._ops.matmul_problem import MATMUL, Operand, check_operands, check_types, problem_of
+from scalemul._ops.matmul_problem import (
+    MATMUL,
+    Operand,
+    check_kernel_type,
+    check_operands,
+    check_types,
+    problem_of,
+)
 from scalemul._selection.explanation import Explanation, explain_plan
 from scalemul._selection.plan import Plan, plan_for
 from scalemul._selection.problem import Layout, Problem
@@ -32,6 +39,7 @@ def select_kernel(
     themselves as the op takes them (`a=x, b=w.T`), so that their strides count too.
     """
     check_roles(op, roles)
+    check_kernel_type(kernel)
     a, b = roles["a"], roles["b"]
     if isinstance(a, Operand) and isinstance(b, Operand):
         if (m, n, k) != (None, None, None):
@@ -57,12 +65,14 @@ def explain(
     **roles: FormatLike | Operand,
 ) -> Explanation:
     """What `select_kernel` chooses, and why each other kernel lost. It prints as a table."""
-    plan = select_kernel(op, target=target, m=m, n=n, k=k, out_dtype=out_dtype, kernel=kernel, **roles)
+    plan = select_kernel(
+        op, target=target, m=m, n=n, k=k, out_dtype=out_dtype, kernel=kernel, **roles
+    )
     return explain_plan(plan, forced=kernel is not None)
 
 
 def _size(name: str, size: object) -> int:
-    if not isinstance(size, int) or size < 1:
+    if not isinstance(size, int) or isinstance(size, bool) or size < 1:
         raise FormatError(f"{name} is {size!r}; expected a size of 1 or more")
     return size
 
@@ -74,7 +84,8 @@ def _problem_of_operands(
     assert isinstance(a, Tensor)
     out_dtype = check_operands(a, b.T, None, None, out_dtype, MATMUL)
     m, k, _ = map(_size, "mkn", (a.shape[:-1].numel(), *b.shape))
-    return problem_of(a.reshape(m, k), b.T, None, None, out_dtype, as_target(target or a.device))
+    resolved = as_target(a.device if target is None else target)
+    return problem_of(a.reshape(m, k), b.T, None, None, out_dtype, resolved)
 
 
 def _problem_of_formats(

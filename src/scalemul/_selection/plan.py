@@ -28,16 +28,20 @@ class Plan:
         return self.spec.name
 
 
+def candidates_for(op: str, kernel: str | None) -> list[KernelSpec]:
+    """Every kernel of the op, best first, or the one that was asked for."""
+    specs = registry.kernels_for(op)
+    candidates = [spec for spec in specs if kernel in (None, spec.name)]
+    if not candidates:
+        names = ", ".join(spec.name for spec in specs)
+        raise NoKernelFoundError(f"kernel is {kernel!r}; expected one of {names}")
+    return candidates
+
+
 @functools.lru_cache(maxsize=MAX_CACHED_PLANS)
 def plan_for(problem: Problem, kernel: str | None) -> Plan:
-    candidates = registry.kernels_for(problem.op)
-    if kernel is not None:
-        names = ", ".join(spec.name for spec in candidates)
-        candidates = [spec for spec in candidates if spec.name == kernel]
-        if not candidates:
-            raise NoKernelFoundError(f"kernel is {kernel!r}; expected one of {names}")
     reasons = ""
-    for spec in candidates:
+    for spec in candidates_for(problem.op, kernel):
         reason = registry.why_not(spec, problem)
         if reason is None:
             return Plan(problem, spec, spec.configure(problem))
@@ -56,7 +60,9 @@ def build_launch(problem: Problem, kernel: str | None, device: torch.device) -> 
             return plan.spec.build(problem, plan.config, device)
         except KernelLoadError as error:
             if kernel is not None:
-                raise
+                raise NoKernelFoundError(
+                    f"no kernel for {problem}\n  {kernel}: could not load: {error}"
+                ) from error
             if registry.record_load_failure(plan.spec, problem, str(error)):
-                message = f"scalemul cannot load {plan.kernel} and will use a slower kernel: {error}"
+                message = f"scalemul cannot load {plan.kernel}, so a slower kernel runs: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -19,6 +19,15 @@ REFERENCE, PORTABLE, TUNED, PLUGIN = 0, 100, 200, 300
 # (a, b, bias, out). `b` is a QTensor or a Tensor, as the signature says.
 Launch = Callable[[Tensor, Any, Tensor | None, Tensor], None]
 
+_FIELD_KINDS: dict[str, Any] = {
+    "name": str,
+    "signatures": Collection,
+    "build": Callable,
+    "rejects": Callable,
+    "configure": Callable,
+    "priority": int,
+}
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class KernelSpec:
@@ -37,6 +46,19 @@ class KernelSpec:
     configure: Callable[[Problem], Any] = lambda problem: None
     priority: int = PLUGIN
 
+    def __post_init__(self) -> None:
+        # One unsound entry in the registry would break every later call, whatever its operands.
+        for field, kind in _FIELD_KINDS.items():
+            if not isinstance(value := getattr(self, field), kind):
+                raise FormatError(f"{field} is {value!r}; expected {kind.__name__}")
+        check_op(self.op)
+        signatures = tuple(self.signatures)
+        for signature in signatures:
+            if not isinstance(signature, FormatSignature):
+                raise FormatError(f"signatures holds {signature!r}; expected FormatSignature")
+            check_roles(self.op, dict(signature.roles))
+        object.__setattr__(self, "signatures", frozenset(signatures))
+
 
 _lock = threading.Lock()
 _kernels: dict[str, KernelSpec] = {}
@@ -54,17 +76,21 @@ def forget_choices() -> None:
         clear()
 
 
-def check_roles(op: str, roles: Collection[str]) -> None:
-    if op not in OP_ROLES:
+def check_op(op: str) -> None:
+    if not isinstance(op, str) or op not in OP_ROLES:
         raise FormatError(f"op is {op!r}; expected one of {', '.join(OP_ROLES)}")
+
+
+def check_roles(op: str, roles: Collection[str]) -> None:
+    check_op(op)
     if set(roles) != set(OP_ROLES[op]):
         raise FormatError(f"the roles are {sorted(roles)}; expected {list(OP_ROLES[op])} for {op}")
 
 
 def register_kernel(spec: KernelSpec) -> KernelSpec:
     """Adds a kernel to those that every later call chooses among."""
-    for signature in spec.signatures:
-        check_roles(spec.op, dict(signature.roles))
+    if not isinstance(spec, KernelSpec):
+        raise FormatError(f"spec is a {type(spec).__name__}; expected a KernelSpec")
     with _lock:
         if spec.name in _kernels:
             raise ScalemulError(f"a kernel named {spec.name!r} is already registered")
