@@ -120,5 +120,5 @@ def _is_plain(layer: Linear) -> bool:
 
 
 def _identity(parameter: Tensor) -> int:
-    """Equal for tied weights, which a load with `assign=True` makes two Parameters of one memory."""
+    """Equal for tied weights, even two Parameters of one memory, as `assign=True` leaves them."""
     return (type(parameter) is Parameter and parameter.data_ptr()) or id(parameter)

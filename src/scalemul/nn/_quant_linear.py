@@ -73,7 +73,8 @@ class QuantLinear(torch.nn.Module):
         source = id(data), id(scale), data.data_ptr(), scale.data_ptr()
         cached = self._cached
         if cached is None or cached[1] != source:
-            weight = stored.from_parts(data, scale, self._format, self._offset)
+            with torch.inference_mode(False):  # or a later backward pass could not use the views
+                weight = stored.from_parts(data, scale, self._format, self._offset)
             cached = self._cached = weight, source
         return cached[0]
 
