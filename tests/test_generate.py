@@ -1,0 +1,183 @@
+import json
+import re
+import sys
+
+import pytest
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+
+import scalemul as sm
+from scalemul._tools.generate import generate
+
+WORDS = [f"w{index}" for index in range(64)]
+PROMPT = " ".join(WORDS[1:41])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A random two-layer Llama with a tokenizer of whole words."""
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=len(WORDS),
+        hidden_size=192,
+        intermediate_size=576,
+        num_hidden_layers=2,
+        num_attention_heads=3,
+        max_position_embeddings=128,
+        tie_word_embeddings=True,
+        initializer_range=0.2,
+        eos_token_id=None,
+    )
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    vocabulary = {word: index for index, word in enumerate(WORDS)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, edit):
+    path = folder / "model.safetensors"
+    state = safetensors.torch.load(path.read_bytes())
+    edit(state)
+    safetensors.torch.save_file(state, path, metadata={"format": "pt"})
+
+
+def test_prints_the_quantized_models_text_and_a_report(folder, capsys):
+    generate(str(folder), "fp8_block", PROMPT, max_new_tokens=6, device="cpu")
+    text, report = capsys.readouterr().out.split("\n\n")
+
+    model = transformers.LlamaForCausalLM.from_pretrained(folder, use_kernels=False)
+    tokens = sm.quantize_model(model, "fp8_block").generate(
+        torch.arange(1, 41)[None], max_new_tokens=6
+    )
+    assert text.split() == [WORDS[token] for token in tokens[0, 40:]]
+    assert "14 layers in fp8_block, on cpu" in report
+    assert "1.9 MiB -> 0.9 MiB of weights: 0.9 MiB saved (49%)" in report
+    assert re.search(r"[\d.]+ tokens a second: 6 in", report)
+    assert "prompt (40 tokens): reference x 14" in report
+    assert "each new token: reference x 14" in report
+
+
+def test_uses_the_chat_template(folder, capsys):
+    (folder / "chat_template.jinja").write_text(
+        "w1 {{ messages[0].content }} w2{% if add_generation_prompt %} w3{% endif %}"
+    )
+    generate(str(folder), "fp8_block", "w7 w8", max_new_tokens=1, device="cpu")
+    assert "prompt (5 tokens)" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_takes_the_gpu_and_its_kernels_by_default(folder, capsys):
+    generate(str(folder), "fp8_block", PROMPT, max_new_tokens=6)
+    text, report = capsys.readouterr().out.split("\n\n")
+    assert len(text.split()) == 6
+    assert "reference x" not in report
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert "prompt (40 tokens): cuda_tiled x 14" in report
+        assert "each new token: cuda_decode x 14" in report
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"format": "fp9"}, "format is 'fp9'"),
+        ({"prompt": ""}, "prompt is empty"),
+        ({"prompt": " "}, "prompt has no tokens"),
+        ({"max_new_tokens": 0}, "max_new_tokens is 0"),
+        ({"max_new_tokens": 89}, "prompt has 40 tokens.* at most 128"),
+        ({"device": "cuda:99"}, "device is 'cuda:99'; expected one of .*cpu"),
+    ],
+)
+def test_bad_arguments(folder, arguments, message):
+    with pytest.raises(sm.FormatError, match=message):
+        generate(**{"model": str(folder), "format": "fp8_block", "prompt": PROMPT} | arguments)
+
+
+def only_a_pickle(folder, name="pytorch_model.bin"):
+    path = folder / "model.safetensors"
+    state = safetensors.torch.load(path.read_bytes())
+    torch.save(state, folder / name)
+    path.unlink()
+    return state
+
+
+def pickle_behind_the_index(folder):
+    index = {"metadata": {}, "weight_map": dict.fromkeys(only_a_pickle(folder, "a.bin"), "a.bin")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def pickle_named_in_the_config(folder):
+    only_a_pickle(folder, "adapter_model.bin")
+    edit_config(folder, transformers_weights="adapter_model.bin")
+
+
+def custom_code(folder):
+    (folder / "custom.py").write_text("raise SystemExit('the custom code ran')")
+    edit_config(folder, model_type="custom", auto_map={"AutoConfig": "custom.Config"})
+
+
+def quantized_by_its_config(folder):
+    edit_config(folder, quantization_config={"quant_method": "fp8"})
+
+
+def quantized_without_saying_so(folder):
+    scale = {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(())}
+    edit_weights(folder, lambda state: state.update(scale))
+
+
+def missing_a_tensor(folder):
+    edit_weights(folder, lambda state: state.pop("model.norm.weight"))
+
+
+def cut_short(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:5000])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (only_a_pickle, "has no model.safetensors"),
+        (pickle_behind_the_index, "keeps weights in a.bin"),
+        (pickle_named_in_the_config, "keeps weights in adapter_model.bin"),
+        (custom_code, "custom code"),
+        (quantized_by_its_config, "already quantized .*quantization_config"),
+        (quantized_without_saying_so, "already quantized .*up_proj.weight_scale"),
+        (missing_a_tensor, "lacks 1 of its tensors, model.norm.weight"),
+        (cut_short, "cannot load .* safetensors"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_used_is_refused_in_one_line(folder, damage, message):
+    damage(folder)
+    with pytest.raises(sm.CheckpointError, match=message) as caught:
+        generate(str(folder), "fp8_block", PROMPT)
+    assert str(folder) in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_sharded_checkpoint_loads(folder, capsys):
+    model = transformers.LlamaForCausalLM.from_pretrained(folder, use_kernels=False)
+    (folder / "model.safetensors").unlink()
+    model.save_pretrained(folder, max_shard_size="1MB")
+    assert (folder / "model.safetensors.index.json").exists()
+    generate(str(folder), "fp8_block", PROMPT, max_new_tokens=1, device="cpu")
+    assert "14 layers" in capsys.readouterr().out
+
+
+def test_a_model_that_does_not_exist(tmp_path):
+    with pytest.raises(sm.CheckpointError, match=r"cannot load .*absent .*expected a folder or"):
+        generate(str(tmp_path / "absent"), "fp8_block", PROMPT)
+
+
+def test_without_transformers_the_error_names_the_extra(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(sm.ScalemulError, match=r"pip install .*\[transformers\]"):
+        generate(str(folder), "fp8_block", PROMPT)

@@ -1,0 +1,94 @@
+"""SmolLM2 with real text. SCALEMUL_TEST_MODEL names another copy of it: a Hub name or a folder."""
+
+import copy
+import os
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+import scalemul as sm
+from scalemul._tools.dense_checkpoint import load_dense_model
+
+MODEL = os.environ.get("SCALEMUL_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+PASSAGE = (Path(__file__).parent / "fixtures" / "passage.txt").read_text()
+LAYERS = 3
+PROJECTIONS = 7  # q, k, v, o, gate, up and down
+
+
+def load():
+    model, tokenizer = load_dense_model(MODEL)
+    return model, tokenizer(PASSAGE, return_tensors="pt")["input_ids"]
+
+
+@torch.no_grad()
+def perplexity(model, tokens):
+    return model(tokens, labels=tokens, use_cache=False).loss.exp().item()
+
+
+def test_perplexity_is_within_five_percent_of_bf16():
+    model, tokens = load()
+    assert model.dtype == torch.bfloat16
+    dense = perplexity(model, tokens)
+    sm.quantize_model(model, "fp8_block")
+    quantized = perplexity(model, tokens)
+    print(f"perplexity on {tokens.numel()} tokens: BF16 {dense:.3f}, fp8_block {quantized:.3f}")
+    layers = sum(isinstance(module, sm.nn.QuantLinear) for module in model.modules())
+    assert layers == PROJECTIONS * model.config.num_hidden_layers
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert quantized == pytest.approx(dense, rel=0.05)
+
+
+@pytest.fixture(scope="module")
+def first_layers():
+    model, tokens = load()
+    decoder = model.model
+    decoder.layers = decoder.layers[:LAYERS]
+    return sm.quantize_model(decoder, "fp8_block"), tokens
+
+
+def calls_of(modules, run):
+    """(module, args, kwargs, output) for each call of one of `modules` that `run` makes."""
+    calls = []
+    hooks = [
+        module.register_forward_hook(lambda *call: calls.append(call), with_kwargs=True)
+        for module in modules
+    ]
+    run()
+    for hook in hooks:
+        hook.remove()
+    return calls
+
+
+def worst_token_error(actual, expected):
+    """By token, since the first token's activations are large enough to hide all the others."""
+    difference = actual.cpu().double() - expected.double()
+    return (difference.norm(dim=-1) / expected.double().norm(dim=-1)).max().item()
+
+
+@pytest.mark.parametrize(("length", "kernel"), [(150, "cuda_tiled"), (5, "cuda_decode")])
+@torch.no_grad()
+def test_decoder_layers_on_their_real_activations(first_layers, device, length, kernel):
+    decoder, tokens = first_layers
+    on_cpu = calls_of(decoder.layers, lambda: decoder(tokens[:, :length], use_cache=False))
+    assert len(on_cpu) == LAYERS
+    # On a Hopper card this asks what did run; anywhere else, what would run there.
+    is_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    target = None if is_hopper else "sm_90"
+
+    for original, *inputs, expected in on_cpu:
+        layer = copy.deepcopy(original).to(device)
+        args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to(device), inputs)
+        projections = [m for m in layer.modules() if isinstance(m, sm.nn.QuantLinear)]
+        *products, (*_, actual) = calls_of([layer, *projections], partial(layer, *args, **kwargs))
+
+        assert len(products) == PROJECTIONS
+        for projection, (x,), _, y in products:
+            w = projection.weight
+            assert sm.explain("matmul", a=x, b=w.T, target=target).kernel == kernel
+            exact = x.cpu().double() @ w.to("cpu").dequantize(torch.float64).T
+            assert worst_token_error(y, exact) <= 5e-3
+        # Two devices round differently on the way, and BF16 alone moves a token by up to 1e-2.
+        assert worst_token_error(actual, expected) <= 2e-2
