@@ -90,5 +90,5 @@ def test_decoder_layers_on_their_real_activations(first_layers, device, length, 
             assert sm.explain("matmul", a=x, b=w.T, target=target).kernel == kernel
             exact = x.cpu().double() @ w.to("cpu").dequantize(torch.float64).T
             assert worst_token_error(y, exact) <= 5e-3
-        # Two devices round differently on the way, and BF16 alone moves a token by up to 1e-2.
-        assert worst_token_error(actual, expected) <= 2e-2
+        # Rounding to BF16 moves a token up to 1.2e-2 from FP32, on each device in its own way.
+        assert worst_token_error(actual, expected) <= 3e-2
