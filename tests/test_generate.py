@@ -172,9 +172,13 @@ def test_a_sharded_checkpoint_loads(folder, capsys):
     assert "14 layers" in capsys.readouterr().out
 
 
-def test_a_model_that_does_not_exist(tmp_path):
-    with pytest.raises(sm.CheckpointError, match=r"cannot load .*absent .*expected a folder or"):
-        generate(str(tmp_path / "absent"), "fp8_block", PROMPT)
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("absent", "absent is not a folder"), ("", "cannot load .* with a model's config.json")],
+)
+def test_a_folder_that_is_absent_or_empty(tmp_path, name, message):
+    with pytest.raises(sm.CheckpointError, match=message):
+        generate(str(tmp_path / name), "fp8_block", PROMPT)
 
 
 def test_without_transformers_the_error_names_the_extra(folder, monkeypatch):

@@ -26,6 +26,9 @@ def import_transformers() -> Any:
 
 def load_dense_model(name: str) -> tuple[Any, Any]:
     """The model, on the CPU in a 16-bit dtype, and its tokenizer. `name` may be a folder."""
+    could_be_on_the_hub = not name.startswith((".", "/")) and name.count("/") < 2
+    if not (could_be_on_the_hub or Path(name).is_dir()):
+        raise CheckpointError(f"{name} is not a folder; expected a model's folder or Hub name")
     transformers = import_transformers()
     with _blaming(name, "a folder or a Hugging Face Hub name with a model's config.json"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
