@@ -100,7 +100,8 @@ class QTensor:
         if axis < 0:
             return assemble(data, self.scale.narrow(dim, first, length), self.format, self._offset)
         side = block_of(self.format)[axis]
-        first_block, inside = divmod(self._offset[axis] + first, side)
+        position = self._offset[axis] + first
+        first_block, inside = position // side, position % side  # torch.compile has no divmod
         scale = self.scale.narrow(dim, first_block, block_count(length, side, inside))
         offset = (self._offset[0], inside) if axis else (inside, self._offset[1])
         return assemble(data, scale, self.format, offset)

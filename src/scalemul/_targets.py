@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -37,7 +37,7 @@ TargetLike = Target | torch.device | str
 
 @functools.cache
 def _detect_gpu(index: int) -> Target:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)  # torch's stubs lack some of its fields
     processors = card.multi_processor_count
     if torch.version.hip:
         name = card.gcnArchName.partition(":")[0]

@@ -70,7 +70,8 @@ def _multiply(
 
     check_types(a, b, bias, out, names)
     check_kernel_type(kernel)
-    if out is None and (dtype := _autocast_dtype(a)):  # as in torch, `out` turns autocast off
+    dtype = _autocast_dtype(a) if out is None else None  # as in torch, `out` turns autocast off
+    if dtype is not None:
         a = _autocast(a, dtype)
         if isinstance(b, Tensor):
             b, bias = _autocast(b, dtype), None if bias is None else _autocast(bias, dtype)
