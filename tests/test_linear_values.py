@@ -97,6 +97,18 @@ def test_extreme_scales(route, dtype, exponents):
 
 
 @every_route
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize(
+    "exponents", [[100, -100, 100, -100, -90], [-100, 100, 0, -95, 100]], ids=str
+)
+def test_scales_further_apart_than_fp32_reaches(route, dtype, exponents):
+    x, w = route.operands(dtype)
+    powers = 2.0 ** torch.tensor(exponents, device=route.device)
+    x, w = x * (powers < 1).repeat_interleave(128)[:K], with_parts(w, scale=w.scale * powers)
+    assert_product(route.linear(x, w, out_dtype=torch.float32), x, w)
+
+
+@every_route
 def test_extreme_scales_that_the_activations_undo(route):
     x, w = route.operands()
     powers = (2.0 ** torch.tensor([20, -30, 20, 0, -30])).to(route.device)

@@ -14,7 +14,7 @@ GPU_TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx950": GPUTarget("hip", "g
 
 @contextlib.contextmanager
 def compiling_for(target):
-    """Turns launches into compiles, specialized as a real launch is. Yields the compiled kernels."""
+    """Turns launches into compiles, specialized as a real launch is. Yields the kernels."""
     compiled = []
     driver = mock.Mock()
     driver.get_current_target.return_value = GPU_TARGETS[target]

@@ -12,7 +12,7 @@ DIGEST_BYTES = hashlib.sha256().digest_size
 def _path(key: str) -> Path:
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     folder = os.environ.get("SCALEMUL_CACHE_DIR") or f"{caches}/scalemul"
-    return Path(os.path.expanduser(folder), "cubins-v1", key)
+    return Path(folder, "cubins-v1", key).expanduser()
 
 
 def load(key: str) -> bytes | None:

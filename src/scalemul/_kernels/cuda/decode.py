@@ -14,17 +14,22 @@ from scalemul._selection.problem import Problem
 from scalemul._selection.registry import TUNED, KernelSpec, Launch
 
 MAX_TOKENS = 16
+# Asked of L2 while the previous kernel ends. Much more slows that kernel by what it gains here.
+PREFETCH_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
 class DecodeConfig:
     tokens: int
-    rows: int
+    rows: int  # of the weight, for one block
     warps: int
-    slice_k: int
-    depth: int
+    slice_k: int  # what a warp loads at once
+    depth: int  # slices that a warp has in flight
     blocks_per_sm: int
     prefetch_k: int
+
+    def __str__(self) -> str:
+        return f"{self.rows} rows to a block, K split among {self.warps} warps"
 
 
 def _rejects(problem: Problem) -> str | None:
@@ -36,7 +41,18 @@ def _rejects(problem: Problem) -> str | None:
 
 
 def _configure(problem: Problem) -> DecodeConfig:
-    return DecodeConfig(8 if problem.m <= 8 else 16, 32, 8, 64, 2, 2, 2048)
+    """Spreads the weight over as many warps as the card holds at once, each with its loads out."""
+    row_tiles_per_sm = ceil_div(problem.n, 16) / problem.target.processors
+    is_short = row_tiles_per_sm <= 2
+    tokens, rows = 8 if problem.m <= 8 else 16, 16
+    if tokens == 8:
+        warps, slice_k = 16 if is_short else 8, 64
+    elif row_tiles_per_sm <= 4:  # 16 tokens take twice the registers, so half the warps fit
+        warps, slice_k = 8 if is_short else 4, 128
+    else:  # taller blocks read x half as often
+        rows, warps, slice_k = 32, 4, 64
+    prefetch_k = max(PREFETCH_BYTES // problem.n, problem.k // 4 if is_short else 512)
+    return DecodeConfig(tokens, rows, warps, slice_k, 2, 2 if is_short else 4, prefetch_k)
 
 
 def source_for(problem: Problem, config: DecodeConfig) -> Source:
@@ -54,12 +70,12 @@ def source_for(problem: Problem, config: DecodeConfig) -> Source:
 
 def _build(problem: Problem, config: DecodeConfig, device: torch.device) -> Launch:
     driver = product.load_driver()
-    operands = product.ProductArgument(problem, config.prefetch_k)
+    operands = product.ProductArgument(problem, config.prefetch_k, w_read_once=True)
     launcher = driver.Launcher(
         source_for(problem, config),
         device.index,
-        [operands.address],
-        grid=(ceil_div(problem.n, config.rows), ceil_div(problem.m, config.tokens)),
+        [operands.bytes],
+        grid=(ceil_div(problem.n, config.rows), 1),
         threads=config.warps * 32,
     )
 

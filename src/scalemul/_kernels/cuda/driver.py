@@ -12,6 +12,7 @@ from cuda.bindings import driver
 
 from scalemul._errors import KernelLoadError, ScalemulError
 from scalemul._kernels.cuda.compiler import Source, cubin_for
+from scalemul._targets import as_target
 
 TENSOR_MAP_BYTES = 128
 
@@ -49,7 +50,7 @@ def _function(source: Source, device: int) -> Any:
         module = _checked(driver.cuModuleLoadData(cubin), f"loading {source.name}")
         function = _checked(driver.cuModuleGetFunction(module, source.entry_point), "finding it")
         static = attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
-        limit = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+        limit = as_target(torch.device("cuda", device)).shared_memory
         limit -= _checked(driver.cuFuncGetAttribute(static, function), "sizing shared memory")
         dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(function, dynamic, limit), "sizing shared memory")
@@ -76,15 +77,16 @@ class TensorMap:
             [driver.cuuint32_t(1)] * 2,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[1] * itemsize}B"),
-            PROMOTION[0],
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         # The driver asks for 64-byte alignment, which the bindings' own storage does not have.
-        self._storage = ctypes.create_string_buffer(TENSOR_MAP_BYTES + 64)
-        self.argument = -(-ctypes.addressof(self._storage) // 64) * 64
+        storage = ctypes.create_string_buffer(TENSOR_MAP_BYTES + 64)
+        padding = -ctypes.addressof(storage) % 64
+        self.bytes = (ctypes.c_char * TENSOR_MAP_BYTES).from_buffer(storage, padding)
         unaligned = _checked(encoded, "describing an operand for TMA")
-        ctypes.memmove(self.argument, unaligned.getPtr(), TENSOR_MAP_BYTES)
-        self._map = driver.CUtensorMap(_ptr=self.argument)
+        ctypes.memmove(self.bytes, unaligned.getPtr(), TENSOR_MAP_BYTES)
+        self._map = driver.CUtensorMap(_ptr=ctypes.addressof(self.bytes))
 
     def point_at(self, address: int) -> None:
         if address != self._address:
@@ -94,11 +96,8 @@ class TensorMap:
             self._address = address
 
 
-PROMOTION = [driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B]
-
-
 class Launcher:
-    """One kernel with its grid, and the addresses of its arguments in host memory.
+    """One kernel with its grid, and its arguments in host memory.
 
     The driver copies the arguments during a launch. They are rewritten for each call, so a caller
     does that and `launch` inside `with launcher:`, which also makes the device current.
@@ -108,7 +107,7 @@ class Launcher:
         self,
         source: Source,
         device: int,
-        arguments: Sequence[int],
+        arguments: Sequence[ctypes.Array[Any]],
         grid: tuple[int, int],
         threads: int,
         shared_bytes: int = 0,
@@ -121,8 +120,9 @@ class Launcher:
         self._context_id = int(self._context)
         self._lock = threading.Lock()
         self._switched = False
-        self._arguments = (ctypes.c_void_p * len(arguments))(*arguments)
-        self._arguments_address = ctypes.addressof(self._arguments)
+        self._arguments = arguments  # kept alive for the pointers below
+        self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        self._pointers_address = ctypes.addressof(self._pointers)
         self._config = _launch_config(grid, threads, shared_bytes, cluster)
         self._stream = 0
 
@@ -141,7 +141,7 @@ class Launcher:
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         if stream != self._stream:
             self._config.hStream = self._stream = stream
-        (status,) = driver.cuLaunchKernelEx(self._config, self._function, self._arguments_address, 0)
+        (status,) = driver.cuLaunchKernelEx(self._config, self._function, self._pointers_address, 0)
         if status:
             raise ScalemulError(f"the CUDA driver gave {status.name} launching {self._name}")
 

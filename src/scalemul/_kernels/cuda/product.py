@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from scalemul._errors import KernelLoadError
+from scalemul._formats.blocks import block_count
 from scalemul._qtensor import QTensor
 from scalemul._selection.problem import Problem
 
@@ -19,8 +20,7 @@ C_TYPES = {torch.bfloat16: "Bf16", torch.float16: "Fp16", torch.float32: "Fp32"}
 BIAS_TYPES = {None: 0, torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 
 _PER_CALL = struct.Struct("5Q3q")
-_PER_PLAN = struct.Struct("3q12i")
-EXPERIMENT = [1, 0, 0, 1]
+_PER_PLAN = struct.Struct("3q9i4x")
 
 
 def rejects(problem: Problem) -> str | None:
@@ -39,6 +39,10 @@ def rejects(problem: Problem) -> str | None:
     if any(offset % 16 for offset in problem.b.block_offset):
         return f"b starts at {problem.b.block_offset} in a scale block; it needs multiples of 16"
     return None
+
+
+def k_blocks(problem: Problem) -> int:
+    return block_count(problem.k, SCALE_BLOCK, problem.b.block_offset[1])
 
 
 def load_driver() -> Any:
@@ -60,12 +64,11 @@ def config_header(problem: Problem, **constants: int) -> str:
 class ProductArgument:
     """A Product in host memory. What a plan fixes is written once, and the rest for each call."""
 
-    def __init__(self, problem: Problem, prefetch_k: int) -> None:
-        self._bytes = ctypes.create_string_buffer(_PER_CALL.size + _PER_PLAN.size)
-        self.address = ctypes.addressof(self._bytes)
+    def __init__(self, problem: Problem, prefetch_k: int, w_read_once: bool) -> None:
+        self.bytes = ctypes.create_string_buffer(_PER_CALL.size + _PER_PLAN.size)
         itemsize = problem.out_dtype.itemsize
         _PER_PLAN.pack_into(
-            self._bytes,
+            self.bytes,
             _PER_CALL.size,
             *(layout.strides[0] for layout in (problem.a, problem.b, problem.out)),
             problem.m,
@@ -73,14 +76,14 @@ class ProductArgument:
             problem.k,
             *problem.b.block_offset,
             BIAS_TYPES[problem.bias_dtype],
-            problem.out.row_alignment(itemsize) >= 4 * itemsize,
+            problem.out.row_alignment(itemsize) >= 2 * itemsize,
             prefetch_k,
-            *EXPERIMENT,
+            w_read_once,
         )
 
     def fill(self, x: Tensor, w: QTensor, bias: Tensor | None, y: Tensor) -> None:
         _PER_CALL.pack_into(
-            self._bytes,
+            self.bytes,
             0,
             x.data_ptr(),
             w.data.data_ptr(),

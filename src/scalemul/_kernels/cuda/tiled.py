@@ -1,66 +1,53 @@
-"""Plans and launches tiled.cu, the TMA and wgmma kernel for batches and prompts."""
+"""Builds and launches tiled.cu, the TMA and wgmma kernel for batches and prompts."""
 
 import ctypes
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels import signatures
-from scalemul._kernels.cuda import product
+from scalemul._kernels.cuda import product, tile_choice
 from scalemul._kernels.cuda.compiler import Source
+from scalemul._kernels.cuda.tile_choice import TiledConfig
 from scalemul._qtensor import QTensor
 from scalemul._selection.problem import Problem
 from scalemul._selection.registry import TUNED, KernelSpec, Launch
 
-
-@dataclass(frozen=True)
-class TileShape:
-    tokens: int
-    rows: int
-    groups: int
-    stage_k: int
-    store_tokens: int
-    store_buffers: int
-    turns: int
-    blocks_per_sm: int
-    wide: int = 1
-
-    @property
-    def trades_registers(self) -> bool:
-        return self.groups == 2 and self.rows // 128 * (self.tokens // 2 + 32) > 128
-
-    @property
-    def threads(self) -> int:
-        return self.groups * 128 + (128 if self.trades_registers else 64)
-
-    def shared_bytes(self, stages: int, streamed: bool) -> int:
-        stage = (2 * self.tokens + self.rows) * self.stage_k + self.rows + 16
-        staging = self.groups * self.store_buffers * self.store_tokens * 128
-        gathered = self.tokens * (self.rows + 4) * 4
-        return stages * stage + staging if streamed else max(stages * stage, gathered)
+BAND = 8
+PREFETCH_K = 256  # more would compete with the previous kernel for L2's bandwidth
+SLAB_COLUMNS = 64  # 16-bit elements across TMA's widest swizzle
 
 
-@dataclass(frozen=True)
-class TiledConfig:
-    shape: TileShape
+class Tiling(NamedTuple):
+    """The Tiling of tile_schedule.cuh, which explains the fields."""
+
     stages: int
     splits: int
     sharers: int
+    streamed: int
+    loaded_tokens: int
     band: int
-    streamed: bool
-    clusters: int
-    prefetch_k: int
+    token_tiles: int
+    row_groups: int
+    split_blocks: int
+    long_splits: int
 
 
-def _rejects(problem: Problem) -> str | None:
-    return product.rejects(problem)
-
-
-def _configure(problem: Problem) -> TiledConfig:
-    tiles = ceil_div(problem.m, 128) * ceil_div(problem.n, 128)
-    return TiledConfig(TileShape(128, 128, 2, 128, 128, 1, 1, 1), 4, 1, 1, 8, False, tiles, 0)
+def tiling_for(problem: Problem, config: TiledConfig) -> Tiling:
+    # A sharer's half of x must start where the swizzle does, every 8 rows.
+    tokens = problem.m if config.sharers == 1 else ceil_div(problem.m, 16) * 16
+    return Tiling(
+        config.tile.stages(problem.target, config.resident, config.streamed),
+        config.splits,
+        config.sharers,
+        config.streamed,
+        min(tokens, config.tile.tokens),
+        BAND,
+        *config.tile_counts(problem),
+        *divmod(product.k_blocks(problem), config.splits),
+    )
 
 
 def _wgmma_macro(problem: Problem, tokens: int) -> str:
@@ -78,51 +65,41 @@ def _wgmma_macro(problem: Problem, tokens: int) -> str:
     )
 
 
-EXTRA = [""]
-
-
 def source_for(problem: Problem, config: TiledConfig) -> Source:
-    shape = config.shape
-    header = product.config_header(
-        problem,
-        TOKENS=shape.tokens,
-        ROWS=shape.rows,
-        GROUPS=shape.groups,
-        STAGE_K=shape.stage_k,
-        STORE_TOKENS=shape.store_tokens,
-        STORE_BUFFERS=shape.store_buffers,
-        TAKE_TURNS=shape.turns,
-        TRADE_REGISTERS=shape.trades_registers,
-        THREADS=shape.threads,
-        BLOCKS_PER_SM=shape.blocks_per_sm,
-        WIDE_LOADS=shape.wide,
-    )
-    return Source("tiled", EXTRA[0] + header + _wgmma_macro(problem, shape.tokens))
+    header = product.config_header(problem, **config.tile.constants())
+    return Source("tiled", header + _wgmma_macro(problem, config.tile.tokens))
 
 
 def _build(problem: Problem, config: TiledConfig, device: torch.device) -> Launch:
     driver = product.load_driver()
-    shape, (m, n, k) = config.shape, (problem.m, problem.n, problem.k)
-    operands = product.ProductArgument(problem, config.prefetch_k)
-    tiling = (ctypes.c_int * 5)(
-        config.stages, config.splits, config.sharers, config.band, config.streamed
-    )
+    tile, tiling = config.tile, tiling_for(problem, config)
+    m, n, k = problem.m, problem.n, problem.k
+    operands = product.ProductArgument(problem, PREFETCH_K, w_read_once=m <= 256)
     with driver.on_device(device.index):
-        x_box = shape.tokens // config.sharers, 64
+        x_box = tiling.loaded_tokens // config.sharers, SLAB_COLUMNS
         x_map = driver.TensorMap((m, k), problem.a.strides[0], 2, x_box)
-        w_map = driver.TensorMap((n, k), problem.b.strides[0], 1, (shape.rows, shape.stage_k))
+        w_map = driver.TensorMap((n, k), problem.b.strides[0], 1, (tile.rows, tile.stage_k))
         y_map = x_map  # a gathered output needs no map, but the argument must be there
         if config.streamed:
-            y_map = driver.TensorMap((m, n), problem.out.strides[0], 2, (shape.store_tokens, 64))
-    cluster = config.splits * config.sharers
+            y_box = tile.store_tokens, SLAB_COLUMNS
+            y_map = driver.TensorMap((m, n), problem.out.strides[0], 2, y_box)
+    clusters = tiling.token_tiles * tiling.row_groups
+    if config.streamed:
+        clusters = min(clusters, problem.target.processors * config.resident // config.cluster)
     launcher = driver.Launcher(
         source_for(problem, config),
         device.index,
-        [operands.address, ctypes.addressof(tiling), x_map.argument, w_map.argument, y_map.argument],
-        grid=(config.clusters, cluster),
-        threads=shape.threads,
-        shared_bytes=shape.shared_bytes(config.stages, config.streamed),
-        cluster=cluster,
+        [
+            operands.bytes,
+            (ctypes.c_int * len(tiling))(*tiling),
+            x_map.bytes,
+            w_map.bytes,
+            y_map.bytes,
+        ],
+        grid=(clusters, config.cluster),
+        threads=tile.threads,
+        shared_bytes=tile.shared_bytes(tiling.stages, config.streamed),
+        cluster=config.cluster,
     )
 
     def launch(x: Tensor, w: QTensor, bias: Tensor | None, y: Tensor) -> None:
@@ -130,11 +107,10 @@ def _build(problem: Problem, config: TiledConfig, device: torch.device) -> Launc
             operands.fill(x, w, bias, y)
             x_map.point_at(x.data_ptr())
             w_map.point_at(w.data.data_ptr())
-            if tiling[4]:
+            if config.streamed:
                 y_map.point_at(y.data_ptr())
             launcher.launch()
 
-    launch.launcher = launcher
     return launch
 
 
@@ -143,7 +119,7 @@ SPEC = KernelSpec(
     op="matmul",
     signatures=signatures.HALF_BY_FP8_BLOCK,
     build=_build,
-    rejects=_rejects,
-    configure=_configure,
+    rejects=product.rejects,
+    configure=tile_choice.choose,
     priority=TUNED,
 )

@@ -17,6 +17,8 @@ from scalemul._selection.registry import PORTABLE, KernelSpec, Launch
 
 BAND = 8
 SUM_ROWS = 512
+SPLITS = (1, 2, 4, 8)
+MIN_SPLIT_K = 512  # a shorter split does not pay for the kernel that adds the splits up
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class PortableConfig:
     warps: int
     stages: int
     splits: int
+
+    def __str__(self) -> str:
+        split = f", K split {self.splits} ways" * (self.splits > 1)
+        return f"tiles of {self.tokens} tokens x {self.rows} rows{split}"
 
 
 @functools.cache
@@ -43,11 +49,19 @@ def _rejects(problem: Problem) -> str | None:
 
 
 def _configure(problem: Problem) -> PortableConfig:
-    scale = problem.signature["b"].scale
-    return PortableConfig(64, 64, min(128, scale.block[1]) if scale else 64, 4, 3, 1)
+    scale, itemsize = problem.signature["b"].scale, problem.signature["a"].dtype.itemsize
+    target = problem.target
+    tile_k = min(128 if itemsize == 2 else 32, scale.block[1] if scale else 64)
+    # A second set of accumulators holds each block's product, which bounds the tile.
+    tokens = min(max(16, 1 << (problem.m - 1).bit_length()), 256 // itemsize)
+    rows, warps, stages, programs_per_sm = (32, 2, 5, 4) if tokens == 16 else (64, 4, 3, 2)
+    stage_bytes = tile_k * (tokens * itemsize + rows * problem.signature["b"].dtype.itemsize)
+    stages = max(1, min(stages, target.shared_memory // stage_bytes - 1))
 
-
-EXPERIMENT = {}
+    tiles = ceil_div(problem.m, tokens) * ceil_div(problem.n, rows)
+    room = min(target.processors * programs_per_sm // tiles, problem.k // MIN_SPLIT_K)
+    splits = max(count for count in SPLITS if count <= max(room, 1))
+    return PortableConfig(tokens, rows, tile_k, warps, stages, splits)
 
 
 def _constants(problem: Problem, config: PortableConfig) -> dict[str, Any]:
@@ -70,7 +84,7 @@ def _constants(problem: Problem, config: PortableConfig) -> dict[str, Any]:
         "RAGGED_K": problem.k % config.tile_k != 0 or k_offset != 0,
         "num_warps": config.warps,
         "num_stages": config.stages,
-    } | EXPERIMENT
+    }
 
 
 def _build(problem: Problem, config: PortableConfig, device: torch.device) -> Launch:
@@ -79,7 +93,9 @@ def _build(problem: Problem, config: PortableConfig, device: torch.device) -> La
     m, n, k = problem.m, problem.n, problem.k
     row_offset, k_offset = problem.b.block_offset
     early_start = problem.target.name == "sm_90"
-    overlap = {"EARLY_START": early_start} | ({"launch_pdl": True} if early_start else {})
+    overlap = {"EARLY_START": early_start, "enable_fp_fusion": True} | (
+        {"launch_pdl": True} if early_start else {}
+    )
     constants = _constants(problem, config) | overlap
     tiles = ceil_div(m, config.tokens) * ceil_div(n, config.rows)
     multiply = body.scalemul_portable[tiles, config.splits]

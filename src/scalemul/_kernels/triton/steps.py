@@ -42,7 +42,7 @@ def plain_dot(sums, w, x, scales, k_block, WIDEN: tl.constexpr):
 
 @triton.jit
 def widen_dot_scale(sums, w, x, scales, k_block, WIDEN: tl.constexpr):
-    """Multiplies the exact codes, then scales in FP32, so no scale can round or overflow a weight."""
+    """Multiplies the exact codes, then scales in FP32, so no scale rounds or overflows a weight."""
     pointers, k_stride = scales
     scale = tl.load(pointers + k_block * k_stride)
     return sums + tl.dot(WIDEN(w, x.dtype), x, input_precision="ieee") * scale

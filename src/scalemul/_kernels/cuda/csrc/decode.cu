@@ -1,9 +1,9 @@
 // The product for a few tokens, where all the time goes to reading the weight once.
 //
 // A block owns ROWS rows of the weight. Its warps take turns along K, a slice each, and load their
-// slices straight into registers, DEPTH ahead. The weight is mma's 16-row operand and the tokens its
-// 8-column one. A sum does not care about the order of K, so each lane keeps the 16 adjacent codes
-// that one load gives it and loads the 16 activations that match: nothing is shuffled.
+// slices straight into registers, DEPTH ahead. The weight is mma's 16-row operand and the tokens
+// its 8-column one. A sum does not care about the order of K, so each lane keeps the 16 adjacent
+// codes that one load gives it and loads the 16 activations that match: nothing is shuffled.
 //
 //          K ->  | warp 0 | warp 1 | ... | warp 0 | ...
 //   ROWS rows    |        |        |     |        |       summed through shared memory at the end
@@ -35,16 +35,17 @@ struct Reader {
   const float* scales[ROW_TILES];
   u64 policy;
 
-  DEVICE Reader(const Product& p, int row, int token) : p(p), policy(eviction_policy(p.evict)) {
+  DEVICE Reader(const Product& p, int row) : p(p), policy(eviction_policy(p.w_read_once)) {
     const int quad = lane_index() / 4;
 #pragma unroll
     for (int r = 0; r < ROW_TILES; r++) {
       scales[r] = p.scales_of(row + r * 16);
 #pragma unroll
-      for (int h = 0; h < 2; h++) w[r][h] = p.w + min(row + r * 16 + h * 8 + quad, p.n - 1) * p.w_stride;
+      for (int h = 0; h < 2; h++)
+        w[r][h] = p.w + min(row + r * 16 + h * 8 + quad, p.n - 1) * p.w_stride;
     }
 #pragma unroll
-    for (int t = 0; t < TOKEN_TILES; t++) x[t] = p.x + min(token + t * 8 + quad, p.m - 1) * p.x_stride;
+    for (int t = 0; t < TOKEN_TILES; t++) x[t] = p.x + min(t * 8 + quad, p.m - 1) * p.x_stride;
   }
 
   // Columns before 0 wrap around, so one comparison finds both ends.
@@ -63,9 +64,10 @@ struct Reader {
       for (int t = 0; t < TOKEN_TILES * 2; t++)
         into.x[i][t / 2][t % 2] = load_bytes16(x[t / 2] + at + t % 2 * 8);
     }
+    const u32 block = (u32)slice / (SCALE_BLOCK / SLICE_K);
 #pragma unroll
     for (int r = 0; r < ROW_TILES; r++)
-      into.scale[r] = load_float(scales[r] + (u32)slice / (SCALE_BLOCK / SLICE_K) * p.scale_k_stride);
+      into.scale[r] = load_float(scales[r] + block * p.scale_k_stride);
   }
 };
 
@@ -74,7 +76,7 @@ DEVICE void accumulate(Sums& sums, const Slice& from, const Reader& reader, int 
   Sums part = {};
 #pragma unroll
   for (int i = 0; i < PIECES; i++) {
-    const u32 factor = reader.column(slice, i) < reader.p.k ? Codes::factor(1) : 0;
+    const u32 factor = reader.column(slice, i) < reader.p.k ? Codes::REBIAS : 0;
 #pragma unroll
     for (int word = 0; word < 4; word++)
 #pragma unroll
@@ -82,7 +84,7 @@ DEVICE void accumulate(Sums& sums, const Slice& from, const Reader& reader, int 
         u32 a[4];
 #pragma unroll
         for (int j = 0; j < 4; j++)
-          a[j] = Codes::widen(from.w[i][r][j % 2].word[word], 0, Codes::selectors(j / 2 * 2), factor);
+          a[j] = Codes::widen(from.w[i][r][j % 2].word[word], Codes::selectors(j / 2 * 2), factor);
 #pragma unroll
         for (int t = 0; t < TOKEN_TILES; t++) {
           const u32* b = from.x[i][t][word / 2].word + word % 2 * 2;
@@ -93,11 +95,12 @@ DEVICE void accumulate(Sums& sums, const Slice& from, const Reader& reader, int 
 #pragma unroll
   for (int r = 0; r < ROW_TILES; r++)
 #pragma unroll
-    for (int i = 0; i < TOKEN_TILES * 4; i++) sums[r][i / 4][i % 4] += part[r][i / 4][i % 4] * from.scale[r];
+    for (int i = 0; i < TOKEN_TILES * 4; i++)
+      sums[r][i / 4][i % 4] += part[r][i / 4][i % 4] * from.scale[r];
 }
 
 // Adds the warps' sums in a fixed order and stores them.
-DEVICE void reduce_and_store(const Product& p, const Sums& sums, int row, int token) {
+DEVICE void reduce_and_store(const Product& p, const Sums& sums, int row) {
   __shared__ __align__(16) float shared[WARPS][TOKENS][PITCH];
   const int quad = lane_index() / 4, pair = lane_index() % 4 * 2, warp = warp_index();
 #pragma unroll
@@ -106,33 +109,34 @@ DEVICE void reduce_and_store(const Product& p, const Sums& sums, int row, int to
     for (int i = 0; i < TOKEN_TILES * 4; i++)
       shared[warp][i / 4 * 8 + pair + i % 2][r * 16 + i / 2 % 2 * 8 + quad] = sums[r][i / 4][i % 4];
   __syncthreads();
-  for (int i = threadIdx.x; i < min(TOKENS, p.m - token) * (ROWS / 4); i += WARPS * 32) {
-    const int t = i / (ROWS / 4), r = i % (ROWS / 4) * 4;
-    const float4 bias = p.bias4_of(row + r);
-    float4 total = *(const float4*)&shared[0][t][r];
+  for (int i = threadIdx.x; i < p.m * (ROWS / 2); i += WARPS * 32) {
+    const int t = i / (ROWS / 2), r = i % (ROWS / 2) * 2;
+    const float2 bias = p.bias_pair(row + r);
+    float first = 0, second = 0;
 #pragma unroll
-    for (int warp = 1; warp < WARPS; warp++) total = total + *(const float4*)&shared[warp][t][r];
-    p.store4<Output>(token + t, row + r, total + bias);
+    for (int w = 0; w < WARPS; w++) first += shared[w][t][r], second += shared[w][t][r + 1];
+    first += bias.x, second += bias.y;
+    if (p.has_whole_pair(row + r)) Output::store_pair(p.at<Output>(t, row + r), first, second);
+    else p.store_singly<Output>(t, row + r, first, second);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
     scalemul_decode(const __grid_constant__ Product p) {
-  const int row = blockIdx.x * ROWS, token = blockIdx.y * TOKENS, warp = warp_index();
+  const int row = blockIdx.x * ROWS, warp = warp_index();
   const int slices = ceil_div(p.k + p.k_offset, SLICE_K);
-  const Reader reader(p, row, token);
+  const Reader reader(p, row);
 
-  if (p.trigger == 0) let_next_kernel_start();
-  if (threadIdx.x * 8 < p.k_blocks()) prefetch_line(reader.scales[0] + threadIdx.x * 8 * p.scale_k_stride);
-  if (p.rolling <= 1 || blockIdx.x < p.rolling) p.prefetch_weights(row, ROWS, 0, p.prefetch_k, threadIdx.x, WARPS * 32);
+  if (threadIdx.x * 8 < p.k_blocks())
+    prefetch_line(reader.scales[0] + threadIdx.x * 8 * p.scale_k_stride);
+  p.prefetch_weights(row, ROWS, 0, p.prefetch_k, threadIdx.x, WARPS * 32);
   wait_for_previous_kernel();
-  if (p.trigger == 1) let_next_kernel_start();
+  let_next_kernel_start();
 
   Slice ring[DEPTH];
 #pragma unroll
   for (int d = 0; d < DEPTH; d++)
     if (warp + d * WARPS < slices) reader.load(ring[d], warp + d * WARPS);
-  if (p.rolling == 1) p.prefetch_weights(row, ROWS, max(p.prefetch_k, DEPTH * WARPS * SLICE_K), p.k, threadIdx.x, WARPS * 32);
 
   Sums sums = {};
   for (int first = warp; first < slices; first += DEPTH * WARPS) {
@@ -140,11 +144,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
     for (int d = 0; d < DEPTH; d++) {
       const int slice = first + d * WARPS;
       if (slice >= slices) break;
-      if (p.trigger > 1 && (slices - slice) * SLICE_K <= p.trigger) let_next_kernel_start();
       accumulate(sums, ring[d], reader, slice);
       if (slice + DEPTH * WARPS < slices) reader.load(ring[d], slice + DEPTH * WARPS);
     }
   }
-  let_next_kernel_start();
-  reduce_and_store(p, sums, row, token);
+  reduce_and_store(p, sums, row);
 }

@@ -7,10 +7,10 @@ struct alignas(64) TensorMap {
   u8 opaque[128];
 };
 
-DEVICE Bytes16 load_shared16(u32 address) {
-  Bytes16 v;
-  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+DEVICE float4 load_shared16(u32 address) {
+  float4 v;
+  asm volatile("ld.shared.v4.f32 {%0,%1,%2,%3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
                : "r"(address));
   return v;
 }
@@ -21,18 +21,22 @@ DEVICE u32 load_shared4(u32 address) {
   return v;
 }
 
-DEVICE void store_shared16(u32 address, u32 a, u32 b, u32 c, u32 d) {
-  asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(a), "r"(b), "r"(c), "r"(d));
+DEVICE void store_shared16(u32 address, float4 v) {
+  asm volatile("st.shared.v4.f32 [%0], {%1,%2,%3,%4};" ::"r"(address), "f"(v.x), "f"(v.y),
+               "f"(v.z), "f"(v.w));
 }
 
-DEVICE void store_shared_float(u32 address, float v) {
-  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(v));
-}
-
-// Stores four 8x8 fragments, each transposed. Lane i gives the address of row i % 8 of the (i / 8)th.
+// Stores four 8x8 fragments, transposed. Lane i addresses row i % 8 of fragment i / 8.
 DEVICE void store_transposed(u32 address, const u32 (&v)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
                "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]));
+}
+
+// Unlike a test of the lane's index, this lets the compiler keep what follows in uniform registers.
+DEVICE bool elect_one_lane() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
 }
 
 DEVICE void sync_threads(int id, int threads) {
@@ -51,16 +55,15 @@ DEVICE u32 address_in(u32 rank, u32 address) {
   return address;
 }
 
-DEVICE float4 load(u32 address) {
-  float4 v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "r"(address));
-  return v;
+// Stores to another block, and counts the bytes on that block's barrier when they land.
+DEVICE void send(u32 rank, u32 to, float4 v, u32 barrier) {
+  to = address_in(rank, to), barrier = address_in(rank, barrier);
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, [%5];"
+      ::"r"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier) : "memory");
 }
 
-// Both count every thread of the cluster that has not exited. Only sync() publishes writes.
-DEVICE void sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// Waits for every thread of the cluster that has not exited. It publishes no writes.
 DEVICE void meet() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -76,14 +79,6 @@ DEVICE void init(u32 at, int arrivals) {
 DEVICE void publish_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 DEVICE void wait(u32 at, u32 parity) {
-#ifdef BOUNDED
-  for (int i = 0;; i++) {
-    u32 done;
-    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}" : "=r"(done) : "r"(at), "r"(parity) : "memory");
-    if (done) return;
-    if (i > 2000000) __trap();
-  }
-#endif
   asm volatile(
       "{ .reg .pred done;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
@@ -94,9 +89,8 @@ DEVICE void arrive(u32 at) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(at) : "memory");
 }
 
-DEVICE void arrive_in(u32 rank, u32 at) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster::address_in(rank, at))
-               : "memory");
+DEVICE void arrive_in_cluster(u32 at) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(at) : "memory");
 }
 
 DEVICE void arrive_expecting(u32 at, int bytes) {
@@ -113,8 +107,11 @@ DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-DEVICE void prefetch(const TensorMap& map, int column, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
+DEVICE void load(u32 to, const TensorMap& map, int column, int row, u32 full) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(full)
+      : "memory");
 }
 
 DEVICE void load(u32 to, const TensorMap& map, int column, int row, u32 full, u64 policy) {
@@ -127,9 +124,9 @@ DEVICE void load(u32 to, const TensorMap& map, int column, int row, u32 full, u6
 // Writes to the same offset, and signals the same barrier, in every block of `ranks` (a bit mask).
 DEVICE void multicast(u32 to, const TensorMap& map, int column, int row, u32 full, u16 ranks) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(full),
-      "h"(ranks) : "memory");
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(column),
+      "r"(row), "r"(full), "h"(ranks) : "memory");
 }
 
 // Every thread that wrote what a store will read calls this first.

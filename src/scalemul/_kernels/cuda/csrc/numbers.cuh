@@ -22,9 +22,7 @@
       return v;                                                                                 \
     }                                                                                           \
     static DEVICE void store(Bits* to, float v) { *to = (u16)pack(v, v); }                      \
-    static DEVICE void store4(Bits* to, float4 v) {                                             \
-      *(uint2*)to = make_uint2(pack(v.x, v.y), pack(v.z, v.w));                                 \
-    }                                                                                           \
+    static DEVICE void store_pair(Bits* to, float a, float b) { *(u32*)to = pack(a, b); }       \
     static DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {                  \
       asm("mma.sync.aligned.m16n8k16.row.col.f32." ptx "." ptx ".f32 "                          \
           "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                               \
@@ -42,7 +40,7 @@ struct Fp32 {
     return load_float((const float*)base + index);
   }
   static DEVICE void store(Bits* to, float v) { *to = v; }
-  static DEVICE void store4(Bits* to, float4 v) { *(float4*)to = v; }
+  static DEVICE void store_pair(Bits* to, float a, float b) { *(float2*)to = make_float2(a, b); }
 };
 
 // Widens e4m3 codes to a 16-bit float, two at a time and exactly, subnormals included:
@@ -57,16 +55,14 @@ struct E4m3 {
   static constexpr int SHIFT = Float::MANTISSA_BITS - 3;
   static constexpr u32 MASK = (0x8000u | 0x7Fu << SHIFT) * 0x10001u;
 
-  // The `factor` with which widen() gives each code's value times `gain`.
-  static DEVICE u32 factor(float gain) {
-    const float v = gain * __int_as_float((127 + Float::EXPONENT_BIAS - 7) << 23);
-    return Float::pack(v, v);
-  }
+  // 2^(bias - 7) in both halves.
+  static constexpr u32 REBIAS = (2 * Float::EXPONENT_BIAS - 7 << Float::MANTISSA_BITS) * 0x10001u;
 
-  // The `selectors` with which widen() takes bytes `first` and `first + 1` of its eight.
+  // The `selectors` with which widen() takes bytes `first` and `first + 1` of its four.
   static DEVICE u32 selectors(int first) { return 0x9180 + first * 0x1111; }
 
-  static DEVICE u32 widen(u32 low, u32 high, u32 selectors, u32 factor) {
-    return Float::multiply(permute_bytes(low, high, selectors) << SHIFT & MASK, factor);
+  // `factor` is REBIAS, or zero to make both weights zero.
+  static DEVICE u32 widen(u32 codes, u32 selectors, u32 factor) {
+    return Float::multiply(permute_bytes(codes, selectors) << SHIFT & MASK, factor);
   }
 };

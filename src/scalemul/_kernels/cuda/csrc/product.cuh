@@ -17,9 +17,9 @@ struct Product {
   int m, n, k;
   int row_offset, k_offset;  // where w starts inside its first scale block; multiples of 16
   BiasType bias_type;
-  int y_takes_vectors;  // every row of y is aligned for stores of four elements
+  int y_takes_pairs;    // every row of y is aligned for stores of two elements
   int prefetch_k;       // how much of each weight row to ask of L2 before the previous kernel ends
-  int trigger, mode, rolling, evict;
+  int w_read_once;      // so it should be the first to leave L2
 
   // Kernels walk K in whole scale blocks, so the first may begin before column 0.
   DEVICE int k_blocks() const { return ceil_div(k + k_offset, SCALE_BLOCK); }
@@ -36,34 +36,31 @@ struct Product {
     return bias_type == BIAS_FP16 ? Fp16::load(bias, at) : Fp32::load(bias, at);
   }
 
-  DEVICE float4 bias4_of(int row) const {
-    if (bias_type == NO_BIAS) return make_float4(0, 0, 0, 0);
-    return make_float4(bias_of(row), bias_of(row + 1), bias_of(row + 2), bias_of(row + 3));
-  }
+  DEVICE float2 bias_pair(int row) const { return make_float2(bias_of(row), bias_of(row + 1)); }
 
   // Asks L2 for columns [from, to) of `rows` weight rows; `threads` threads share the work.
   DEVICE void prefetch_weights(int row, int rows, int from, int to, int thread, int threads) const {
     from = max(from, 0), to = min(to, k), rows = min(rows, n - row);
-    if (from >= to) return;
-    if (mode == 0) {
-      for (int r = thread; r < rows; r += threads)
-        prefetch_bytes(w + (row + r) * w_stride + from, to - from);
-    } else {
-      for (int r = thread / 8; r < rows; r += threads / 8)
-        for (int c = from + thread % 8 * mode; c < to; c += 8 * mode) prefetch_line(w + (row + r) * w_stride + c);
-    }
+#pragma unroll 1
+    for (int r = thread / 2; r < rows; r += threads / 2)
+#pragma unroll 1
+      for (int column = from + thread % 2 * LINE_BYTES; column < to; column += 2 * LINE_BYTES)
+        prefetch_line(w + (row + r) * w_stride + column);
   }
 
-  // Stores y[token, row : row + 4], or as much of it as exists.
   template <class Output>
-  DEVICE void store4(int token, int row, float4 v) const {
-    if (token >= m) return;
-    auto* to = (typename Output::Bits*)y + token * y_stride + row;
-    if (y_takes_vectors && row + 4 <= n) return Output::store4(to, v);
-    const float each[4] = {v.x, v.y, v.z, v.w};
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-      if (row + i < n) Output::store(to + i, each[i]);
+  DEVICE auto* at(int token, int row) const {
+    return (typename Output::Bits*)y + token * y_stride + row;
+  }
+
+  // Whether y[token, row : row + 2] can be one store, for an even row.
+  DEVICE bool has_whole_pair(int row) const { return y_takes_pairs && row + 1 < n; }
+
+  // Stores as much of y[token, row : row + 2] as exists.
+  template <class Output>
+  DEVICE void store_singly(int token, int row, float first, float second) const {
+    if (row < n) Output::store(at<Output>(token, row), first);
+    if (row + 1 < n) Output::store(at<Output>(token, row + 1), second);
   }
 };
 

@@ -25,12 +25,10 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
+constexpr int LINE_BYTES = 128;
+
 DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-DEVICE void prefetch_bytes(const void* address, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
 // An L2 policy. Data that is read once should leave first, and not push out what was prefetched.
@@ -70,8 +68,8 @@ DEVICE u16 load_u16(const u16* address) {
 }
 
 // Unlike __byte_perm, this honours bit 3 of a selector, which fills a byte with its source's sign.
-DEVICE u32 permute_bytes(u32 low, u32 high, u32 selectors) {
+DEVICE u32 permute_bytes(u32 bytes, u32 selectors) {
   u32 v;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(v) : "r"(low), "r"(high), "r"(selectors));
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(v) : "r"(bytes), "r"(selectors));
   return v;
 }

@@ -1,27 +1,41 @@
 // Applies block scales in FP32 with one set of accumulators and unscaled, exact weights.
 //
 // The accumulators hold the sum so far in units of the current block's scale. Moving to the next
-// block multiplies them by old / new, and the epilogue multiplies by the last:
+// block multiplies them by old / new, and the end of the run multiplies by the last:
 //
 //   s0 p0 + s1 p1 + s2 p2  =  ((p0 s0/s1 + p1) s1/s2 + p2) s2
 //
 // Scaling the weights instead would round them and overflow FP16; scaling each block's product
 // would take a second set of accumulators.
+//
+// A run is nearly always the whole of K. A scale of zero, or one so far from the run's first that
+// the accumulators could leave FP32's range, starts a new run, and the sum so far is set aside.
 #pragma once
-#include "numbers.cuh"
+#include "hopper.cuh"
 
 struct ScaleStep {
-  float carry;  // multiplies the accumulators before the block
-  float gain;   // multiplies the block's weights
-  float unit;   // what the accumulators count after it
+  float carry;    // multiplies the accumulators before the block
+  float unit;     // what they count after it
+  bool ends_run;  // this block is the last of its run
+
+  static constexpr int BYTES = 16;
+
+  DEVICE void store(u32 at) const {
+    store_shared16(at, make_float4(carry, unit, __int_as_float(ends_run), 0));
+  }
+
+  static DEVICE ScaleStep load(u32 at) {
+    const float4 v = load_shared16(at);
+    return {v.x, v.y, __float_as_int(v.z) != 0};
+  }
 };
 
 struct ScaleChain {
-  // A scale this far under the largest so far, zero included, would overflow the accumulators as
-  // their unit. It goes on the weights instead.
-  static constexpr float NEGLIGIBLE = 0x1p-64f;
+  static constexpr float REACH = 0x1p24f;
 
-  float unit = 1, peak = 0;
+  float scale, carry = 0, first;
+
+  DEVICE ScaleChain(float scale) : scale(scale), first(fabsf(scale)) {}
 
   // Unlike `/`, this needs no subroutine; unlike __fdividef, it covers the whole range.
   static DEVICE float divide(float a, float b) {
@@ -29,10 +43,13 @@ struct ScaleChain {
     return a;
   }
 
-  DEVICE ScaleStep advance(float scale) {
-    if (fabsf(scale) <= peak * NEGLIGIBLE) return {1, divide(scale, unit), unit};
-    const float carry = peak == 0 || scale == unit ? 1 : divide(unit, scale);
-    unit = scale, peak = fmaxf(peak, fabsf(scale));
-    return {carry, 1, unit};
+  // The current block's step, given the scale of the block after it.
+  DEVICE ScaleStep advance(float next) {
+    const bool near = fabsf(next) * REACH > first && fabsf(next) < first * REACH;
+    const ScaleStep step = {carry, scale, !near && next != scale};
+    carry = step.ends_run ? 0 : next == scale ? 1 : divide(scale, next);
+    if (step.ends_run) first = fabsf(next);
+    scale = next;
+    return step;
   }
 };

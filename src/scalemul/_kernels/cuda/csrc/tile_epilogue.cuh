@@ -1,9 +1,9 @@
-// Two ways for a tile to leave. The accumulators hold y transposed, so both go through shared memory.
+// Two ways for a tile to leave. The accumulators hold y transposed.
 #pragma once
 #include "tile_multiplier.cuh"
 
-// For aligned 16-bit outputs. Each warpgroup stages STORE_TOKENS x 64 outputs at a time for TMA, and
-// goes on to its next tile while they drain.
+// For aligned 16-bit outputs. Each warpgroup stages STORE_TOKENS x 64 outputs at a time for TMA,
+// and goes on to its next tile while they drain.
 struct StreamedEpilogue {
   const Product& p;
   const TensorMap& y_map;
@@ -12,31 +12,29 @@ struct StreamedEpilogue {
   template <class Output>
   DEVICE void store(const Multiplier& self, const Accumulators& acc, Tile tile) {
     const bool leader = self.warp == 0 && self.lane == 0;
-    const int own_token = self.lane / 16 * 8 + self.lane % 8, own_chunk = self.warp * 2 + self.lane / 8 % 2;
-    const u32 own_offset = own_token * 128 + (own_chunk ^ self.lane % 8) * 16;
+    const int own_token = self.lane / 16 * 8 + self.lane % 8;
+    const int own_chunk = self.warp * 2 + self.lane / 8 % 2;
+    const u32 own = own_token * 128 + (own_chunk ^ self.lane % 8) * 16;
+    const float bias[2] = {p.bias_of(tile.row + self.row()), p.bias_of(tile.row + self.row() + 8)};
 #pragma unroll
-    for (int r = 0; r < ROW_TILES; r++) {
-      const float bias[2] = {p.bias_of(tile.row + self.row(r)), p.bias_of(tile.row + self.row(r) + 8)};
+    for (int first = 0; first < TOKENS; first += STORE_TOKENS) {
+      const u32 staging = self.ring.staging + (self.group * STORE_BUFFERS + buffer) * STORE_BYTES;
+      buffer = buffer + 1 == STORE_BUFFERS ? 0 : buffer + 1;
 #pragma unroll
-      for (int first = 0; first < TOKENS; first += STORE_TOKENS) {
-        const u32 staging = self.ring.staging + (self.group * STORE_BUFFERS + buffer) * STORE_BYTES;
-        buffer = buffer + 1 == STORE_BUFFERS ? 0 : buffer + 1;
-        if (leader) tma::wait_for_stores<STORE_BUFFERS - 1>();
-        sync_threads(OWN_GROUP + self.group, 128);
+      for (int token = 0; token < STORE_TOKENS; token += 16) {
+        u32 pairs[4];
 #pragma unroll
-        for (int token = 0; token < STORE_TOKENS; token += 16) {
-          u32 pairs[4];
-#pragma unroll
-          for (int i = 0; i < 4; i++) {
-            const float* v = acc.value[r] + (first + token) / 2 + i * 2;
-            pairs[i] = Output::pack(v[0] * acc.unit[r] + bias[i % 2], v[1] * acc.unit[r] + bias[i % 2]);
-          }
-          store_transposed(staging + token * 128 + own_offset, pairs);
+        for (int i = 0; i < 4; i++) {
+          const float* v = acc.value + (first + token) / 2 + i * 2;
+          pairs[i] = Output::pack(v[0] * acc.unit + bias[i % 2], v[1] * acc.unit + bias[i % 2]);
         }
-        tma::publish_shared();
-        sync_threads(OWN_GROUP + self.group, 128);
-        if (leader) tma::store(y_map, tile.row + self.group_row(r), tile.token + first, staging);
+        store_transposed(staging + token * 128 + own, pairs);
       }
+      tma::publish_shared();
+      // The one barrier says both that this buffer is written and that the next is free.
+      if (leader) tma::wait_for_stores<STORE_BUFFERS - 2>();
+      sync_threads(OWN_GROUP + self.group, 128);
+      if (leader) tma::store(y_map, tile.row + self.group * 64, tile.token + first, staging);
     }
   }
 
@@ -44,57 +42,85 @@ struct StreamedEpilogue {
   DEVICE void finish() const { tma::wait_for_stores<0>(); }
 };
 
-// For split K and for any output. Each block lays its FP32 sums over the spent ring, then adds up
-// its share of the tokens from every block of the split, in order of K.
+// For split K and for any output. The tile's octets (groups of 8 tokens) are dealt out in turn to
+// the blocks of the split. Each thread sends its FP32 sums to the same thread of the octet's owner,
+// into an inbox that lies over the spent ring, and the owner adds them up in order of K.
+//
+//   inbox:  | first octet from split 0 | from split 1 | ... | second octet from split 0 | ...
 struct GatheredEpilogue {
-  static constexpr int PITCH = (ROWS + 4) * 4;  // the padding spreads a quad's tokens over the banks
-  static constexpr int THREADS_PER_TOKEN = ROWS / 4, TOKENS_PER_PASS = MULTIPLIER_THREADS / THREADS_PER_TOKEN;
+  static constexpr int OCTETS = TOKENS / 8, OCTET_BYTES = MULTIPLIER_THREADS * 16;
+  static constexpr int BATCH = 4;  // octets summed together, to hide shared memory's latency
 
   const Product& p;
+  const Multiplier& self;
+  const Tile tile;
+  const int splits = self.schedule.tiling.splits, split = self.schedule.split;
+  const int tokens = min(TOKENS, p.m - tile.token);
+  const int owned = u32(ceil_div(tokens, 8) + splits - 1 - split) / splits;
+  const u32 inbox = self.ring.base + threadIdx.x * 16, delivered = self.ring.delivered();
 
-  DEVICE void store(const Multiplier& self, const Accumulators& acc, Tile tile) const {
-    const int splits = self.schedule.tiling.splits;
-    const float4 bias = p.bias4_of(tile.row + threadIdx.x % THREADS_PER_TOKEN * 4);
-    sync_threads(ALL_MULTIPLIERS, MULTIPLIER_THREADS);
-#pragma unroll
-    for (int r = 0; r < ROW_TILES; r++) {
-      const u32 own = self.ring.base + self.lane % 4 * 2 * PITCH + self.row(r) * 4;
-#pragma unroll
-      for (int i = 0; i < TOKENS / 2; i++)
-        store_shared_float(own + (i / 4 * 8 + i % 2) * PITCH + i / 2 % 2 * 32, acc.value[r][i] * acc.unit[r]);
-    }
-    if (splits > 1) cluster::sync();
+  // A thread holds rows 8 apart. Before storing it trades one with the next quad, for a pair that
+  // are neighbours in y.
+  const bool odd_quad = self.lane / 4 % 2;
+  const int row = tile.row + self.row() + odd_quad * 7;
+
+  DEVICE void store(const Accumulators& acc) const {
+    const float2 bias = p.bias_pair(row);
+    if (self.lane == 0) barrier::arrive_expecting(delivered, owned * (splits - 1) * 32 * 16);
+    // Every ring must be spent before it is written over.
+    if (gridDim.y > 1) cluster::meet();
     else sync_threads(ALL_MULTIPLIERS, MULTIPLIER_THREADS);
-
-    if (splits <= 2) gather<2>(self, tile, bias);
-    else if (splits <= 4) gather<4>(self, tile, bias);
-    else gather<8>(self, tile, bias);
+    deal(acc);
+    barrier::wait(delivered, 0);
+#pragma unroll 1
+    for (int first = 0; first < owned; first += BATCH) {
+      float4 sums[BATCH] = {};
+#pragma unroll 2
+      for (int from = 0; from < splits; from++)
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+          const int slot = min(first + i, owned - 1) * splits + from;
+          sums[i] = sums[i] + load_shared16(inbox + slot * OCTET_BYTES);
+        }
+#pragma unroll
+      for (float4& v : sums) v = trade_rows(v) + make_float4(bias.x, bias.x, bias.y, bias.y);
+      const int token = (first * splits + split) * 8 + self.lane % 4 * 2;
+      if (p.has_whole_pair(row)) write<true>(sums, token);
+      else write<false>(sums, token);
+    }
   }
 
-  // A load from another block is slow to return, so eight are kept in flight.
-  template <int MAX_SPLITS>
-  DEVICE void gather(const Multiplier& self, Tile tile, float4 bias) const {
-    constexpr int BATCH = 8 / MAX_SPLITS;
-    const Schedule& schedule = self.schedule;
-    const int splits = schedule.tiling.splits, stride = splits * TOKENS_PER_PASS;
-    const int row = threadIdx.x % THREADS_PER_TOKEN * 4, tokens = min(TOKENS, p.m - tile.token);
-    int token = threadIdx.x / THREADS_PER_TOKEN * splits + schedule.split;
-#pragma unroll 1
-    for (; token < tokens; token += BATCH * stride) {
-      float4 parts[BATCH][MAX_SPLITS] = {};
+  DEVICE void deal(const Accumulators& acc) const {
+    u32 to = inbox + split * OCTET_BYTES;
 #pragma unroll
-      for (int i = 0; i < BATCH * MAX_SPLITS; i++) {
-        const int t = token + i / MAX_SPLITS * stride, split = i % MAX_SPLITS;
-        const u32 at = cluster::address_in(schedule.rank(split, schedule.sharer), self.ring.base + t * PITCH + row * 4);
-        if (t < tokens && split < splits) parts[i / MAX_SPLITS][split] = cluster::load(at);
-      }
+    for (int octet = 0, owner = 0; octet < OCTETS; octet++) {
+      const float *v = acc.value + octet * 4, unit = acc.unit;
+      const float4 sums = make_float4(v[0] * unit, v[1] * unit, v[2] * unit, v[3] * unit);
+      const int rank = self.schedule.rank(owner, self.schedule.sharer);
+      if (owner == split) store_shared16(to, sums);
+      else if (octet * 8 < tokens) cluster::send(rank, to, sums, delivered);
+      if (++owner == splits) owner = 0, to += splits * OCTET_BYTES;
+    }
+  }
+
+  // (x, y) are two tokens of the lower row, and (z, w) of the higher.
+  DEVICE float4 trade_rows(float4 v) const {
+    const float a = __shfl_xor_sync(~0u, odd_quad ? v.x : v.z, 4);
+    const float b = __shfl_xor_sync(~0u, odd_quad ? v.y : v.w, 4);
+    return odd_quad ? make_float4(a, b, v.z, v.w) : make_float4(v.x, v.y, a, b);
+  }
+
+  // `first` is this thread's first token within the tile.
+  template <bool WHOLE_PAIRS>
+  DEVICE void write(const float4 (&sums)[BATCH], int first) const {
 #pragma unroll
-      for (int i = 0; i < BATCH; i++) {
-        float4 total = parts[i][0];
-#pragma unroll
-        for (int split = 1; split < MAX_SPLITS; split++) total = total + parts[i][split];
-        if (token + i * stride < tokens) p.store4<Output>(tile.token + token + i * stride, tile.row + row, total + bias);
-      }
+    for (int i = 0; i < BATCH * 2; i++) {
+      const int token = first + i / 2 * splits * 8 + i % 2;
+      const float4 v = sums[i / 2];
+      const float lower = i % 2 ? v.y : v.x, higher = i % 2 ? v.w : v.z;
+      if (token >= tokens) continue;
+      if (WHOLE_PAIRS) Output::store_pair(p.at<Output>(tile.token + token, row), lower, higher);
+      else p.store_singly<Output>(tile.token + token, row, lower, higher);
     }
   }
 };

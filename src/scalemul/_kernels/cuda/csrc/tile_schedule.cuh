@@ -2,20 +2,23 @@
 #pragma once
 #include "product.cuh"
 
-// Packed by tiled.py.
+// Packed by tiled.py, which also does the divisions: here each would delay the first load.
 struct Tiling {
-  int stages;    // slots in the ring
-  int splits;    // blocks of a cluster that share a tile and divide K
-  int sharers;   // blocks of a cluster that take neighbouring rows and share one load of x
-  int band;      // token tiles that go through the whole weight together
-  int streamed;  // the output leaves by TMA; otherwise it is gathered, and a block has one tile
+  int stages;         // slots in the ring
+  int splits;         // blocks of a cluster that share a tile and divide K
+  int sharers;        // 1, or 2 blocks that take neighbouring rows and share one load of x
+  int streamed;       // the output leaves by TMA; if not, it is gathered and a block has one tile
+  int loaded_tokens;  // TOKENS, or fewer if M is: TMA is slow to fill rows that do not exist
+  int band;           // token tiles that go through the whole weight together
+  int token_tiles, row_groups;    // a row group is a tile for each sharer
+  int split_blocks, long_splits;  // scale blocks to a split, and how many splits have one more
 };
 
 struct Tile {
   int token, row;
 };
 
-// The grid is (blocks of a cluster, clusters). Clusters take tiles in turn, in this order, so that
+// The grid is (clusters, blocks of a cluster). Clusters take tiles in turn, in this order, so that
 // a band of x stays in L2 while the weight streams past it:
 //
 //             rows ->
@@ -25,26 +28,33 @@ struct Tile {
 //             9 11 13 15
 struct Schedule {
   const Tiling& tiling;
-  int split, sharer;  // this block's place in its cluster
-  int first_block, end_block, token_tiles, row_groups;
+  int split, sharer;        // this block's place in its cluster
+  int first_block, blocks;  // its scale blocks along K: at least one
+  Tile first_tile;
 
-  DEVICE Schedule(const Product& p, const Tiling& tiling) : tiling(tiling) {
-    split = blockIdx.y / tiling.sharers, sharer = blockIdx.y % tiling.sharers;
-    first_block = p.k_blocks() * split / tiling.splits;
-    end_block = p.k_blocks() * (split + 1) / tiling.splits;
-    token_tiles = ceil_div(p.m, TOKENS), row_groups = ceil_div(p.n, ROWS * tiling.sharers);
+  DEVICE Schedule(const Tiling& tiling) : tiling(tiling) {
+    split = blockIdx.y >> tiling.sharers - 1, sharer = blockIdx.y & tiling.sharers - 1;
+    first_block = split * tiling.split_blocks + min(split, tiling.long_splits);
+    blocks = tiling.split_blocks + (split < tiling.long_splits);
+    first_tile = tile(blockIdx.x);
   }
 
-  DEVICE int first() const { return blockIdx.x; }
-  DEVICE int next(int index) const { return index + gridDim.x; }
-  DEVICE bool has(int index) const { return index < token_tiles * row_groups; }
   DEVICE int rank(int split, int sharer) const { return split * tiling.sharers + sharer; }
 
   DEVICE Tile tile(u32 index) const {
-    const u32 per_band = tiling.band * row_groups, within = index % per_band;
+    const u32 per_band = tiling.band * tiling.row_groups, within = index % per_band;
     const int band_start = index / per_band * tiling.band;
-    const u32 height = min(tiling.band, token_tiles - band_start);
+    const u32 height = min(tiling.band, tiling.token_tiles - band_start);
     return {int(band_start + within % height) * TOKENS,
             int(within / height * tiling.sharers + sharer) * ROWS};
+  }
+
+  template <class Work>
+  DEVICE void for_each_tile(Work work) const {
+    Tile current = first_tile;
+    for (int index = blockIdx.x;; current = tile(index)) {
+      work(current);
+      if ((index += gridDim.x) >= tiling.token_tiles * tiling.row_groups) break;
+    }
   }
 };

@@ -1,13 +1,13 @@
 // The product for batches and prompts, on TMA and wgmma.
 //
 // It computes w @ x.T, because wgmma takes only its left operand from registers, which is where
-// widened weights are. Tokens become the free dimension, so a tile can be as narrow as 16 of them.
+// widened weights are. Tokens become the free dimension, so a tile can be as narrow as 32 of them.
 //
 //   tile loader  --x, w--->  ring in   -->  warpgroup 0:  widen | multiply | widen | ...
 //   scale loader --steps-->  shared    -->  warpgroup 1:        | widen | multiply | ...
 //
-// config.cuh gives Activation, Output, TOKENS, ROWS, GROUPS, STAGE_K, STORE_TOKENS, STORE_BUFFERS,
-// TAKE_TURNS, TRADE_REGISTERS, THREADS, BLOCKS_PER_SM and the WGMMA instruction of this width.
+// config.cuh gives Activation, Output, the WGMMA instruction of this width, and the constants that
+// tiles.py describes.
 #include "product.cuh"
 #include "config.cuh"
 #include "tile_epilogue.cuh"
@@ -18,23 +18,15 @@ DEVICE void multiply_tiles(const Product& p, Multiplier self, const TensorMap& y
   const Schedule& schedule = self.schedule;
   StreamedEpilogue streamed{p, y_map};
   wait_for_previous_kernel();
-  for (int index = schedule.first(); schedule.has(index); index = schedule.next(index)) {
-    const Tile tile = schedule.tile(index);
-    Accumulators acc = {};
-#pragma unroll 1
-    for (int block = schedule.first_block; block < schedule.end_block; block++) self.multiply_block(acc);
-    if constexpr (sizeof(typename Output::Bits) == 2) {
-      if (schedule.tiling.streamed) {
-        streamed.store<Output>(self, acc, tile);
-        continue;
-      }
-    }
-    GatheredEpilogue{p}.store(self, acc, tile);
-    break;
-  }
+  schedule.for_each_tile([&](Tile tile) {
+    const Accumulators acc = self.multiply_tile();
+    if constexpr (sizeof(typename Output::Bits) == 2)
+      if (schedule.tiling.streamed) return streamed.store<Output>(self, acc, tile);
+    GatheredEpilogue{p, self, tile}.store(acc);
+  });
   streamed.finish();
-  // No block may leave while another can still read its sums or signal its barriers.
-  if (gridDim.y > 1) cluster::meet();
+  // No block may leave while another can still signal its barriers. Gathering has met already.
+  if (schedule.tiling.streamed && schedule.tiling.sharers > 1) cluster::meet();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
@@ -43,10 +35,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
                    const __grid_constant__ TensorMap y_map) {
   extern __shared__ __align__(1024) u8 shared[];
   const Ring ring(__cvta_generic_to_shared(shared), tiling);
-  const Schedule schedule(p, tiling);
+  const Schedule schedule(tiling);
   const int warp = warp_index();
 
-  if (p.trigger == 0) let_next_kernel_start();
+  if (threadIdx.x == MULTIPLIER_THREADS) tma::prefetch_map(x_map), tma::prefetch_map(w_map);
+  if (threadIdx.x == 32 && tiling.streamed) tma::prefetch_map(y_map);
   ring.init_barriers(tiling.sharers);
   __syncthreads();
   if (tiling.sharers > 1) cluster::meet();
@@ -57,6 +50,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   } else {
     if (TRADE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == MULTIPLIER_WARPS + 1) load_scales(p, schedule, ring);
-    else if (warp == MULTIPLIER_WARPS && lane_index() == 0) load_tiles(p, schedule, ring, x_map, w_map);
+    if (warp != MULTIPLIER_WARPS || !elect_one_lane()) return;
+    if (tiling.sharers == 1) load_tiles<false>(p, schedule, ring, x_map, w_map);
+    else load_tiles<true>(p, schedule, ring, x_map, w_map);
   }
 }

@@ -1,0 +1,88 @@
+"""The tile shapes that tiled.cu is compiled for, and what each asks of an SM."""
+
+from dataclasses import dataclass
+
+from scalemul._targets import Target
+
+MAX_STAGES = 16
+RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`tokens` of x by `rows` of the weight. All else in a compiled variant follows from these."""
+
+    tokens: int
+    rows: int
+
+    @property
+    def groups(self) -> int:
+        """Warpgroups that multiply."""
+        return self.rows // 64
+
+    @property
+    def trades_registers(self) -> bool:
+        """Its accumulators take so many registers that the loaders must give theirs up."""
+        return self.tokens > 128
+
+    @property
+    def stage_k(self) -> int:
+        """Half a scale block where whole ones would leave the ring too few stages."""
+        return 64 if self.tokens > 160 else 128
+
+    @property
+    def threads(self) -> int:
+        """Two warps load, but registers are traded by the warpgroup."""
+        return self.groups * 128 + (128 if self.trades_registers else 64)
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """How many blocks an SM has the registers for."""
+        return 2 if self.tokens * self.groups <= 128 and self.tokens < 128 else 1
+
+    @property
+    def store_tokens(self) -> int:
+        """Tokens in one TMA store of the output."""
+        return 64 if self.tokens in (64, 128) else 32
+
+    @property
+    def store_buffers(self) -> int:
+        return 3 if self.stage_k == 64 else 2
+
+    def constants(self) -> dict[str, int]:
+        """For config.cuh."""
+        shares_an_sm = self.groups > 1 and self.blocks_per_sm > 1
+        return {
+            "TOKENS": self.tokens,
+            "ROWS": self.rows,
+            "STAGE_K": self.stage_k,
+            "STORE_TOKENS": self.store_tokens,
+            "STORE_BUFFERS": self.store_buffers,
+            "THREADS": self.threads,
+            "BLOCKS_PER_SM": self.blocks_per_sm,
+            "TRADE_REGISTERS": self.trades_registers,
+            # Four warpgroups on an SM hide each other's waits, and have no registers to spare.
+            "READ_AHEAD": self.stage_k == 128 and not shares_an_sm,
+            "TAKE_TURNS": self.groups > 1 and not shares_an_sm,
+        }
+
+    def shared_bytes(self, stages: int, streamed: bool) -> int:
+        """The size of tile_ring.cuh's layout."""
+        stage = (2 * self.tokens + self.rows) * self.stage_k + self.rows + 16
+        staging = self.groups * self.store_buffers * self.store_tokens * 128
+        return stages * stage + staging * streamed + 8
+
+    def stages(self, target: Target, resident: int, streamed: bool) -> int:
+        """The deepest ring with which `resident` blocks fit on an SM."""
+        room = (target.shared_memory + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
+        return max(s for s in range(MAX_STAGES + 1) if self.shared_bytes(s, streamed) <= room)
+
+
+_LONG = (Tile(128, 128), Tile(160, 128), Tile(192, 128), Tile(256, 128))
+_SHORT_AND_NARROW = (Tile(32, 64), Tile(64, 64), Tile(96, 64), Tile(128, 64))
+_SHORT = (Tile(32, 128), Tile(64, 128), Tile(96, 128))
+
+
+def tiles_for(n: int, target: Target) -> tuple[Tile, ...]:
+    """At most eight for a weight, which bounds how many kernels all its M can compile."""
+    return (_SHORT if n > 128 * target.processors else _SHORT_AND_NARROW) + _LONG
