@@ -1,7 +1,7 @@
 """Chooses the tiled kernel's tile and split: a pure function of the shape and the card.
 
 Each candidate gets an estimate of its time, in SM cycles, and the least wins. The constants were
-fitted to H100 timings of 14 weight shapes at M from 32 to 2048.
+fitted to H100 timings of 16 weight shapes at M from 17 to 2048.
 """
 
 from collections.abc import Iterator
@@ -14,14 +14,13 @@ from scalemul._selection.problem import Problem
 from scalemul._targets import Target
 
 SPLITS = (1, 2, 3, 4, 6)
-MAX_SPLIT_TOKENS = 192  # a wider tile's sums take longer to exchange than a split saves
 SMS_PER_GROUP = 16  # a cluster must lie within one group of SMs (a GPC)
 
 # One warpgroup's scale block: its wgmma, then the widening that wgmma does not hide.
 CYCLES_PER_TOKEN, CYCLES_TO_WIDEN = 3.3, 260
 CYCLES_IDLE_ALONE = 100  # waits that only another warpgroup can fill
 DRAM_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE_AND_SM = 1700, 56
-CYCLES_TO_STREAM_TOKEN, CYCLES_TO_GATHER_TOKEN, CYCLES_TO_MEET = 9.3, 14, 1300
+CYCLES_TO_STREAM_TOKEN, CYCLES_TO_GATHER_TOKEN, CYCLES_TO_MEET = 9.3, 20, 1300
 CYCLES_TO_START_LATE = 560  # a block that fills its SM cannot start under the previous kernel
 STACKING_SLOWDOWN = 1.25  # large clusters get placed two to an SM while other SMs idle
 
@@ -66,7 +65,7 @@ def candidates(problem: Problem) -> Iterator[TiledConfig]:
         tiles = token_tiles * ceil_div(problem.n, tile.rows)
         for splits in SPLITS:
             sms, depth = _usable_sms(target, splits), k_blocks(problem) / splits
-            if splits > 1 and (depth < 2 or tile.tokens > MAX_SPLIT_TOKENS or not sms):
+            if splits > 1 and (depth < 2 or not sms):
                 continue
             # Half an SM's shared memory is too shallow a ring for a long or heavy tile.
             needs_deep_ring = tile.tokens > 64 or (tile.tokens == 64 and depth > 32)

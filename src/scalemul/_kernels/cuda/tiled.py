@@ -33,6 +33,7 @@ class Tiling(NamedTuple):
     row_groups: int
     split_blocks: int
     long_splits: int
+    last_token: int
 
 
 def tiling_for(problem: Problem, config: TiledConfig) -> Tiling:
@@ -47,6 +48,7 @@ def tiling_for(problem: Problem, config: TiledConfig) -> Tiling:
         BAND,
         *config.tile_counts(problem),
         *divmod(product.k_blocks(problem), config.splits),
+        max(0, problem.m - config.tile.tokens),
     )
 
 

@@ -38,7 +38,7 @@ class Tile:
     @property
     def blocks_per_sm(self) -> int:
         """How many blocks an SM has the registers for."""
-        return 2 if self.tokens * self.groups <= 128 and self.tokens < 128 else 1
+        return 2 if self.tokens <= (96 if self.groups == 1 else 64) else 1
 
     @property
     def store_tokens(self) -> int:

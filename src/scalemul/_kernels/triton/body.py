@@ -78,18 +78,20 @@ def scalemul_portable(
     # K is cut where the scale blocks are, so the first tile may begin before column 0.
     split, tiles = tl.program_id(1), tl.cdiv(k + k_offset, TILE_K)
     first, end = tiles * split // tl.num_programs(1), tiles * (split + 1) // tl.num_programs(1)
-    w_rows = w.pointer + rows * w.row_stride
-    x_rows = x.pointer + tokens * x.row_stride
+    columns = tl.cast(first, tl.int64) * TILE_K - k_offset + tl.arange(0, TILE_K)
+    w_at = w.pointer + rows * w.row_stride + columns[None, :] * w.column_stride
+    x_at = x.pointer + tokens * x.row_stride + columns[:, None] * x.column_stride
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     overlap_with_neighbours(EARLY_START)
     for tile in range(first, end):
-        columns = tl.cast(tile, tl.int64) * TILE_K - k_offset + tl.arange(0, TILE_K)
         w_mask, x_mask = rows < n, tokens < m
         if RAGGED_K:
             inside = (columns >= 0) & (columns < k)
             w_mask, x_mask = w_mask & inside[None, :], x_mask & inside[:, None]
-        w_tile = tl.load(w_rows + columns[None, :] * w.column_stride, mask=w_mask, other=0)
-        x_tile = tl.load(x_rows + columns[:, None] * x.column_stride, mask=x_mask, other=0)
+            columns += TILE_K
+        w_tile, x_tile = tl.load(w_at, w_mask, other=0), tl.load(x_at, x_mask, other=0)
+        w_at += tl.cast(w.column_stride, tl.int64) * TILE_K
+        x_at += tl.cast(x.column_stride, tl.int64) * TILE_K
         sums = STEP(sums, w_tile, x_tile, row_scales, tile // (BLOCK_K // TILE_K), WIDEN)
 
     skip = split.to(tl.int64) * m

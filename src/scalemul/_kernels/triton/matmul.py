@@ -54,7 +54,10 @@ def _configure(problem: Problem) -> PortableConfig:
     tile_k = min(128 if itemsize == 2 else 32, scale.block[1] if scale else 64)
     # A second set of accumulators holds each block's product, which bounds the tile.
     tokens = min(max(16, 1 << (problem.m - 1).bit_length()), 256 // itemsize)
-    rows, warps, stages, programs_per_sm = (32, 2, 5, 4) if tokens == 16 else (64, 4, 3, 2)
+    rows, warps, stages, programs_per_sm = 64, 4, 4 if tokens <= 64 else 3, 2
+    if tokens == 16:  # memory-bound, so it wants many small programs with their loads in flight
+        is_short = problem.n <= 32 * target.processors
+        rows, warps, stages, programs_per_sm = (32, 2, 5, 4) if is_short else (64, 4, 4, 8)
     stage_bytes = tile_k * (tokens * itemsize + rows * problem.signature["b"].dtype.itemsize)
     stages = max(1, min(stages, target.shared_memory // stage_bytes - 1))
 
@@ -70,7 +73,7 @@ def _constants(problem: Problem, config: PortableConfig) -> dict[str, Any]:
     scale = problem.signature["b"].scale
     block_rows, block_k = scale.block if scale else (config.rows, config.tile_k)
     row_offset, k_offset = problem.b.block_offset
-    has_ptx = problem.target.backend == "cuda" and problem.signature["a"].element == "bf16"
+    has_ptx = problem.target.backend == "cuda" and problem.signature["a"].dtype.itemsize == 2
     return {
         "STEP": steps.widen_dot_scale if scale else steps.plain_dot,
         "WIDEN": steps.widen_by_ptx if has_ptx else steps.widen_by_bits,

@@ -15,24 +15,32 @@ def widen_by_bits(codes, dtype: tl.constexpr):
     return (bits.to(tl.int16).to(tl.float16, bitcast=True) * 256.0).to(dtype)
 
 
+def _widening_ptx(type_name, shift, rebias):
+    """Sign-extends two codes to 16 bits, moves their fields into place and mends the bias."""
+    return tl.constexpr(f"""{{
+        .reg .b32 pair, rebias, zero;
+        mov.b32 rebias, {rebias * 0x10001}; mov.b32 zero, 0x80008000; cvt.u32.u16 pair, $1;
+        prmt.b32 pair, pair, 0, 0x9180; shl.b32 pair, pair, {shift};
+        and.b32 pair, pair, {(0x8000 | 0x7F << shift) * 0x10001};
+        fma.rn.{type_name}x2 $0, pair, rebias, zero;
+    }}""")
+
+
+TO_BF16 = _widening_ptx("bf16", shift=4, rebias=0x7B80)  # 2^120
+TO_FP16 = _widening_ptx("f16", shift=7, rebias=0x5C00)  # 2^8
+
+
 @triton.jit
 def widen_by_ptx(codes, dtype: tl.constexpr):
-    """The same to BF16, two to an instruction. Triton's own cast converts one at a time."""
-    return tl.inline_asm_elementwise(
-        """{
-        .reg .b32 low, high, rebias, zero;
-        mov.b32 rebias, 0x7B807B80; mov.b32 zero, 0x80008000;
-        prmt.b32 low, $2, 0, 0x9180;  prmt.b32 high, $2, 0, 0xB3A2;
-        shl.b32 low, low, 4;          shl.b32 high, high, 4;
-        and.b32 low, low, 0x87F087F0; and.b32 high, high, 0x87F087F0;
-        fma.rn.bf16x2 $0, low, rebias, zero; fma.rn.bf16x2 $1, high, rebias, zero;
-        }""",
-        "=r,=r,r",
-        [codes],
-        dtype=tl.bfloat16,
-        is_pure=True,
-        pack=4,
-    )
+    """The same to a 16-bit type, two to an instruction. Triton's own cast converts one at a time.
+
+    Two is also how many neighbours a thread holds. Taking four would have them shuffled.
+    """
+    if dtype == tl.bfloat16:
+        wide = tl.inline_asm_elementwise(TO_BF16, "=r,h", [codes], tl.bfloat16, True, pack=2)
+    else:
+        wide = tl.inline_asm_elementwise(TO_FP16, "=r,h", [codes], tl.float16, True, pack=2)
+    return wide
 
 
 @triton.jit

@@ -12,6 +12,7 @@ struct Tiling {
   int band;           // token tiles that go through the whole weight together
   int token_tiles, row_groups;    // a row group is a tile for each sharer
   int split_blocks, long_splits;  // scale blocks to a split, and how many splits have one more
+  int last_token;                 // where the last token tile starts
 };
 
 struct Tile {
@@ -26,6 +27,9 @@ struct Tile {
 //     |       1  3  5  7
 //     v       8 10 12 14     band 1
 //             9 11 13 15
+//
+// The last token tile ends where x does, to spare TMA rows that do not exist. It repeats some of
+// the tile before it, and both write the same bits there.
 struct Schedule {
   const Tiling& tiling;
   int split, sharer;        // this block's place in its cluster
@@ -45,7 +49,7 @@ struct Schedule {
     const u32 per_band = tiling.band * tiling.row_groups, within = index % per_band;
     const int band_start = index / per_band * tiling.band;
     const u32 height = min(tiling.band, tiling.token_tiles - band_start);
-    return {int(band_start + within % height) * TOKENS,
+    return {min(int(band_start + within % height) * TOKENS, tiling.last_token),
             int(within / height * tiling.sharers + sharer) * ROWS};
   }
 
