@@ -45,3 +45,12 @@ def test_a_cache_that_cannot_be_written_only_costs_a_compile(cache):
     cache.write_text("a file, where the folder would be")
     assert compiles_and_digest(decode_source())[0] == 1
     assert files_in(cache.parent) == [cache]
+
+
+def test_a_user_with_no_home_can_still_compile(monkeypatch, tmp_path):
+    for name in ("SCALEMUL_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert compiles_and_digest(decode_source())[0] == 1
+    assert not list(tmp_path.iterdir())

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -190,3 +191,27 @@ def test_a_call_keeps_no_tensor_alive(route):
     del x, w, bias, out
     gc.collect()
     assert [reference() for reference in references] == [None] * 5
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.usefixtures("by_address")
+def test_a_jit_trace_records_the_product():
+    w, other = make_weight(N, K), make_tensor((4, K), seed=2)
+    traced = torch.jit.trace(lambda x: sm.linear(x, w), make_tensor((4, K)))
+    assert_product(traced(other), other, w)
+
+
+@pytest.mark.usefixtures("by_address")
+def test_a_forward_mode_tangent_is_refused_not_dropped():
+    x, w = make_tensor((4, K)), make_weight(N, K)
+    with forward_ad.dual_level():
+        assert_product(sm.linear(x, w), x, w)
+        with pytest.raises(sm.FormatError, match="x has a forward-mode tangent"):
+            sm.linear(forward_ad.make_dual(x, x), w)
+
+
+def test_a_layer_still_runs_after_a_pass_with_fake_tensors():
+    layer, x = sm.nn.QuantLinear.from_linear(torch.nn.Linear(K, N, bias=False)), make_tensor((4, K))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        layer(torch.empty(4, K))
+    assert_product(layer(x), x, layer.weight)

@@ -120,8 +120,13 @@ def test_extreme_scales_that_the_activations_undo(route):
 @every_route
 @pytest.mark.parametrize(
     ("exponents", "x_gain"),
-    [([0] * 5, 2.0**100), ([254] * 5, 2.0**-100), ([0, 254, 0, 254, 0], 2.0**-100)],
-    ids=["least", "greatest", "both"],
+    [
+        ([0] * 5, 2.0**100),
+        ([254] * 5, 2.0**-100),
+        ([0, 254, 0, 254, 0], 2.0**-100),
+        ([20, 0, 20, 0, 0], 2.0**100),
+    ],
+    ids=["least", "greatest", "both", "falling"],
 )
 def test_the_ends_of_e8m0(route, exponents, x_gain):
     x, w = route.operands()

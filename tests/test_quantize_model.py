@@ -186,3 +186,10 @@ def test_a_model_on_the_meta_device_takes_a_quantized_state_dict():
 def test_refusals(model, format, skip, message):
     with pytest.raises(sm.ScalemulError, match=message):
         sm.quantize_model(model, format, skip=skip)
+
+
+def test_backward_hooks_carry_over():
+    model, x = linears("proj"), torch.randn(2, 16, requires_grad=True)
+    model.proj.register_full_backward_hook(lambda layer, grads, _: (torch.full_like(grads[0], 7),))
+    sm.quantize_model(model, "fp8_block").proj(x).sum().backward()
+    assert x.grad.unique().tolist() == [7]

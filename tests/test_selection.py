@@ -204,3 +204,34 @@ def test_the_tuned_kernels_give_way_without_cuda_bindings(monkeypatch):
     assert choice.kernel == "triton"
     for name in ("cuda_decode", "cuda_tiled"):
         assert choice.rejected[name].startswith("could not load: cuda-bindings is missing")
+
+
+def test_a_bias_and_an_out_count_in_the_choice():
+    x, dense, w = make_tensor((4, K)), make_tensor((N, K)), make_weight(N, K)
+    assert sm.explain("matmul", a=x, b=dense.T).kernel == "torch_mm"
+    assert sm.explain("matmul", a=x, b=dense.T, bias=torch.zeros(N)).kernel == "reference"
+    choice = sm.explain("matmul", target="sm_90", a=x, b=w.T, out=x.new_empty(N, 4).T)
+    assert choice.rejected["cuda_decode"].startswith("out has a stride of 4")
+    with pytest.raises(sm.FormatError, match="bias or out is given beside formats"):
+        explain(bias=torch.zeros(N))
+
+
+def test_a_gpu_target_needs_its_sizes():
+    with pytest.raises(sm.FormatError, match="processors is 0"):
+        sm.Target("sm_90", "cuda")
+
+
+def test_bf16_goes_to_the_reference_on_a_card_without_it():
+    turing = sm.Target("sm_75", "cuda", 40, 64 * 1024)
+    assert explain(target=turing).rejected["triton"] == "BF16 needs sm_80 or later, not sm_75"
+    assert explain(target=turing, a="fp16").kernel == "triton"
+
+
+def test_a_plugin_is_told_where_a_shard_starts():
+    shard = make_weight(384, K).narrow(0, 192, 192).narrow(1, 16, 64)
+    problem = sm.select_kernel("matmul", a=make_tensor((4, 64)), b=shard.T).problem
+    assert (problem.b.block_offset, problem.b.strides, problem.b.alignment) == (
+        (64, 16),
+        (K, 1),
+        16,
+    )

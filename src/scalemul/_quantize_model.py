@@ -15,7 +15,10 @@ from scalemul.nn._weight_reads import weights_read_by
 
 _Model = TypeVar("_Model", bound=Module)
 
-_FORWARD_HOOKS = (
+_HOOKS = (
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_is_full_backward_hook",
     "_forward_hooks",
     "_forward_hooks_always_called",
     "_forward_hooks_with_kwargs",
@@ -44,7 +47,7 @@ def quantize_model(model: _Model, format: FormatLike, *, skip: Iterable[str] | s
         dense = model.get_submodule(names[0])
         assert isinstance(dense, Linear)
         layer = QuantLinear.from_linear(dense, format)
-        for hooks in _FORWARD_HOOKS:  # the same dicts, so that the hooks' handles still work
+        for hooks in _HOOKS:  # the same dicts, so that the hooks' handles still work
             setattr(layer, hooks, getattr(dense, hooks))
         for name in names:
             model.set_submodule(name, layer)

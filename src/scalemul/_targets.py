@@ -18,6 +18,13 @@ class Target:
     processors: int = 0  # SMs or compute units
     shared_memory: int = 0  # the most bytes that one block can have
 
+    def __post_init__(self) -> None:
+        if self.backend != "other" and min(self.processors, self.shared_memory) < 1:
+            raise FormatError(
+                f"processors is {self.processors} and shared_memory is {self.shared_memory}; "
+                "expected 1 or more of each on a GPU"
+            )
+
     def __str__(self) -> str:
         return self.name
 

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 import scalemul._kernels  # noqa: F401 - registers the built-in kernels
+from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import DENSE_FORMATS
 from scalemul._ops import matmul_eager, matmul_library
 from scalemul._ops.matmul_problem import (
@@ -65,8 +67,11 @@ def _multiply(
     kernel: str | None,
     names: Names,
 ) -> Tensor:
-    if not torch.compiler.is_compiling() and _is_plain_call(a, b, bias, out):
-        return matmul_eager.multiply(a, b, bias, out, out_dtype, kernel, names)
+    if not torch.compiler.is_compiling():
+        if forward_ad._current_level >= 0:
+            _refuse_tangents({names.a: a, names.b: b, "bias": bias})
+        if _is_plain_call(a, b, bias, out):
+            return matmul_eager.multiply(a, b, bias, out, out_dtype, kernel, names)
 
     check_types(a, b, bias, out, names)
     check_kernel_type(kernel)
@@ -82,6 +87,13 @@ def _multiply(
     return result if out is None else out.copy_(result)
 
 
+def _refuse_tangents(operands: dict[str, object]) -> None:
+    """A kernel sees only the values, so it would drop a tangent without a sign of it."""
+    for name, t in operands.items():
+        if isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None:
+            raise FormatError(f"{name} has a forward-mode tangent; expected a tensor without one")
+
+
 def _is_plain_call(a: Tensor, b: Operand, bias: Tensor | None, out: Tensor | None) -> bool:
     """Whether PyTorch's dispatcher would add nothing, so that the call may go around it."""
     return (
@@ -90,6 +102,7 @@ def _is_plain_call(a: Tensor, b: Operand, bias: Tensor | None, out: Tensor | Non
         and (bias is None or _is_plain(bias))
         and (out is None or _is_plain(out))
         and not _dispatch_modes()
+        and not torch._C._is_tracing()
         and (not _any_autocast() or (type(b) is QTensor and _autocast_dtype(a) in (None, a.dtype)))
     )
 

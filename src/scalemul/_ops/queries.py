@@ -29,14 +29,17 @@ def select_kernel(
     m: int | None = None,
     n: int | None = None,
     k: int | None = None,
+    bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
     kernel: str | None = None,
     **roles: FormatLike | Operand,
 ) -> Plan:
     """The plan for a call, without compiling or running anything.
 
     Give each role a format, with `m`, `n` and `k`, for contiguous operands; or give the operands
-    themselves as the op takes them (`a=x, b=w.T`), so that their strides count too.
+    themselves as the op takes them (`a=x, b=w.T`, and any `bias` and `out`), so that their strides
+    count too.
     """
     check_roles(op, roles)
     check_kernel_type(kernel)
@@ -44,9 +47,11 @@ def select_kernel(
     if isinstance(a, Operand) and isinstance(b, Operand):
         if (m, n, k) != (None, None, None):
             raise FormatError("m, n or k is given beside the operands; expected one or the other")
-        problem = _problem_of_operands(a, b, out_dtype, target)
+        problem = _problem_of_operands(a, b, bias, out, out_dtype, target)
     elif isinstance(a, Operand) or isinstance(b, Operand):
         raise FormatError("a and b are an operand and a format; expected two of either")
+    elif bias is not None or out is not None:
+        raise FormatError("bias or out is given beside formats; expected operands for a and b")
     else:
         sizes = _size("m", m), _size("n", n), _size("k", k)
         problem = _problem_of_formats(op, a, b, sizes, out_dtype, target)
@@ -60,13 +65,24 @@ def explain(
     m: int | None = None,
     n: int | None = None,
     k: int | None = None,
+    bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
     kernel: str | None = None,
     **roles: FormatLike | Operand,
 ) -> Explanation:
     """What `select_kernel` chooses, and why each other kernel lost. It prints as a table."""
     plan = select_kernel(
-        op, target=target, m=m, n=n, k=k, out_dtype=out_dtype, kernel=kernel, **roles
+        op,
+        target=target,
+        m=m,
+        n=n,
+        k=k,
+        bias=bias,
+        out_dtype=out_dtype,
+        out=out,
+        kernel=kernel,
+        **roles,
     )
     return explain_plan(plan, forced=kernel is not None)
 
@@ -78,14 +94,20 @@ def _size(name: str, size: object) -> int:
 
 
 def _problem_of_operands(
-    a: Operand, b: Operand, out_dtype: torch.dtype | None, target: TargetLike | None
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    target: TargetLike | None,
 ) -> Problem:
-    check_types(a, b, None, None, MATMUL)
+    check_types(a, b, bias, out, MATMUL)
     assert isinstance(a, Tensor)
-    out_dtype = check_operands(a, b.T, None, None, out_dtype, MATMUL)
-    m, k, _ = map(_size, "mkn", (a.shape[:-1].numel(), *b.shape))
+    out_dtype = check_operands(a, b.T, bias, out, out_dtype, MATMUL)
+    m, k, n = map(_size, "mkn", (a.shape[:-1].numel(), *b.shape))
     resolved = as_target(a.device if target is None else target)
-    return problem_of(a.reshape(m, k), b.T, None, None, out_dtype, resolved)
+    matrix = None if out is None else out.reshape(m, n)
+    return problem_of(a.reshape(m, k), b.T, bias, matrix, out_dtype, resolved)
 
 
 def _problem_of_formats(

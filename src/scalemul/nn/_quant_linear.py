@@ -67,7 +67,12 @@ class QuantLinear(torch.nn.Module):
         """A view of the buffers. Assigning a QTensor of the same shape stores a copy of it."""
         buffers: dict[str, Any] = self._buffers  # Module.__getattr__ is slow
         data, scale = buffers[DATA], buffers[SCALE]
-        if torch.compiler.is_compiling():
+        # Views made under a tracer or a fake mode are no use after it, so they are not kept.
+        if (
+            torch.compiler.is_compiling()
+            or torch._C._len_torch_dispatch_stack()
+            or torch._C._is_tracing()
+        ):
             return stored.from_parts(data, scale, self._format, self._offset)
         # The addresses catch what no hook sees, such as `buffer.data = other`.
         source = id(data), id(scale), data.data_ptr(), scale.data_ptr()

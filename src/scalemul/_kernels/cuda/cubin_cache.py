@@ -12,14 +12,14 @@ DIGEST_BYTES = hashlib.sha256().digest_size
 def _path(key: str) -> Path:
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     folder = os.environ.get("SCALEMUL_CACHE_DIR") or f"{caches}/scalemul"
-    return Path(folder, "cubins-v1", key).expanduser()
+    return Path(folder, "cubins-v1", key).expanduser()  # a RuntimeError for a user with no home
 
 
 def load(key: str) -> bytes | None:
     """A file is a cubin and then its digest, so one that was cut off or damaged is a miss."""
     try:
         stored = _path(key).read_bytes()
-    except OSError:
+    except (OSError, RuntimeError):
         return None
     cubin, digest = stored[:-DIGEST_BYTES], stored[-DIGEST_BYTES:]
     return cubin if hashlib.sha256(cubin).digest() == digest else None
@@ -27,12 +27,13 @@ def load(key: str) -> bytes | None:
 
 def store(key: str, cubin: bytes) -> None:
     """Renames a finished file into place, so that no other process sees a part of it."""
-    path = _path(key)
-    unfinished = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-    try:
+    # No folder, or a full or read-only one, costs the next process a compile and no more.
+    with contextlib.suppress(OSError, RuntimeError):
+        path = _path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished.write_bytes(cubin + hashlib.sha256(cubin).digest())
-        unfinished.replace(path)
-    except OSError:  # a full or read-only folder costs the next process a compile, and no more
-        with contextlib.suppress(OSError):
-            unfinished.unlink()
+        unfinished = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+        try:
+            unfinished.write_bytes(cubin + hashlib.sha256(cubin).digest())
+            unfinished.replace(path)
+        finally:
+            unfinished.unlink(missing_ok=True)

@@ -3,19 +3,15 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels import signatures
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
-from scalemul._qtensor import QTensor
 from scalemul._selection.problem import Problem
 from scalemul._selection.registry import TUNED, KernelSpec, Launch
 
 MAX_TOKENS = 16
-# Asked of L2 while the previous kernel ends. Much more slows that kernel by what it gains here.
-PREFETCH_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,7 @@ def _configure(problem: Problem) -> DecodeConfig:
         warps, slice_k = 8 if is_short else 4, 128
     else:  # taller blocks read x half as often
         rows, warps, slice_k = 32, 4, 64
-    prefetch_k = max(PREFETCH_BYTES // problem.n, problem.k // 4 if is_short else 512)
+    prefetch_k = max(product.PREFETCH_BYTES // problem.n, problem.k // 4 if is_short else 512)
     return DecodeConfig(tokens, rows, warps, slice_k, 2, 2 if is_short else 4, prefetch_k)
 
 
@@ -71,20 +67,14 @@ def source_for(problem: Problem, config: DecodeConfig) -> Source:
 def _build(problem: Problem, config: DecodeConfig, device: torch.device) -> Launch:
     driver = product.load_driver()
     operands = product.ProductArgument(problem, config.prefetch_k, w_read_once=True)
-    launcher = driver.Launcher(
+    return driver.Launcher(
         source_for(problem, config),
         device.index,
         [operands.bytes],
+        operands.fill,
         grid=(ceil_div(problem.n, config.rows), 1),
         threads=config.warps * 32,
     )
-
-    def launch(x: Tensor, w: QTensor, bias: Tensor | None, y: Tensor) -> None:
-        with launcher:
-            operands.fill(x, w, bias, y)
-            launcher.launch()
-
-    return launch
 
 
 SPEC = KernelSpec(

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,9 +19,14 @@ TENSOR_MAP_BYTES = 128
 _load_lock = threading.Lock()
 
 
-def _checked(result: tuple[Any, ...], doing: str) -> Any:
+def _checked(
+    result: tuple[Any, ...], doing: str, error: type[ScalemulError] = KernelLoadError
+) -> Any:
+    """A KernelLoadError retires the kernel, which a passing lack of memory must not do."""
+    if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise torch.OutOfMemoryError(f"the GPU ran out of memory while scalemul was {doing}")
     if result[0]:
-        raise KernelLoadError(f"the CUDA driver gave {result[0].name} while {doing}")
+        raise error(f"the CUDA driver gave {result[0].name} while {doing}")
     return result[-1]
 
 
@@ -47,7 +52,11 @@ def _function(source: Source, device: int) -> Any:
     cubin = cubin_for(source)
     attribute = driver.CUfunction_attribute
     with on_device(device):
-        module = _checked(driver.cuModuleLoadData(cubin), f"loading {source.name}")
+        loaded = driver.cuModuleLoadData(cubin)
+        if loaded[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            torch.cuda.empty_cache()  # PyTorch may be holding the whole card in reserve
+            loaded = driver.cuModuleLoadData(cubin)
+        module = _checked(loaded, f"loading {source.name}")
         function = _checked(driver.cuModuleGetFunction(module, source.entry_point), "finding it")
         static = attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
         limit = as_target(torch.device("cuda", device)).shared_memory
@@ -84,23 +93,21 @@ class TensorMap:
         storage = ctypes.create_string_buffer(TENSOR_MAP_BYTES + 64)
         padding = -ctypes.addressof(storage) % 64
         self.bytes = (ctypes.c_char * TENSOR_MAP_BYTES).from_buffer(storage, padding)
-        unaligned = _checked(encoded, "describing an operand for TMA")
+        unaligned = _checked(encoded, "describing an operand for TMA", ScalemulError)
         ctypes.memmove(self.bytes, unaligned.getPtr(), TENSOR_MAP_BYTES)
         self._map = driver.CUtensorMap(_ptr=ctypes.addressof(self.bytes))
 
     def point_at(self, address: int) -> None:
         if address != self._address:
-            (status,) = driver.cuTensorMapReplaceAddress(self._map, address)
-            if status:
-                raise ScalemulError(f"the CUDA driver gave {status.name} for an operand's address")
+            moved = driver.cuTensorMapReplaceAddress(self._map, address)
+            _checked(moved, "pointing TMA at an operand", ScalemulError)
             self._address = address
 
 
 class Launcher:
     """One kernel with its grid, and its arguments in host memory.
 
-    The driver copies the arguments during a launch. They are rewritten for each call, so a caller
-    does that and `launch` inside `with launcher:`, which also makes the device current.
+    Calling it has `fill(*operands)` rewrite the arguments, which the driver copies as it launches.
     """
 
     def __init__(
@@ -108,6 +115,7 @@ class Launcher:
         source: Source,
         device: int,
         arguments: Sequence[ctypes.Array[Any]],
+        fill: Callable[..., None],
         grid: tuple[int, int],
         threads: int,
         shared_bytes: int = 0,
@@ -115,35 +123,33 @@ class Launcher:
     ) -> None:
         with _load_lock:
             self._function = _function(source, device)
-        self._name, self._device = source.name, device
-        self._context = _context(device)
-        self._context_id = int(self._context)
+        self._doing, self._device, self._fill = f"launching {source.name}", device, fill
+        self._context = int(_context(device))
         self._lock = threading.Lock()
-        self._switched = False
         self._arguments = arguments  # kept alive for the pointers below
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         self._pointers_address = ctypes.addressof(self._pointers)
         self._config = _launch_config(grid, threads, shared_bytes, cluster)
         self._stream = 0
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        self._switched = int(driver.cuCtxGetCurrent()[1]) != self._context_id
-        if self._switched:
-            driver.cuCtxPushCurrent(self._context)
+    def __call__(self, *operands: Any) -> None:
+        if int(driver.cuCtxGetCurrent()[1]) == self._context:
+            self._launch(operands)
+        else:
+            with on_device(self._device):
+                self._launch(operands)
 
-    def __exit__(self, *exception: object) -> None:
-        if self._switched:
-            driver.cuCtxPopCurrent()
-        self._lock.release()
-
-    def launch(self) -> None:
+    def _launch(self, operands: tuple[Any, ...]) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        if stream != self._stream:
-            self._config.hStream = self._stream = stream
-        (status,) = driver.cuLaunchKernelEx(self._config, self._function, self._pointers_address, 0)
-        if status:
-            raise ScalemulError(f"the CUDA driver gave {status.name} launching {self._name}")
+        with self._lock:
+            self._fill(*operands)
+            if stream != self._stream:
+                self._config.hStream = self._stream = stream
+            result = driver.cuLaunchKernelEx(
+                self._config, self._function, self._pointers_address, 0
+            )
+        if result[0]:
+            _checked(result, self._doing, ScalemulError)
 
 
 def _launch_config(grid: tuple[int, int], threads: int, shared_bytes: int, cluster: int) -> Any:

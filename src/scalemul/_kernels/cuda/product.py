@@ -15,6 +15,8 @@ from scalemul._selection.problem import Problem
 
 SCALE_BLOCK = 128
 MAX_EXTENT = 2**31 - 2**16  # rows and columns are 32-bit, with room for a tile past the end
+# Asked of L2 while the previous kernel ends. Much more slows that kernel by what it gains here.
+PREFETCH_BYTES = 5 << 20
 
 C_TYPES = {torch.bfloat16: "Bf16", torch.float16: "Fp16", torch.float32: "Fp32"}
 BIAS_TYPES = {None: 0, torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}

@@ -16,7 +16,7 @@ from scalemul._selection.problem import Problem
 from scalemul._selection.registry import TUNED, KernelSpec, Launch
 
 BAND = 8
-PREFETCH_K = 256  # more would compete with the previous kernel for L2's bandwidth
+MIN_PREFETCH_K = 256
 SLAB_COLUMNS = 64  # 16-bit elements across TMA's widest swizzle
 
 
@@ -76,7 +76,11 @@ def _build(problem: Problem, config: TiledConfig, device: torch.device) -> Launc
     driver = product.load_driver()
     tile, tiling = config.tile, tiling_for(problem, config)
     m, n, k = problem.m, problem.n, problem.k
-    operands = product.ProductArgument(problem, PREFETCH_K, w_read_once=m <= 256)
+    # Only short tiles wait on memory, so only they gain from a long prefetch.
+    prefetch_k = product.PREFETCH_BYTES // (n * config.splits) if tile.tokens <= 64 else 0
+    operands = product.ProductArgument(
+        problem, max(prefetch_k, MIN_PREFETCH_K), w_read_once=m <= 256
+    )
     with driver.on_device(device.index):
         x_box = tiling.loaded_tokens // config.sharers, SLAB_COLUMNS
         x_map = driver.TensorMap((m, k), problem.a.strides[0], 2, x_box)
@@ -88,7 +92,15 @@ def _build(problem: Problem, config: TiledConfig, device: torch.device) -> Launc
     clusters = tiling.token_tiles * tiling.row_groups
     if config.streamed:
         clusters = min(clusters, problem.target.processors * config.resident // config.cluster)
-    launcher = driver.Launcher(
+
+    def fill(x: Tensor, w: QTensor, bias: Tensor | None, y: Tensor) -> None:
+        operands.fill(x, w, bias, y)
+        x_map.point_at(x.data_ptr())
+        w_map.point_at(w.data.data_ptr())
+        if config.streamed:
+            y_map.point_at(y.data_ptr())
+
+    return driver.Launcher(
         source_for(problem, config),
         device.index,
         [
@@ -98,22 +110,12 @@ def _build(problem: Problem, config: TiledConfig, device: torch.device) -> Launc
             w_map.bytes,
             y_map.bytes,
         ],
+        fill,
         grid=(clusters, config.cluster),
         threads=tile.threads,
         shared_bytes=tile.shared_bytes(tiling.stages, config.streamed),
         cluster=config.cluster,
     )
-
-    def launch(x: Tensor, w: QTensor, bias: Tensor | None, y: Tensor) -> None:
-        with launcher:
-            operands.fill(x, w, bias, y)
-            x_map.point_at(x.data_ptr())
-            w_map.point_at(w.data.data_ptr())
-            if config.streamed:
-                y_map.point_at(y.data_ptr())
-            launcher.launch()
-
-    return launch
 
 
 SPEC = KernelSpec(

@@ -45,6 +45,11 @@ def _rejects(problem: Problem) -> str | None:
         return f"needs a GPU, not {problem.target}"
     if not _has_triton():
         return "Triton is not installed"
+    if (
+        problem.target.name in ("sm_70", "sm_72", "sm_75")
+        and problem.signature["a"].element == "bf16"
+    ):
+        return f"BF16 needs sm_80 or later, not {problem.target}"
     return None
 
 

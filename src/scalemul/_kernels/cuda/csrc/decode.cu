@@ -129,6 +129,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
 
   if (threadIdx.x * 8 < p.k_blocks())
     prefetch_line(reader.scales[0] + threadIdx.x * 8 * p.scale_k_stride);
+  if (threadIdx.x < ROWS / 16) p.prefetch_bias(row + threadIdx.x * 16);
   p.prefetch_weights(row, ROWS, 0, p.prefetch_k, threadIdx.x, WARPS * 32);
   wait_for_previous_kernel();
   let_next_kernel_start();

@@ -38,6 +38,11 @@ struct Product {
 
   DEVICE float2 bias_pair(int row) const { return make_float2(bias_of(row), bias_of(row + 1)); }
 
+  DEVICE void prefetch_bias(int row) const {
+    const i64 stride = bias_stride * (bias_type == BIAS_FP32 ? 4 : 2);
+    if (bias_type != NO_BIAS) prefetch_line((const u8*)bias + min(row, n - 1) * stride);
+  }
+
   // Asks L2 for columns [from, to) of `rows` weight rows; `threads` threads share the work.
   DEVICE void prefetch_weights(int row, int rows, int from, int to, int thread, int threads) const {
     from = max(from, 0), to = min(to, k), rows = min(rows, n - row);

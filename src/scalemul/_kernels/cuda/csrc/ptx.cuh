@@ -67,6 +67,20 @@ DEVICE u16 load_u16(const u16* address) {
   return v;
 }
 
+// These keep a thread's own array in memory, where the compiler would give it registers.
+DEVICE float4 load_local(const float4& from) {
+  float4 v;
+  asm volatile("ld.local.v4.f32 {%0,%1,%2,%3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "l"(__cvta_generic_to_local(&from)) : "memory");
+  return v;
+}
+
+DEVICE void store_local(float4& to, float4 v) {
+  asm volatile("st.local.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(__cvta_generic_to_local(&to)), "f"(v.x),
+               "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
+}
+
 // Unlike __byte_perm, this honours bit 3 of a selector, which fills a byte with its source's sign.
 DEVICE u32 permute_bytes(u32 bytes, u32 selectors) {
   u32 v;

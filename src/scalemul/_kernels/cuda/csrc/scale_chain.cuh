@@ -8,8 +8,8 @@
 // Scaling the weights instead would round them and overflow FP16; scaling each block's product
 // would take a second set of accumulators.
 //
-// A run is nearly always the whole of K. A scale of zero, or one so far from the run's first that
-// the accumulators could leave FP32's range, starts a new run, and the sum so far is set aside.
+// A run is nearly always the whole of K. The ratios use up some of FP32's range, so a scale of
+// zero, or one beyond REACH of the run's first, starts a new run, and the sum so far is set aside.
 #pragma once
 #include "hopper.cuh"
 
@@ -31,7 +31,7 @@ struct ScaleStep {
 };
 
 struct ScaleChain {
-  static constexpr float REACH = 0x1p24f;
+  static constexpr float REACH = 0x1p10f;
 
   float scale, carry = 0, first;
 

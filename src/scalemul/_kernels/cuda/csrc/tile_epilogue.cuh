@@ -94,8 +94,7 @@ struct GatheredEpilogue {
     u32 to = inbox + split * OCTET_BYTES;
 #pragma unroll
     for (int octet = 0, owner = 0; octet < OCTETS; octet++) {
-      const float *v = acc.value + octet * 4, unit = acc.unit;
-      const float4 sums = make_float4(v[0] * unit, v[1] * unit, v[2] * unit, v[3] * unit);
+      const float4 sums = acc.worth(octet);
       const int rank = self.schedule.rank(owner, self.schedule.sharer);
       if (owner == split) store_shared16(to, sums);
       else if (octet * 8 < tokens) cluster::send(rank, to, sums, delivered);

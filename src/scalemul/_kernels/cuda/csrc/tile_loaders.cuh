@@ -3,6 +3,10 @@
 #pragma once
 #include "tile_ring.cuh"
 
+// The next kernel starts this far from the end of K, so that its prefetches follow our loads and do
+// not compete with them.
+constexpr int HANDOVER_K = 512;
+
 // Run by one thread.
 template <bool SHARED_X>
 DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
@@ -15,10 +19,10 @@ DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
   const int k_end = k_begin + schedule.blocks * SCALE_BLOCK;
 
   wait_for_previous_kernel();
-  let_next_kernel_start();
   schedule.for_each_tile([&](Tile tile) {
 #pragma unroll 1
     for (int k = k_begin; k < k_end; k += STAGE_K, ring.advance()) {
+      if (k >= k_end - HANDOVER_K) let_next_kernel_start();
       ring.wait_until_empty();
       barrier::arrive_expecting(ring.full(), stage_bytes);
       tma::load(ring.w(), w_map, k, tile.row, ring.full(), w_policy);
@@ -42,6 +46,7 @@ DEVICE void prefetch_first_tile(const Product& p, const Schedule& schedule) {
   for (int i = lane_index() / 2 * PER_SECTOR; i < schedule.blocks; i += 16 * PER_SECTOR)
     prefetch_line(scales + (schedule.first_block + i) * p.scale_k_stride);
   if (tile.token > 0) return;
+  if (lane_index() < ROWS / 16) p.prefetch_bias(tile.row + lane_index() * 16);
   const int from = schedule.first_block * SCALE_BLOCK - p.k_offset;
   const int to = from + min(p.prefetch_k, schedule.blocks * SCALE_BLOCK);
   p.prefetch_weights(tile.row, ROWS, from, to, lane_index(), 32);

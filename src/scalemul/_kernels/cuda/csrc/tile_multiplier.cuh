@@ -11,6 +11,12 @@ struct Accumulators {
   static constexpr int COUNT = TOKENS / 2;
   float value[COUNT];
   float unit;
+
+  // The four elements that belong to the tile's `octet`th group of 8 tokens.
+  DEVICE float4 worth(int octet) const {
+    const float* v = value + octet * 4;
+    return make_float4(v[0] * unit, v[1] * unit, v[2] * unit, v[3] * unit);
+  }
 };
 
 struct Multiplier {
@@ -120,13 +126,17 @@ struct Multiplier {
 
   DEVICE Accumulators multiply_tile() {
     Accumulators acc = {};
-    volatile float earlier_runs[Accumulators::COUNT];  // volatile keeps it out of the registers
+    float4 earlier_runs[Accumulators::COUNT / 4];  // in local memory, and seldom touched
     for (int left = schedule.blocks, runs = 0;; runs++) {
       multiply_run(acc, left);
       if (left == 0 && runs == 0) return acc;
 #pragma unroll
-      for (int i = 0; i < Accumulators::COUNT; i++)
-        earlier_runs[i] = acc.value[i] = acc.value[i] * acc.unit + (runs ? earlier_runs[i] : 0);
+      for (int i = 0; i < Accumulators::COUNT / 4; i++) {
+        const float4 sum = runs ? acc.worth(i) + load_local(earlier_runs[i]) : acc.worth(i);
+        store_local(earlier_runs[i], sum);
+        float* v = acc.value + i * 4;
+        v[0] = sum.x, v[1] = sum.y, v[2] = sum.z, v[3] = sum.w;
+      }
       acc.unit = 1;
       if (left == 0) return acc;
     }

@@ -18,15 +18,16 @@ DEVICE void multiply_tiles(const Product& p, Multiplier self, const TensorMap& y
   const Schedule& schedule = self.schedule;
   StreamedEpilogue streamed{p, y_map};
   wait_for_previous_kernel();
+  Accumulators acc;
   schedule.for_each_tile([&](Tile tile) {
-    const Accumulators acc = self.multiply_tile();
+    acc = self.multiply_tile();
     if constexpr (sizeof(typename Output::Bits) == 2)
-      if (schedule.tiling.streamed) return streamed.store<Output>(self, acc, tile);
-    GatheredEpilogue{p, self, tile}.store(acc);
+      if (schedule.tiling.streamed) streamed.store<Output>(self, acc, tile);
   });
+  if (!schedule.tiling.streamed) return GatheredEpilogue{p, self, schedule.first_tile}.store(acc);
   streamed.finish();
   // No block may leave while another can still signal its barriers. Gathering has met already.
-  if (schedule.tiling.streamed && schedule.tiling.sharers > 1) cluster::meet();
+  if (schedule.tiling.sharers > 1) cluster::meet();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
