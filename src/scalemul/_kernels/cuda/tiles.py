@@ -23,7 +23,7 @@ class Tile:
     @property
     def trades_registers(self) -> bool:
         """Its accumulators take so many registers that the loaders must give theirs up."""
-        return self.tokens > 128
+        return self.tokens * self.groups > 256
 
     @property
     def stage_k(self) -> int:
@@ -51,7 +51,7 @@ class Tile:
 
     def constants(self) -> dict[str, int]:
         """For config.cuh."""
-        shares_an_sm = self.groups > 1 and self.blocks_per_sm > 1
+        is_crowded = self.groups * self.blocks_per_sm > 2
         return {
             "TOKENS": self.tokens,
             "ROWS": self.rows,
@@ -61,9 +61,9 @@ class Tile:
             "THREADS": self.threads,
             "BLOCKS_PER_SM": self.blocks_per_sm,
             "TRADE_REGISTERS": self.trades_registers,
-            # Four warpgroups on an SM hide each other's waits, and have no registers to spare.
-            "READ_AHEAD": self.stage_k == 128 and not shares_an_sm,
-            "TAKE_TURNS": self.groups > 1 and not shares_an_sm,
+            # Three or four warpgroups hide each other's waits, and have no registers to spare.
+            "READ_AHEAD": self.stage_k == 128 and not is_crowded,
+            "TAKE_TURNS": self.groups > 1 and not is_crowded,
         }
 
     def shared_bytes(self, stages: int, streamed: bool) -> int:
@@ -79,10 +79,14 @@ class Tile:
 
 
 _LONG = (Tile(128, 128), Tile(160, 128), Tile(192, 128), Tile(256, 128))
-_SHORT_AND_NARROW = (Tile(32, 64), Tile(64, 64), Tile(96, 64), Tile(128, 64))
+_SHORT_AND_NARROW = (Tile(32, 64), Tile(64, 64), Tile(96, 64))
 _SHORT = (Tile(32, 128), Tile(64, 128), Tile(96, 128))
 
 
 def tiles_for(n: int, target: Target) -> tuple[Tile, ...]:
     """At most eight for a weight, which bounds how many kernels all its M can compile."""
-    return (_SHORT if n > 128 * target.processors else _SHORT_AND_NARROW) + _LONG
+    short = _SHORT if n > 128 * target.processors else _SHORT_AND_NARROW
+    # Where 64 rows, whole or split in two, do not fill the card, a third size of tile often can.
+    waves = n / 64 / target.processors
+    filler = Tile(128, 64) if waves <= 0.5 or 0.75 < waves <= 1 else Tile(128, 192)
+    return (*short, filler, *_LONG)

@@ -13,6 +13,9 @@
 #include "tile_epilogue.cuh"
 #include "tile_loaders.cuh"
 
+// After the trade, the warpgroups share the SM's 512 registers a lane, in steps of 8.
+constexpr int FEW_REGISTERS = 40, MOST_REGISTERS = (512 - FEW_REGISTERS) / GROUPS / 8 * 8;
+
 template <class Output>
 DEVICE void multiply_tiles(const Product& p, Multiplier self, const TensorMap& y_map) {
   const Schedule& schedule = self.schedule;
@@ -46,10 +49,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   if (tiling.sharers > 1) cluster::meet();
 
   if (warp < MULTIPLIER_WARPS) {
-    if (TRADE_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if constexpr (TRADE_REGISTERS)
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MOST_REGISTERS));
     multiply_tiles<Output>(p, Multiplier(schedule, ring, warp), y_map);
   } else {
-    if (TRADE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if constexpr (TRADE_REGISTERS)
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEW_REGISTERS));
     if (warp == MULTIPLIER_WARPS + 1) load_scales(p, schedule, ring);
     if (warp != MULTIPLIER_WARPS || !elect_one_lane()) return;
     if (tiling.sharers == 1) load_tiles<false>(p, schedule, ring, x_map, w_map);
