@@ -23,7 +23,6 @@ from scalemul._ops.matmul_problem import (
 from scalemul._qtensor import QTensor
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_dispatch_modes = torch._C._len_torch_dispatch_stack  # fake tensors, tracers, profilers
 _any_autocast = torch._C._is_any_autocast_enabled
 
 
@@ -94,6 +93,11 @@ def _refuse_tangents(operands: dict[str, object]) -> None:
             raise FormatError(f"{name} has a forward-mode tangent; expected a tensor without one")
 
 
+def ops_are_intercepted() -> bool:
+    """Whether a dispatch mode (fake tensors, a tracer, a profiler) or the JIT sees each op."""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
+
+
 def _is_plain_call(a: Tensor, b: Operand, bias: Tensor | None, out: Tensor | None) -> bool:
     """Whether PyTorch's dispatcher would add nothing, so that the call may go around it."""
     return (
@@ -101,8 +105,7 @@ def _is_plain_call(a: Tensor, b: Operand, bias: Tensor | None, out: Tensor | Non
         and (type(b) is QTensor or _is_plain(b))
         and (bias is None or _is_plain(bias))
         and (out is None or _is_plain(out))
-        and not _dispatch_modes()
-        and not torch._C._is_tracing()
+        and not ops_are_intercepted()
         and (not _any_autocast() or (type(b) is QTensor and _autocast_dtype(a) in (None, a.dtype)))
     )
 

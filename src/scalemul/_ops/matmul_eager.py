@@ -1,6 +1,5 @@
 """The eager product: build one key, look up its call, allocate and launch."""
 
-import contextlib
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from scalemul._ops.matmul_problem import (
     check_kernel_type,
     check_operands,
     check_writable,
+    destination_of,
     problem_of,
 )
 from scalemul._qtensor import QTensor, check_intact
@@ -101,13 +101,12 @@ def _prepare(
     check_kernel_type(kernel)
     candidates_for("matmul", kernel)  # a wrong name is an error even with nothing to multiply
     m, (n, k) = a.shape[:-1].numel(), b.shape
-    destination = None
-    extents: tuple[int, ...] = ()
     if out is not None:
         check_writable(out)
-        with contextlib.suppress(RuntimeError):  # with no view as a matrix, it gets a copy
-            destination = out.view(m, n)
-            extents = tuple(map(_extent, (out, *_inputs(a, b, bias))))
+    destination = destination_of(out, m, n)
+    extents = (
+        () if destination is None else tuple(map(_extent, (destination, *_inputs(a, b, bias))))
+    )
     launch: Launch = _write_bias
     if m and n and k and not a.is_meta:
         problem = problem_of(a.reshape(m, k), b, bias, destination, out_dtype, as_target(a.device))

@@ -97,6 +97,14 @@ def check_writable(out: Tensor) -> None:
         reach += stride * (size - 1)
 
 
+def destination_of(out: Tensor | None, m: int, n: int) -> Tensor | None:
+    """`out` as the matrix that a kernel writes. With no such view it gets a copy of the result."""
+    try:
+        return None if out is None else out.view(m, n)
+    except RuntimeError:
+        return None
+
+
 def layout_of(matrix: Operand) -> Layout:
     data = matrix.data if isinstance(matrix, QTensor) else matrix
     offset = matrix._offset if isinstance(matrix, QTensor) else (0, 0)

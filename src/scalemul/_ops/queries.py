@@ -13,6 +13,7 @@ from scalemul._ops.matmul_problem import (
     check_kernel_type,
     check_operands,
     check_types,
+    destination_of,
     problem_of,
 )
 from scalemul._selection.explanation import Explanation, explain_plan
@@ -106,8 +107,7 @@ def _problem_of_operands(
     out_dtype = check_operands(a, b.T, bias, out, out_dtype, MATMUL)
     m, k, n = map(_size, "mkn", (a.shape[:-1].numel(), *b.shape))
     resolved = as_target(a.device if target is None else target)
-    matrix = None if out is None else out.reshape(m, n)
-    return problem_of(a.reshape(m, k), b.T, bias, matrix, out_dtype, resolved)
+    return problem_of(a.reshape(m, k), b.T, bias, destination_of(out, m, n), out_dtype, resolved)
 
 
 def _problem_of_formats(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from scalemul._errors import CheckpointError, FormatError
 from scalemul._formats.tensor_format import FormatLike, as_scaled_format
-from scalemul._ops.matmul import linear
+from scalemul._ops.matmul import linear, ops_are_intercepted
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor, assemble, scale_shape
 from scalemul.nn import _stored_weight as stored
@@ -68,11 +68,7 @@ class QuantLinear(torch.nn.Module):
         buffers: dict[str, Any] = self._buffers  # Module.__getattr__ is slow
         data, scale = buffers[DATA], buffers[SCALE]
         # Views made under a tracer or a fake mode are no use after it, so they are not kept.
-        if (
-            torch.compiler.is_compiling()
-            or torch._C._len_torch_dispatch_stack()
-            or torch._C._is_tracing()
-        ):
+        if torch.compiler.is_compiling() or ops_are_intercepted():
             return stored.from_parts(data, scale, self._format, self._offset)
         # The addresses catch what no hook sees, such as `buffer.data = other`.
         source = id(data), id(scale), data.data_ptr(), scale.data_ptr()

@@ -12,6 +12,7 @@ from scalemul._selection.problem import Problem
 from scalemul._selection.registry import TUNED, KernelSpec, Launch
 
 MAX_TOKENS = 16
+DEPTH = 2  # slices that a warp has in flight
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,6 @@ class DecodeConfig:
     rows: int  # of the weight, for one block
     warps: int
     slice_k: int  # what a warp loads at once
-    depth: int  # slices that a warp has in flight
     blocks_per_sm: int
     prefetch_k: int
 
@@ -48,7 +48,7 @@ def _configure(problem: Problem) -> DecodeConfig:
     else:  # taller blocks read x half as often
         rows, warps, slice_k = 32, 4, 64
     prefetch_k = max(product.PREFETCH_BYTES // problem.n, problem.k // 4 if is_short else 512)
-    return DecodeConfig(tokens, rows, warps, slice_k, 2, 2 if is_short else 4, prefetch_k)
+    return DecodeConfig(tokens, rows, warps, slice_k, 2 if is_short else 4, prefetch_k)
 
 
 def source_for(problem: Problem, config: DecodeConfig) -> Source:
@@ -58,7 +58,7 @@ def source_for(problem: Problem, config: DecodeConfig) -> Source:
         ROWS=config.rows,
         WARPS=config.warps,
         SLICE_K=config.slice_k,
-        DEPTH=config.depth,
+        DEPTH=DEPTH,
         BLOCKS_PER_SM=config.blocks_per_sm,
     )
     return Source("decode", header)

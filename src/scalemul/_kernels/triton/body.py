@@ -15,9 +15,8 @@ def dense_schedule(m, n, TOKENS: tl.constexpr, ROWS: tl.constexpr, BAND: tl.cons
     band_start = tl.program_id(0) // per_band * BAND
     within = tl.program_id(0) % per_band
     height = tl.minimum(BAND, tl.cdiv(m, TOKENS) - band_start)
-    return (band_start + within % height).to(tl.int64) * TOKENS, (within // height).to(
-        tl.int64
-    ) * ROWS
+    first_token = (band_start + within % height).to(tl.int64) * TOKENS
+    return first_token, (within // height).to(tl.int64) * ROWS
 
 
 @triton.jit
