@@ -1,5 +1,6 @@
 """What every test shares: the `gpu` marker, seeds, and a compile cache of the run's own."""
 
+import dataclasses
 import os
 import tempfile
 
@@ -31,6 +32,12 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="scalemul-cache-")
         os.environ["SCALEMUL_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
+    # The tests must not meet the tables, overrides or plugins of whoever runs them.
+    tables = tempfile.TemporaryDirectory(prefix="scalemul-tuned-")
+    config.add_cleanup(tables.cleanup)
+    os.environ.update(SCALEMUL_TUNED_DIR=tables.name, SCALEMUL_DISABLE_PLUGINS="*")
+    for name in ("SCALEMUL_KERNEL", "SCALEMUL_CAPTURE"):
+        os.environ.pop(name, None)
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
@@ -55,8 +62,21 @@ def scratch_registry(monkeypatch):
     """Undoes whatever the test registers, and any load failure that it causes."""
     from scalemul._selection import registry
 
-    monkeypatch.setattr(registry, "_kernels", dict(registry._kernels))
-    monkeypatch.setattr(registry, "_load_failures", {})
+    state = dataclasses.replace(registry._state, load_failures={})
+    state.kernels = dict(state.kernels)
+    monkeypatch.setattr(registry, "_state", state)
     registry.forget_choices()
     yield
     registry.forget_choices()
+
+
+@pytest.fixture
+def tuned_folder(tmp_path, monkeypatch):
+    """An empty folder for tuned tables, which selection reads afresh."""
+    from scalemul._selection import tuned_table
+
+    monkeypatch.setenv("SCALEMUL_TUNED_DIR", str(tmp_path / "tuned"))
+    (tmp_path / "tuned").mkdir()
+    tuned_table.forget_tables()
+    yield tmp_path / "tuned"
+    tuned_table.forget_tables()

@@ -10,7 +10,6 @@ import torch
 
 import scalemul as sm
 from scalemul._cli import main
-from scalemul._selection import registry
 from scalemul._tools.bench import figures, measure, redraw, timing
 from scalemul._tools.bench.accuracy import CONTRACT, Oracle, WrongResultError
 from scalemul._tools.bench.peers import Humming, Peer
@@ -46,9 +45,7 @@ def peers(monkeypatch):
 
 
 @pytest.fixture
-def add_kernel(monkeypatch):
-    monkeypatch.setattr(registry, "_kernels", dict(registry._kernels))
-
+def add_kernel(scratch_registry):
     def add(multiply, **fields):
         def launch(a, b, bias, out):
             out.copy_(multiply(a, b))
@@ -59,8 +56,7 @@ def add_kernel(monkeypatch):
         )
         sm.register_kernel(spec)
 
-    yield add
-    registry.forget_choices()
+    return add
 
 
 @pytest.fixture
@@ -222,8 +218,8 @@ def test_a_device_fault_keeps_the_cases_so_far(run, monkeypatch):
         ("--format bf16", "has no scales"),
         ("--kernel fastest", "kernel is 'fastest'; expected one of"),
         ("--kernel triton", "needs a GPU"),
-        ("--device gpu", "expected cuda, cuda:INDEX or cpu"),
-        ("--device meta", "expected cuda, cuda:INDEX or cpu"),
+        ("--device gpu", "expected one of "),
+        ("--device meta", "expected one of "),
         ("--shape 40000000x40000000", "needs about"),
         ("--tokens 1000000000000", "needs about"),
         ("--plot chart.txt", ".png, .svg, .pdf"),

@@ -129,8 +129,8 @@ def test_matmul(message, call):
         "data has dtype torch.uint8; expected torch.float8_e4m3fn for fp8_block": {
             "data": W.data.view(torch.uint8)
         },
-        "data has dtype torch.float8_e4m3fnuz; expected torch.float8_e4m3fn": {
-            "data": W.data.view(torch.float8_e4m3fnuz)
+        "data has dtype torch.float8_e5m2; expected torch.float8_e4m3fn": {
+            "data": W.data.view(torch.float8_e5m2)
         },
         "data has shape [576]; expected [N, K] or a stack": {"data": W.data[0]},
         "scale is a float; expected a torch.Tensor": {"scale": 1.0},
@@ -233,7 +233,7 @@ def test_an_unknown_kernel(x):
 
 def test_a_forced_kernel_gives_its_reason():
     heading = "no kernel for matmul(a=bf16, b=fp8_block), M=3 N=192 K=576, on cpu"
-    with raises(f"{heading}\n  cuda_tiled: needs sm_90, not cpu", sm.NoKernelFoundError):
+    with raises(f"{heading}\n  cuda_tiled: needs an NVIDIA GPU, not cpu", sm.NoKernelFoundError):
         sm.linear(X, W, kernel="cuda_tiled")
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -194,6 +195,7 @@ def test_a_kernel_that_cannot_load_warns_once_and_is_passed_over(register, devic
 def test_the_tuned_kernels_give_way_without_cuda_bindings(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     monkeypatch.delitem(sys.modules, "scalemul._kernels.cuda.driver", raising=False)
+    monkeypatch.setattr("scalemul._kernels.triton.compiler.loaded", mock.MagicMock())
     with pytest.warns(RuntimeWarning, match="cuda-bindings is missing") as caught:
         build_launch(explain().problem, None, torch.device("cuda", 0))
     build_launch(
@@ -218,12 +220,12 @@ def test_a_bias_and_an_out_count_in_the_choice():
 
 def test_a_gpu_target_needs_its_sizes():
     with pytest.raises(sm.FormatError, match="processors is 0"):
-        sm.Target("sm_90", "cuda")
+        sm.Target("mine", "cuda")
 
 
 def test_bf16_goes_to_the_reference_on_a_card_without_it():
     turing = sm.Target("sm_75", "cuda", 40, 64 * 1024)
-    assert explain(target=turing).rejected["triton"] == "BF16 needs sm_80 or later, not sm_75"
+    assert explain(target=turing).rejected["triton"] == "needs BF16, which sm_75 lacks"
     assert explain(target=turing, a="fp16").kernel == "triton"
 
 

@@ -2,15 +2,20 @@
 
 from scalemul import nn
 from scalemul._errors import CheckpointError, FormatError, NoKernelFoundError, ScalemulError
-from scalemul._formats.signature import FormatSignature, format_signature
+from scalemul._formats.signature import FormatSignature, format_signature, format_signatures
 from scalemul._formats.tensor_format import ScaleFormat, TensorFormat
 from scalemul._ops.matmul import linear, matmul
 from scalemul._ops.quantize import quantize
-from scalemul._ops.queries import explain, select_kernel
+from scalemul._ops.queries import explain, select_kernel, supports
 from scalemul._qtensor import QTensor
 from scalemul._quantize_model import quantize_model
-from scalemul._selection.registry import KernelSpec, register_kernel
+from scalemul._selection.overrides import kernel_override
+from scalemul._selection.registry import register_kernel
+from scalemul._selection.spec import KernelSpec
 from scalemul._targets import Target
+from scalemul._targets.fp8_types import fp8_dtype
+from scalemul._targets.instruction import infer_instruction
+from scalemul._warmup import warmup
 
 __all__ = [
     "CheckpointError",
@@ -25,6 +30,10 @@ __all__ = [
     "TensorFormat",
     "explain",
     "format_signature",
+    "format_signatures",
+    "fp8_dtype",
+    "infer_instruction",
+    "kernel_override",
     "linear",
     "matmul",
     "nn",
@@ -32,4 +41,6 @@ __all__ = [
     "quantize_model",
     "register_kernel",
     "select_kernel",
+    "supports",
+    "warmup",
 ]

@@ -1,5 +1,7 @@
 """The errors that scalemul raises."""
 
+from collections.abc import Mapping
+
 
 class ScalemulError(Exception):
     """The base of every error that scalemul raises."""
@@ -10,7 +12,11 @@ class FormatError(ScalemulError, ValueError):
 
 
 class NoKernelFoundError(ScalemulError):
-    """No kernel takes these operands on this target. The message gives each kernel's reason."""
+    """No kernel takes these operands on this target. `rejected` holds each kernel's reason."""
+
+    def __init__(self, *args: object, rejected: Mapping[str, str] | None = None) -> None:
+        super().__init__(*args)
+        self.rejected = dict(rejected or {})
 
 
 class CheckpointError(ScalemulError):

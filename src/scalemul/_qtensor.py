@@ -1,6 +1,7 @@
 """QTensor: low-precision elements with their scales, and the invariants that kernels rely on."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,16 @@ from torch.utils import _pytree
 
 from scalemul._errors import FormatError
 from scalemul._formats.blocks import block_count, block_indices, block_spans
+from scalemul._formats.fp8 import FP8_ELEMENTS, relabelled
 from scalemul._formats.tensor_format import (
     FormatLike,
     TensorFormat,
     as_scaled_format,
     block_of,
     dense_format,
+    takes_either_e4m3,
     transposed,
+    twin_of,
 )
 
 # Work on a whole weight goes in slices of about this many elements, to bound its temporaries.
@@ -34,8 +38,8 @@ class QTensor:
     """A matrix, or a stack of them, whose value is `data` times the `scale` of each block.
 
     `data` is wrapped without a copy. `scale` may be FP32, BF16, FP16, e8m0 or uint8 (an e8m0
-    exponent) and is held as FP32. Wrapping reads `data` once to refuse NaN codes, so wrap a weight
-    once and keep it.
+    exponent) and is held as FP32. Wrapping reads `data` once to refuse NaN and Inf codes, so wrap a
+    weight once and keep it.
     """
 
     data: Tensor
@@ -44,12 +48,14 @@ class QTensor:
     _offset: tuple[int, int]  # where element (0, 0) lies inside its block, after narrow()
 
     def __init__(self, data: Tensor, scale: Tensor, format: FormatLike) -> None:
-        format = as_scaled_format(format)
+        is_open, format = takes_either_e4m3(format), as_scaled_format(format)
+        if is_open and isinstance(data, Tensor) and data.dtype == twin_of(format).dtype:
+            format = twin_of(format)
         _check_parts(data, scale, format)
         if scale.dtype == torch.uint8:
             scale = scale.view(torch.float8_e8m0fnu)
         _fill(self, data.detach(), scale.detach().float().resolve_neg(), format, (0, 0))
-        refuse_nan_codes(self, "data")
+        refuse_non_finite_codes(self, "data")
 
     @property
     def global_scale(self) -> Tensor | None:
@@ -75,10 +81,19 @@ class QTensor:
         offset = self._offset[1], self._offset[0]
         return assemble(self.data.mT, self.scale.mT, transposed(self.format), offset)
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "QTensor":
-        """The same values on `device`."""
+    def to(
+        self, device: torch.device | str | int | torch.dtype, non_blocking: bool = False
+    ) -> "QTensor":
+        """The same values on a device or, given the dtype of its OCP or fnuz twin, in that."""
+        if device == self.format.dtype:
+            return self
+        if device == (twin := twin_of(self.format)).dtype:
+            return _as_twin(self)
         if not isinstance(device, torch.device | str | int):
-            raise FormatError(f"device is {device!r}; expected a device. For a dtype, dequantize")
+            raise FormatError(
+                f"device is {device!r}; expected a device, or {twin.dtype}. For another dtype, "
+                "dequantize"
+            )
         data, scale = (t.to(device, non_blocking=non_blocking) for t in (self.data, self.scale))
         return assemble(data, scale, self.format, self._offset)
 
@@ -113,7 +128,9 @@ class QTensor:
         wide = torch.promote_types(dtype, torch.float32)
         values = torch.empty(self.shape, dtype=dtype, device=self.device)
         for rows in row_slices(self.shape):
-            values[..., rows, :] = self.data[..., rows, :].to(wide) * _scales_of(self, rows)
+            values[..., rows, :] = self.data[..., rows, :].to(wide) * _spread(
+                self.scale, self, rows
+            )
         return values
 
     @functools.cached_property
@@ -169,12 +186,57 @@ def row_slices(shape: torch.Size, multiple: int = 1) -> list[slice]:
     return list(block_spans(shape[-2], rows))
 
 
-def _scales_of(q: QTensor, rows: slice) -> Tensor:
-    """The scale of each element in `rows`."""
+def _blocks_of(q: QTensor, rows: slice) -> tuple[Tensor, Tensor]:
+    """The block of each of `rows`, and of each column."""
     sides = block_of(q.format)
     down = block_indices(rows, sides[0], q._offset[0], q.device)
-    across = block_indices(slice(0, q.shape[-1]), sides[1], q._offset[1], q.device)
-    return q.scale.index_select(-2, down).index_select(-1, across)
+    return down, block_indices(slice(0, q.shape[-1]), sides[1], q._offset[1], q.device)
+
+
+def _spread(per_block: Tensor, q: QTensor, rows: slice) -> Tensor:
+    """For each element in `rows`, its block's entry."""
+    down, across = _blocks_of(q, rows)
+    return per_block.index_select(-2, down).index_select(-1, across)
+
+
+def _blocks_with(q: QTensor, test: Callable[[Tensor], Tensor]) -> Tensor:
+    """Whether each block has a code that passes `test`."""
+    counts = q.scale.new_zeros(q.scale.shape)
+    for rows in row_slices(q.shape):
+        down, across = _blocks_of(q, rows)
+        found = test(q.data[..., rows, :]).float()
+        by_row = found.new_zeros((*found.shape[:-1], counts.shape[-1]))
+        counts.index_add_(-2, down, by_row.index_add_(-1, across, found))
+    return counts > 0
+
+
+def _as_twin(q: QTensor) -> QTensor:
+    """A block keeps its bytes and has its scale doubled or halved, or else the other way round.
+
+    The first fails only for fnuz codes above the OCP element's largest, and at the ends of FP32.
+    The second fails for codes that the twin is too coarse or too short for.
+    """
+    element, format = FP8_ELEMENTS[q.format.element], twin_of(q.format)
+    twin, factor = FP8_ELEMENTS[format.element], 0.5 if element.is_fnuz else 2.0
+    moved = q.scale * factor
+    recast = q.scale.isfinite() & (
+        (moved / factor != q.scale)
+        | _blocks_with(q, lambda codes: twin.is_not_finite(relabelled(codes, element)))
+    )
+    inexact = _blocks_with(q, lambda codes: codes.float().to(twin.dtype).float() != codes.float())
+    _refuse_any(
+        (recast & inexact).sum(),
+        f"{format.element} cannot hold every value of this {q.format.element} tensor",
+        "blocks; expected no block with both the largest codes and the finest. It works as a "
+        "weight on every card as it is",
+    )
+    data = torch.empty_like(q.data, dtype=torch.uint8)
+    for rows in row_slices(q.shape):
+        codes = q.data[..., rows, :]
+        same_values = codes.float().to(twin.dtype).view(torch.uint8)
+        same_bytes = relabelled(codes, element).view(torch.uint8)
+        data[..., rows, :] = torch.where(_spread(recast, q, rows), same_values, same_bytes)
+    return assemble(data.view(twin.dtype), torch.where(recast, q.scale, moved), format, q._offset)
 
 
 def check_tensor(t: object, operand: str, expected: str = "a torch.Tensor") -> None:
@@ -221,25 +283,33 @@ def _check_parts(
         )
 
 
-def refuse_nan_codes(q: QTensor, operand: str) -> None:
-    """Kernels widen codes by moving bits, which would turn a NaN into 480 without a sign of it.
+def refuse_non_finite_codes(q: QTensor, operand: str) -> None:
+    """Kernels widen codes by moving bits, which would make a NaN finite without a sign of it.
 
-    A NaN under a scale that is not finite is let through, since its results are not finite anyway.
+    One under a scale that is not finite is let through, since its results are not finite anyway.
     """
+    element = FP8_ELEMENTS[q.format.element]
     count = torch.zeros((), dtype=torch.int64, device=q.device)
     for rows in row_slices(q.shape):
-        is_nan = (q.data[..., rows, :].view(torch.uint8) & 0x7F) == 0x7F
-        count += (is_nan & _scales_of(q, rows).isfinite()).sum()
-    expected = "expected finite e4m3 codes (not 0x7F or 0xFF)"
+        is_bad = element.is_not_finite(q.data[..., rows, :])
+        count += (is_bad & _spread(q.scale, q, rows).isfinite()).sum()
+    _refuse_any(
+        count,
+        f"{operand} holds NaN{' or Inf' * (q.format.element == 'e5m2')}",
+        f"elements; expected finite {q.format.element} codes (not {element.non_finite_codes})",
+    )
+
+
+def _refuse_any(count: Tensor, fault: str, places: str) -> None:
     if (
         torch.compiler.is_compiling()
         or count.is_meta
         or is_fake(count)
         or (count.is_cuda and torch.cuda.is_current_stream_capturing())
     ):  # the host cannot read the count here
-        torch._assert_async(count == 0, f"{operand} holds NaN; {expected}")
+        torch._assert_async(count == 0, f"{fault} in some of its {places}")
     elif count:
-        raise FormatError(f"{operand} holds NaN in {int(count)} of its elements; {expected}")
+        raise FormatError(f"{fault} in {int(count)} of its {places}")
 
 
 _pytree.register_pytree_node(

@@ -34,7 +34,7 @@ def quantize_model(model: _Model, format: FormatLike, *, skip: Iterable[str] | s
     "mlp.gate", "layers.0", "*_proj". Also left as it is: a layer whose weight is tied to another
     module's, one whose weight a parent reads, and one that is not a plain Linear.
     """
-    format = as_scaled_format(format)
+    as_scaled_format(format)  # a name stays a name, since its e4m3 depends on each layer's device
     if not isinstance(model, Module):
         raise FormatError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
     if isinstance(model, Linear):

@@ -29,8 +29,12 @@ def format_signature(**roles: FormatLike) -> FormatSignature:
     return FormatSignature(tuple((role, as_format(format, role)) for role, format in roles.items()))
 
 
-def every_signature(**roles: Iterable[FormatLike]) -> frozenset[FormatSignature]:
+def format_signatures(**roles: FormatLike | Iterable[FormatLike]) -> frozenset[FormatSignature]:
+    """Every signature with one of each role's formats: `a=["bf16", "fp16"], b="fp8_block"`."""
+    choices = [
+        formats if isinstance(formats, Iterable) and not isinstance(formats, str) else [formats]
+        for formats in roles.values()
+    ]
     return frozenset(
-        format_signature(**dict(zip(roles, formats, strict=True)))
-        for formats in product(*roles.values())
+        format_signature(**dict(zip(roles, formats, strict=True))) for formats in product(*choices)
     )

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from scalemul._errors import FormatError
+from scalemul._formats.fp8 import FP8_ELEMENTS
 
 DENSE_ELEMENTS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-SCALED_ELEMENTS = {"e4m3": torch.float8_e4m3fn}
+SCALED_ELEMENTS = {name: element.dtype for name, element in FP8_ELEMENTS.items()}
 ELEMENTS = DENSE_ELEMENTS | SCALED_ELEMENTS
 BLOCK_SIDES = (16, 32, 64, 128, 256)
 
@@ -49,8 +50,8 @@ class TensorFormat:
 
     @property
     def name(self) -> str:
-        """The format's name, or a description such as "e4m3[64x64]" if it has none."""
-        return _NAMES.get(self) or "{}[{}x{}]".format(self.element, *block_of(self))
+        """The format's name, such as "fp8_block" or "e5m2[64x64]"."""
+        return _NAMES.get(self) or spelled_out(self)
 
     def __str__(self) -> str:
         return self.name
@@ -61,6 +62,13 @@ FormatLike = TensorFormat | str
 
 def scaled_format(element: str, rows: int, columns: int) -> TensorFormat:
     return TensorFormat(element, ScaleFormat((rows, columns)))
+
+
+def spelled_out(format: TensorFormat) -> str:
+    """A name that means the same on every card, as "fp8_block" does not."""
+    if format.scale is None:
+        return format.element
+    return "{}[{}x{}]".format(format.element, *format.scale.block)
 
 
 DENSE_FORMATS = {dtype: TensorFormat(name) for name, dtype in DENSE_ELEMENTS.items()}
@@ -74,16 +82,27 @@ NAMED_FORMATS = {dense.element: dense for dense in DENSE_FORMATS.values()} | {
     "fp8_block": scaled_format("e4m3", 128, 128),
 }
 _NAMES = {format: name for name, format in NAMED_FORMATS.items()}
+_BY_ANY_NAME = NAMED_FORMATS | {spelled_out(format): format for format in SCALED_FORMATS}
 
 
 def as_format(format: FormatLike, operand: str = "format") -> TensorFormat:
     if isinstance(format, TensorFormat):
         return format
-    if isinstance(format, str) and format in NAMED_FORMATS:
-        return NAMED_FORMATS[format]
+    if isinstance(format, str) and format in _BY_ANY_NAME:
+        return _BY_ANY_NAME[format]
     raise FormatError(
-        f"{operand} is {format!r}; expected a TensorFormat or one of {', '.join(NAMED_FORMATS)}"
+        f"{operand} is {format!r}; expected a TensorFormat or one of {', '.join(NAMED_FORMATS)}, "
+        f"or a name such as e5m2[128x128], with an element of {', '.join(SCALED_ELEMENTS)}"
     )
+
+
+def takes_either_e4m3(format: FormatLike) -> bool:
+    """An `fp8_*` name leaves open whether its e4m3 is the OCP or the fnuz one."""
+    return isinstance(format, str) and format.startswith("fp8_")
+
+
+def twin_of(format: TensorFormat) -> TensorFormat:
+    return TensorFormat(FP8_ELEMENTS[format.element].twin, format.scale)
 
 
 def as_scaled_format(format: FormatLike) -> TensorFormat:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from scalemul._kernels import signatures
 from scalemul._selection.problem import Problem
-from scalemul._selection.registry import TUNED, KernelSpec
+from scalemul._selection.spec import TUNED, KernelSpec
 
 
 def _rejects(problem: Problem) -> str | None:

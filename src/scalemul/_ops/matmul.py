@@ -15,12 +15,13 @@ from scalemul._ops.matmul_problem import (
     MATMUL,
     Names,
     Operand,
-    check_kernel_type,
+    check_choice,
     check_operands,
     check_types,
     check_writable,
 )
 from scalemul._qtensor import QTensor
+from scalemul._selection.overrides import requested_kernel
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _any_autocast = torch._C._is_any_autocast_enabled
@@ -34,13 +35,15 @@ def linear(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     kernel: str | None = None,
+    instruction: str | None = None,
 ) -> Tensor:
     """`x[..., K] @ w[N, K].T + bias`, like `torch.nn.functional.linear`, summed in FP32.
 
-    The result has `out_dtype`, else `out`'s dtype, else `x`'s. `kernel` names the kernel to use;
-    one that cannot take the operands is refused with its reason.
+    The result has `out_dtype`, else `out`'s dtype, else `x`'s. `kernel` names the kernel to use and
+    `instruction` the family of matrix instruction; a choice that cannot be met is refused with the
+    reason.
     """
-    return _multiply(x, w, bias, out, out_dtype, kernel, LINEAR)
+    return _multiply(x, w, bias, out, out_dtype, kernel, instruction, LINEAR)
 
 
 def matmul(
@@ -51,10 +54,11 @@ def matmul(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     kernel: str | None = None,
+    instruction: str | None = None,
 ) -> Tensor:
     """`a[..., K] @ b[K, N] + bias`. `matmul(x, w.T)` is `linear(x, w)`."""
     check_types(a, b, bias, out, MATMUL)
-    return _multiply(a, b.T, bias, out, out_dtype, kernel, MATMUL)
+    return _multiply(a, b.T, bias, out, out_dtype, kernel, instruction, MATMUL)
 
 
 def _multiply(
@@ -64,16 +68,18 @@ def _multiply(
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     kernel: str | None,
+    instruction: str | None,
     names: Names,
 ) -> Tensor:
     if not torch.compiler.is_compiling():
         if forward_ad._current_level >= 0:
             _refuse_tangents({names.a: a, names.b: b, "bias": bias})
         if _is_plain_call(a, b, bias, out):
-            return matmul_eager.multiply(a, b, bias, out, out_dtype, kernel, names)
+            kernel = requested_kernel(kernel)
+            return matmul_eager.multiply(a, b, bias, out, out_dtype, kernel, instruction, names)
 
     check_types(a, b, bias, out, names)
-    check_kernel_type(kernel)
+    check_choice(kernel, instruction)
     dtype = _autocast_dtype(a) if out is None else None  # as in torch, `out` turns autocast off
     if dtype is not None:
         a = _autocast(a, dtype)
@@ -82,7 +88,7 @@ def _multiply(
     out_dtype = check_operands(a, b, bias, out, out_dtype, names)
     if out is not None and not torch.compiler.is_compiling():
         check_writable(out)
-    result = matmul_library.multiply(a, b, bias, out_dtype, kernel)
+    result = matmul_library.multiply(a, b, bias, out_dtype, kernel, instruction)
     return result if out is None else out.copy_(result)
 
 

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
 from scalemul._ops.matmul_problem import (
     Names,
     Operand,
-    check_kernel_type,
+    check_choice,
     check_operands,
     check_writable,
     destination_of,
@@ -17,8 +18,9 @@ from scalemul._ops.matmul_problem import (
 )
 from scalemul._qtensor import QTensor, check_intact
 from scalemul._selection import registry
-from scalemul._selection.plan import MAX_CACHED_PLANS, build_launch, candidates_for
-from scalemul._selection.registry import Launch
+from scalemul._selection.plan import MAX_CACHED_PLANS, build_launch, candidates_for, plan_for
+from scalemul._selection.shapes_file import capture
+from scalemul._selection.spec import Launch
 from scalemul._targets import as_target
 
 
@@ -26,6 +28,7 @@ class _Call(NamedTuple):
     """What stays the same among calls with one key. It holds no tensor."""
 
     launch: Launch
+    label: str  # for torch.profiler
     a_matrix: tuple[int, int]
     out_matrix: tuple[int, int]
     out_shape: tuple[int, ...]
@@ -48,6 +51,7 @@ def multiply(
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     kernel: str | None,
+    instruction: str | None,
     names: Names,
 ) -> Tensor:
     """a[..., K] @ b[N, K].T + bias."""
@@ -59,25 +63,28 @@ def multiply(
             None if out is None else _key(out),
             out_dtype,
             kernel,
+            instruction,
         )
         call = _calls.get(key)
     except (RuntimeError, TypeError):  # a tensor with no strides, or an option with no hash
-        check_kernel_type(kernel)
+        check_choice(kernel, instruction)
         check_operands(a, b, bias, out, out_dtype, names)
         raise
     if call is None:
-        call = _prepare(a, b, bias, out, out_dtype, kernel, names)
+        call = _prepare(a, b, bias, out, out_dtype, kernel, instruction, names)
         if len(_calls) >= MAX_CACHED_PLANS:
             _calls.clear()  # atomic, and a call is quick to prepare again
         _calls[key] = call
 
     # Torch parses sizes faster when they are separate arguments, and a dtype costs more still.
-    launch, a_matrix, out_matrix, shape, dtype, extents = call
+    launch, label, a_matrix, out_matrix, shape, dtype, extents = call
+    if profiler._is_profiler_enabled:
+        launch = profiler.record_function(label)(launch)
     is_matrix = len(shape) == 2
     matrix = a if is_matrix else a.reshape(*a_matrix)
     if out is not None and extents:
         if _may_overlap(out, _inputs(a, b, bias), extents):  # it would overwrite what it must read
-            return out.copy_(multiply(a, b, bias, None, dtype, kernel, names))
+            return out.copy_(multiply(a, b, bias, None, dtype, kernel, instruction, names))
         launch(matrix, b, bias, out if is_matrix else out.view(*out_matrix))
         torch.autograd.graph.increment_version(out)
         return out
@@ -93,12 +100,13 @@ def _prepare(
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     kernel: str | None,
+    instruction: str | None,
     names: Names,
 ) -> _Call:
     out_dtype = check_operands(a, b, bias, out, out_dtype, names)
     if isinstance(b, QTensor):
         check_intact(b, names.b)
-    check_kernel_type(kernel)
+    check_choice(kernel, instruction)
     candidates_for("matmul", kernel)  # a wrong name is an error even with nothing to multiply
     m, (n, k) = a.shape[:-1].numel(), b.shape
     if out is not None:
@@ -108,10 +116,14 @@ def _prepare(
         () if destination is None else tuple(map(_extent, (destination, *_inputs(a, b, bias))))
     )
     launch: Launch = _write_bias
+    label = "scalemul::empty"
     if m and n and k and not a.is_meta:
-        problem = problem_of(a.reshape(m, k), b, bias, destination, out_dtype, as_target(a.device))
+        target = as_target(a.device)
+        problem = problem_of(a.reshape(m, k), b, bias, destination, out_dtype, target, instruction)
         launch = build_launch(problem, kernel, a.device)
-    return _Call(launch, (m, k), (m, n), (*a.shape[:-1], n), out_dtype, extents)
+        label = f"scalemul::{plan_for(problem, kernel).kernel} {problem}"
+        capture(problem)
+    return _Call(launch, label, (m, k), (m, n), (*a.shape[:-1], n), out_dtype, extents)
 
 
 def _write_bias(a: Tensor, b: Operand, bias: Tensor | None, out: Tensor) -> None:

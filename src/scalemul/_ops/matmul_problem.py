@@ -9,8 +9,10 @@ from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import dense_format
 from scalemul._qtensor import QTensor, check_tensor
+from scalemul._selection.overrides import check_kernel_type
 from scalemul._selection.problem import Layout, Problem, alignment_of
 from scalemul._targets import Target
+from scalemul._targets.instruction import check_family
 
 Operand = Tensor | QTensor
 
@@ -37,9 +39,9 @@ def check_types(a: object, b: Operand, bias: object, out: object, names: Names) 
             check_tensor(optional, name)
 
 
-def check_kernel_type(kernel: object) -> None:
-    if kernel is not None and not isinstance(kernel, str):
-        raise FormatError(f"kernel is {kernel!r}; expected a kernel's name or None")
+def check_choice(kernel: object, instruction: object) -> None:
+    check_kernel_type(kernel)
+    check_family(instruction)
 
 
 def check_operands(
@@ -122,6 +124,7 @@ def problem_of(
     out: Tensor | None,
     out_dtype: torch.dtype,
     target: Target,
+    instruction: str | None = None,
 ) -> Problem:
     """For checked matrices. With no `out`, the result will be new and contiguous."""
     b_format = b.format if isinstance(b, QTensor) else dense_format(b.dtype, "b")
@@ -138,4 +141,5 @@ def problem_of(
         out=Layout((n, 1)) if out is None else layout_of(out),
         out_dtype=out_dtype,
         bias_dtype=None if bias is None else bias.dtype,
+        instruction=instruction,
     )

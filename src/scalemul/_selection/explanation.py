@@ -3,22 +3,28 @@
 from dataclasses import dataclass
 from typing import Any
 
-from scalemul._selection import registry
-from scalemul._selection.plan import Plan
+from scalemul._selection import registry, tuned_table
+from scalemul._selection.overrides import override_behind
+from scalemul._selection.plan import Plan, consider
 from scalemul._selection.problem import Problem
+from scalemul._selection.spec import KernelSpec
+from scalemul._targets.instruction import Instruction
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """The chosen `kernel`, its `config`, and for every other kernel why it was `rejected`."""
+    """The chosen `kernel`, its `config` and `instruction`, and why each other was `rejected`."""
 
     problem: Problem
     kernel: str
     config: Any
+    instruction: Instruction | None
+    tuned: bool
     rejected: dict[str, str]
 
     def __repr__(self) -> str:
-        chosen = "chosen" if self.config is None else f"chosen: {self.config}"
+        details = "; ".join(str(d) for d in (self.config, self.instruction) if d is not None)
+        chosen = "chosen" + " by the tuned table" * self.tuned + f": {details}" * bool(details)
         rows = {self.kernel: chosen} | self.rejected
         width = max(map(len, rows))
         lines = (f"  {name:<{width}}  {verdict}" for name, verdict in rows.items())
@@ -26,10 +32,27 @@ class Explanation:
 
 
 def explain_plan(plan: Plan, forced: bool) -> Explanation:
-    outranked = f"could run, but {plan.kernel} {'was asked for' if forced else 'ranks higher'}"
     rejected = {
-        spec.name: registry.why_not(spec, plan.problem) or outranked
+        spec.name: _why_not(spec, plan, forced)
         for spec in registry.kernels_for(plan.problem.op)
         if spec is not plan.spec
     }
-    return Explanation(plan.problem, plan.kernel, plan.config, rejected)
+    return Explanation(
+        plan.problem, plan.kernel, plan.config, plan.instruction, plan.tuned, rejected
+    )
+
+
+def _why_not(spec: KernelSpec, plan: Plan, forced: bool) -> str:
+    if isinstance(verdict := consider(spec, plan.problem), str):
+        return verdict
+    if forced:
+        asker = override_behind(plan.kernel)
+        return f"could run, but {plan.kernel} was asked for" + f" by {asker}" * bool(asker)
+    times = {timing.kernel: timing.us for timing in tuned_table.timings_for(plan.problem)}
+    if plan.tuned and spec.name in times and times[spec.name] >= times[plan.kernel]:
+        return f"could run, but measured {times[spec.name]:.1f} µs against {times[plan.kernel]:.1f}"
+    if plan.tuned and spec.priority >= plan.spec.priority:
+        return "could run, but the tuned table has no timing for it that still applies"
+    if spec.priority == plan.spec.priority:
+        return f"could run, but {plan.kernel} was registered first"
+    return f"could run, but {plan.kernel} ranks higher"

@@ -1,27 +1,34 @@
 """Choosing a kernel and its configuration, and building it for a device."""
 
+import contextlib
 import functools
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from scalemul._errors import KernelLoadError, NoKernelFoundError
-from scalemul._selection import registry
+from scalemul._selection import registry, tuned_table
+from scalemul._selection.overrides import override_behind
 from scalemul._selection.problem import Problem
-from scalemul._selection.registry import KernelSpec, Launch
+from scalemul._selection.spec import KernelSpec, Launch
+from scalemul._selection.traits import unmet_trait
+from scalemul._targets.instruction import Instruction, why_no_tile_can_use
 
 MAX_CACHED_PLANS = 4096
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A problem, the kernel that will run it, and that kernel's configuration."""
+    """A problem, the kernel that will run it, and that kernel's configuration and instruction."""
 
     problem: Problem
     spec: KernelSpec
     config: Any
+    instruction: Instruction | None
+    tuned: bool = False  # it comes from the card's tuned table
 
     @property
     def kernel(self) -> str:
@@ -34,35 +41,109 @@ def candidates_for(op: str, kernel: str | None) -> list[KernelSpec]:
     candidates = [spec for spec in specs if kernel in (None, spec.name)]
     if not candidates:
         names = ", ".join(spec.name for spec in specs)
-        raise NoKernelFoundError(f"kernel is {kernel!r}; expected one of {names}")
+        asker = override_behind(kernel) or "kernel"
+        raise NoKernelFoundError(f"{asker} is {kernel!r}; expected one of {names}")
     return candidates
+
+
+def consider(spec: KernelSpec, problem: Problem) -> Plan | str:
+    """The kernel's own plan, or why it has none. Every reason that users see comes from here."""
+    if problem.signature not in spec.signatures:
+        return f"does not take {problem.signature}"
+    if reason := unmet_trait(spec.traits, problem) or _why_not_the_instruction(problem):
+        return reason
+    if failure := registry.load_failure(spec, problem.target):
+        return f"could not load: {failure}"
+    try:
+        with _faults_of_a_plugin(spec):
+            reason = spec.rejects(problem)
+            return _plan_with(spec, problem, spec.configure(problem)) if reason is None else reason
+    except KernelLoadError as error:
+        _retire(spec, problem, error)
+        return f"could not load: {error}"
+
+
+def _why_not_the_instruction(problem: Problem) -> str | None:
+    if problem.instruction is None:
+        return None
+    a, b = (problem.signature[role].element for role in "ab")
+    reason = why_no_tile_can_use(problem.instruction, problem.target, a, b)
+    return reason and f"{problem.instruction} {reason}"
+
+
+def _plan_with(spec: KernelSpec, problem: Problem, config: Any, tuned: bool = False) -> Plan | str:
+    instruction = spec.instruction(problem, config)
+    if problem.instruction is None or (instruction and instruction.family == problem.instruction):
+        return Plan(problem, spec, config, instruction, tuned)
+    runs = f"runs {instruction.family}" if instruction else "does not say which instruction it runs"
+    return f"{runs}, and {problem.instruction} was asked for"
 
 
 @functools.lru_cache(maxsize=MAX_CACHED_PLANS)
 def plan_for(problem: Problem, kernel: str | None) -> Plan:
-    reasons = ""
-    for spec in candidates_for(problem.op, kernel):
-        reason = registry.why_not(spec, problem)
-        if reason is None:
-            return Plan(problem, spec, spec.configure(problem))
-        reasons += f"\n  {spec.name}: {reason}"
-    raise NoKernelFoundError(f"no kernel for {problem}{reasons}")
+    specs, rejected = candidates_for(problem.op, kernel), {}
+    for spec in specs:
+        verdict = consider(spec, problem)
+        if isinstance(verdict, Plan):
+            return _measured_plan(verdict, specs) or verdict
+        rejected[spec.name] = verdict
+    raise _refusal(problem, kernel, rejected)
 
 
-registry.clear_on_change(plan_for.cache_clear)
+def _measured_plan(untuned: Plan, specs: list[KernelSpec]) -> Plan | None:
+    """A table that never met the kernel which would win, such as a newer plugin, has no say."""
+    problem, named = untuned.problem, {spec.name: spec for spec in specs}
+    timings = tuned_table.timings_for(problem)
+    if untuned.kernel not in (timing.kernel for timing in timings):
+        return None
+    for timing in timings:
+        spec = named.get(timing.kernel)
+        if spec is not None and isinstance(consider(spec, problem), Plan):
+            for config in tuned_table.offered_config(spec, problem, timing.config):
+                if isinstance(plan := _plan_with(spec, problem, config, tuned=True), Plan):
+                    return plan
+        if timing.kernel == untuned.kernel:  # what is left measured slower than it
+            break
+    return None
 
 
+def _refusal(problem: Problem, kernel: str | None, rejected: dict[str, str]) -> NoKernelFoundError:
+    asker = override_behind(kernel)
+    heading = f"no kernel for {problem}" + f", with {asker} asking for {kernel}" * bool(asker)
+    lines = (f"  {name}: {reason}" for name, reason in rejected.items())
+    return NoKernelFoundError("\n".join([heading, *lines]), rejected=rejected)
+
+
+@functools.lru_cache(maxsize=MAX_CACHED_PLANS)
 def build_launch(problem: Problem, kernel: str | None, device: torch.device) -> Launch:
     """Builds the best kernel that loads. One that does not load warns once and is passed over."""
     while True:
         plan = plan_for(problem, kernel)
         try:
-            return plan.spec.build(problem, plan.config, device)
+            with _faults_of_a_plugin(plan.spec):
+                return plan.spec.build(problem, plan.config, device)
         except KernelLoadError as error:
             if kernel is not None:
-                raise NoKernelFoundError(
-                    f"no kernel for {problem}\n  {kernel}: could not load: {error}"
-                ) from error
-            if registry.record_load_failure(plan.spec, problem, str(error)):
-                message = f"scalemul cannot load {plan.kernel}, so a slower kernel runs: {error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                raise _refusal(problem, kernel, {kernel: f"could not load: {error}"}) from error
+            _retire(plan.spec, problem, error)
+
+
+registry.clear_on_change(plan_for.cache_clear)
+registry.clear_on_change(build_launch.cache_clear)
+
+
+@contextlib.contextmanager
+def _faults_of_a_plugin(spec: KernelSpec) -> Iterator[None]:
+    """A package that happens to be installed must not break calls that others can serve."""
+    try:
+        yield
+    except Exception as error:
+        if registry.plugin_of(spec) is None or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise KernelLoadError(f"{type(error).__name__}: {error}") from error
+
+
+def _retire(spec: KernelSpec, problem: Problem, error: KernelLoadError) -> None:
+    if registry.record_load_failure(spec, problem.target, str(error)):
+        message = f"scalemul cannot load {spec.name}, so a slower kernel runs: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)

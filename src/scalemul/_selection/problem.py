@@ -1,13 +1,27 @@
 """What a kernel is asked to do, with no tensor in it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 
-from scalemul._formats.signature import FormatSignature
+from scalemul._errors import FormatError
+from scalemul._formats.signature import FormatSignature, format_signature
+from scalemul._formats.tensor_format import FormatLike, dense_format
 from scalemul._targets import Target
+from scalemul._targets.fp8_types import format_on
 
+OP_ROLES = {"matmul": ("a", "b")}
 MAX_ALIGNMENT = 16
+MAX_SIZE = 2**63 - 1
+
+# Whether `a` and `b` are contiguous along K, in the three products of training a linear layer:
+# X @ W.T, dY @ W and dY.T @ X.
+LAYOUTS = {
+    "forward": (True, True),
+    "input_gradient": (True, False),
+    "weight_gradient": (False, False),
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,75 @@ class Problem:
     out: Layout
     out_dtype: torch.dtype
     bias_dtype: torch.dtype | None = None
+    instruction: str | None = None  # the family that the caller asks for
 
     def __str__(self) -> str:
         return f"{self.op}({self.signature}), M={self.m} N={self.n} K={self.k}, on {self.target}"
+
+
+def check_op(op: str) -> None:
+    if not isinstance(op, str) or op not in OP_ROLES:
+        raise FormatError(f"op is {op!r}; expected one of {', '.join(OP_ROLES)}")
+
+
+def check_roles(op: str, roles: Collection[str]) -> None:
+    check_op(op)
+    if set(roles) != set(OP_ROLES[op]):
+        raise FormatError(f"the roles are {sorted(roles)}; expected {list(OP_ROLES[op])} for {op}")
+
+
+def checked_size(name: str, size: object) -> int:
+    if not isinstance(size, int) or isinstance(size, bool) or size < 1:
+        raise FormatError(f"{name} is {size!r}; expected a size of 1 or more")
+    if size > MAX_SIZE:
+        raise FormatError(f"{name} is over {MAX_SIZE}; expected a size that a tensor can have")
+    return size
+
+
+def layout_name(problem: Problem) -> str:
+    """One of LAYOUTS, or "other"."""
+    along_k = problem.a.strides[1] == 1, problem.b.strides[1] == 1
+    return next((name for name, each in LAYOUTS.items() if each == along_k), "other")
+
+
+def described_problem(
+    op: str,
+    target: Target,
+    *,
+    a: FormatLike,
+    b: FormatLike,
+    m: object,
+    n: object,
+    k: object,
+    layout: str = "forward",
+    out_dtype: torch.dtype | None = None,
+    bias_dtype: torch.dtype | None = None,
+    instruction: str | None = None,
+) -> Problem:
+    """For whole, aligned operands of these formats and sizes, which it checks."""
+    check_op(op)
+    m, n, k = map(checked_size, "mnk", (m, n, k))
+    signature = format_signature(a=format_on(a, target, "a"), b=format_on(b, target, "b"))
+    if not isinstance(layout, str) or layout not in LAYOUTS:
+        raise FormatError(f"layout is {layout!r}; expected one of {', '.join(LAYOUTS)}")
+    if out_dtype is not None:
+        dense_format(out_dtype, "the result (out_dtype)")
+    a_layout, b_layout = (
+        Layout((k, 1) if along_k or 1 in (rows, k) else (1, rows))
+        for rows, along_k in zip((m, n), LAYOUTS[layout], strict=True)
+    )
+    is_dense = signature["a"].scale is None
+    return Problem(
+        op=op,
+        signature=signature,
+        target=target,
+        m=m,
+        n=n,
+        k=k,
+        a=a_layout,
+        b=b_layout,
+        out=Layout((n, 1)),
+        out_dtype=out_dtype or (signature["a"].dtype if is_dense else torch.bfloat16),
+        bias_dtype=bias_dtype,
+        instruction=instruction,
+    )

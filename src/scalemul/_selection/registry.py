@@ -1,68 +1,27 @@
-"""The kernels that selection chooses among."""
+"""The kernels that selection chooses among, and what is remembered about them."""
 
 import threading
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, overload
 
 from scalemul._errors import FormatError, ScalemulError
-from scalemul._formats.signature import FormatSignature
-from scalemul._selection.problem import Problem
-
-OP_ROLES = {"matmul": ("a", "b")}
-
-REFERENCE, PORTABLE, TUNED, PLUGIN = 0, 100, 200, 300
-
-# (a, b, bias, out). `b` is a QTensor or a Tensor, as the signature says.
-Launch = Callable[[Tensor, Any, Tensor | None, Tensor], None]
-
-_FIELD_KINDS: dict[str, Any] = {
-    "name": str,
-    "signatures": Collection,
-    "build": Callable,
-    "rejects": Callable,
-    "configure": Callable,
-    "priority": int,
-}
+from scalemul._selection import plugins
+from scalemul._selection.spec import KernelSpec, Launch
+from scalemul._targets import Target
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class KernelSpec:
-    """A kernel and what it can do. Of those that take a problem, the highest `priority` runs.
-
-    `rejects(problem)` gives the reason why it cannot take a problem, or None. `configure(problem)`
-    picks its tiles. Neither may touch a GPU. `build(problem, config, device)` compiles it and
-    returns `launch(a, b, bias, out)`, which fills `out` on the device's current stream.
-    """
-
-    name: str
-    op: str
-    signatures: Collection[FormatSignature]
-    build: Callable[[Problem, Any, torch.device], Launch]
-    rejects: Callable[[Problem], str | None] = lambda problem: None
-    configure: Callable[[Problem], Any] = lambda problem: None
-    priority: int = PLUGIN
-
-    def __post_init__(self) -> None:
-        # One unsound entry in the registry would break every later call, whatever its operands.
-        for field, kind in _FIELD_KINDS.items():
-            if not isinstance(value := getattr(self, field), kind):
-                raise FormatError(f"{field} is {value!r}; expected {kind.__name__}")
-        check_op(self.op)
-        signatures = tuple(self.signatures)
-        for signature in signatures:
-            if not isinstance(signature, FormatSignature):
-                raise FormatError(f"signatures holds {signature!r}; expected FormatSignature")
-            check_roles(self.op, dict(signature.roles))
-        object.__setattr__(self, "signatures", frozenset(signatures))
+@dataclass
+class _State:
+    kernels: dict[str, KernelSpec] = field(default_factory=dict)
+    plugin_of: dict[str, str] = field(default_factory=dict)
+    load_failures: dict[tuple[str, str], str] = field(default_factory=dict)
+    broken_plugins: dict[str, str] = field(default_factory=dict)
+    plugins_are_loaded: bool = False
 
 
+_state = _State()
 _lock = threading.Lock()
-_kernels: dict[str, KernelSpec] = {}
-_load_failures: dict[tuple[str, str], str] = {}
 _dependent_caches: list[Callable[[], None]] = []
 
 
@@ -76,48 +35,91 @@ def forget_choices() -> None:
         clear()
 
 
-def check_op(op: str) -> None:
-    if not isinstance(op, str) or op not in OP_ROLES:
-        raise FormatError(f"op is {op!r}; expected one of {', '.join(OP_ROLES)}")
+@overload
+def register_kernel(spec: KernelSpec) -> KernelSpec: ...
+@overload
+def register_kernel(**fields: Any) -> Callable[[Launch], Launch]: ...
+def register_kernel(spec: KernelSpec | None = None, **fields: Any) -> Any:
+    """Adds a kernel to those that every later call chooses among.
 
-
-def check_roles(op: str, roles: Collection[str]) -> None:
-    check_op(op)
-    if set(roles) != set(OP_ROLES[op]):
-        raise FormatError(f"the roles are {sorted(roles)}; expected {list(OP_ROLES[op])} for {op}")
-
-
-def register_kernel(spec: KernelSpec) -> KernelSpec:
-    """Adds a kernel to those that every later call chooses among."""
+    Given a KernelSpec's fields instead, it decorates the kernel's `launch(a, b, bias, out)`.
+    """
+    if spec is None and fields:
+        return lambda launch: _register_launch(launch, fields)
     if not isinstance(spec, KernelSpec):
         raise FormatError(f"spec is a {type(spec).__name__}; expected a KernelSpec")
-    with _lock:
-        if spec.name in _kernels:
-            raise ScalemulError(f"a kernel named {spec.name!r} is already registered")
-        _kernels[spec.name] = spec
-    forget_choices()
+    if fields:
+        raise FormatError(f"{min(fields)} is given beside a spec; expected one or the other")
+    if not plugins.keep_for_the_plugin_being_loaded(spec):
+        with _lock:
+            _check_name_is_free(spec, _state.kernels, _state.plugin_of)
+            _state.kernels[spec.name] = spec
+        forget_choices()
     return spec
 
 
-def kernels_for(op: str) -> list[KernelSpec]:
-    """Best first; among equals, the first registered."""
+def _register_launch(launch: Launch, fields: dict[str, Any]) -> Launch:
+    fields = {"name": getattr(launch, "__name__", None)} | fields
+    register_kernel(KernelSpec(build=lambda problem, config, device: launch, **fields))
+    return launch
+
+
+def _check_name_is_free(
+    spec: KernelSpec, kernels: dict[str, KernelSpec], plugin_of: dict[str, str], advice: str = ""
+) -> None:
+    if spec.name in kernels:
+        by = f" by the plugin {plugin_of[spec.name]!r}" if spec.name in plugin_of else ""
+        raise ScalemulError(f"a kernel named {spec.name!r} is already registered{by}{advice}")
+
+
+def _load_plugins() -> None:
+    """All or none: a taken name raises, now and on every later call, until it is settled."""
+    if _state.plugins_are_loaded or (found := plugins.load_all()) is None:
+        return
     with _lock:
-        return sorted((s for s in _kernels.values() if s.op == op), key=lambda s: -s.priority)
+        kernels, plugin_of = dict(_state.kernels), dict(_state.plugin_of)
+        for plugin, spec in found.kernels:
+            if kernels.get(spec.name) is not spec:
+                advice = (
+                    f", and the plugin {plugin!r} brings another. Switch it off with "
+                    f"{plugins.DISABLE_VARIABLE}={plugin}"
+                )
+                _check_name_is_free(spec, kernels, plugin_of, advice)
+            kernels[spec.name], plugin_of[spec.name] = spec, plugin
+        _state.kernels, _state.plugin_of = kernels, plugin_of
+        _state.broken_plugins, _state.plugins_are_loaded = found.broken, True
+    forget_choices()
 
 
-def record_load_failure(spec: KernelSpec, problem: Problem, reason: str) -> bool:
+def all_kernels() -> list[KernelSpec]:
+    """Best first; among equals, the first registered. Plugins load here, not on import."""
+    _load_plugins()
+    with _lock:
+        return sorted(_state.kernels.values(), key=lambda spec: -spec.priority)
+
+
+def kernels_for(op: str) -> list[KernelSpec]:
+    return [spec for spec in all_kernels() if spec.op == op]
+
+
+def plugin_of(spec: KernelSpec) -> str | None:
+    return _state.plugin_of.get(spec.name)
+
+
+def broken_plugins() -> dict[str, str]:
+    """Each plugin that was skipped, with its fault."""
+    _load_plugins()
+    return _state.broken_plugins
+
+
+def load_failure(spec: KernelSpec, target: Target) -> str | None:
+    return _state.load_failures.get((spec.name, target.name))
+
+
+def record_load_failure(spec: KernelSpec, target: Target, reason: str) -> bool:
     """Takes the kernel out of selection for this target. Returns whether that is news."""
     with _lock:
-        is_news = (spec.name, problem.target.name) not in _load_failures
-        _load_failures[spec.name, problem.target.name] = reason
+        is_news = (spec.name, target.name) not in _state.load_failures
+        _state.load_failures[spec.name, target.name] = reason
     forget_choices()
     return is_news
-
-
-def why_not(spec: KernelSpec, problem: Problem) -> str | None:
-    """The one source of reasons, for selection, errors and `explain` alike."""
-    if problem.signature not in spec.signatures:
-        return f"does not take {problem.signature}"
-    if failure := _load_failures.get((spec.name, problem.target.name)):
-        return f"could not load: {failure}"
-    return spec.rejects(problem)

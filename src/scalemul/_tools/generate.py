@@ -18,6 +18,7 @@ from scalemul._ops.queries import explain
 from scalemul._quantize_model import quantize_model
 from scalemul._targets import as_target
 from scalemul._tools.dense_checkpoint import import_transformers, load_dense_model
+from scalemul._tools.device import checked_device
 from scalemul.nn import QuantLinear
 
 MIB = 1 << 20
@@ -35,7 +36,7 @@ def generate(
         raise FormatError(f"max_new_tokens is {max_new_tokens}; expected 1 or more")
     if not prompt:
         raise FormatError("prompt is empty; expected some text")
-    where = _device(device)
+    where = checked_device(device)
     network, tokenizer = load_dense_model(model)
     tokens = _encode(tokenizer, prompt).to(where)
     prompt_length = tokens.shape[1]
@@ -63,14 +64,6 @@ def generate(
         f"\nKernels  prompt ({prompt_length} tokens): {_tally(passes[0])}"
         f"\n         each new token: {_tally(passes[-1])}"
     )
-
-
-def _device(name: str | None) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    choices = ["cuda", *gpus, "cpu"] if gpus else ["cpu"]
-    if name is not None and name not in choices:
-        raise FormatError(f"device is {name!r}; expected one of {', '.join(choices)}")
-    return torch.device(name or choices[0])
 
 
 def _encode(tokenizer: Any, prompt: str) -> Tensor:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from scalemul._errors import CheckpointError, FormatError
-from scalemul._formats.tensor_format import FormatLike, as_scaled_format
+from scalemul._formats.tensor_format import FormatLike, takes_either_e4m3
 from scalemul._ops.matmul import linear, ops_are_intercepted
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor, assemble, scale_shape
+from scalemul._targets.fp8_types import format_on_device
 from scalemul.nn import _stored_weight as stored
 from scalemul.nn._stored_weight import DATA, HEADER, PART_DTYPES, SCALE
 
@@ -28,6 +29,7 @@ class QuantLinear(torch.nn.Module):
     # The QTensor over the buffers, with their identities and addresses when it was made. Keeping
     # it keeps its plan key, which takes longer to work out than a small product takes to run.
     _cached: tuple[QTensor, tuple[int, ...]] | None = None
+    _takes_either_e4m3 = False
 
     def __init__(
         self,
@@ -44,10 +46,12 @@ class QuantLinear(torch.nn.Module):
             if not isinstance(size, int) or size < 0:
                 raise FormatError(f"{name} is {size!r}; expected a size of 0 or more")
         self.in_features, self.out_features = in_features, out_features
-        shape, format = (out_features, in_features), as_scaled_format(format)
-        data = torch.zeros(shape, dtype=format.dtype, device=device)
+        self._takes_either_e4m3 = takes_either_e4m3(format)
+        shape = out_features, in_features
+        codes = torch.zeros(shape, dtype=torch.uint8, device=device)
+        format = format_on_device(format, codes.device)
         scale = torch.zeros(scale_shape(shape, format), dtype=torch.float32, device=device)
-        self._hold(assemble(data, scale, format))
+        self._hold(assemble(codes.view(format.dtype), scale, format))
         zeros = torch.zeros(out_features, device=device, dtype=dtype)
         self.register_parameter("bias", torch.nn.Parameter(zeros) if bias else None)
 
@@ -129,14 +133,14 @@ class QuantLinear(torch.nn.Module):
                 f"and {HEADER}. Load a dense checkpoint first and quantize afterwards"
             )
         if prefix + DATA in state_dict or prefix + SCALE in state_dict:
-            weight = stored.read_weight(state_dict, prefix, like=self.weight)
+            weight = stored.read_weight(state_dict, prefix, self.weight, self._takes_either_e4m3)
             if self.bias is not None:
                 stored.read_tensor(state_dict, prefix + "bias", self.bias.shape, None)
             elif prefix + "bias" in state_dict:
                 raise CheckpointError(
                     f"{prefix}bias is given; expected none, as the layer has none"
                 )
-            self._offset = weight._offset
+            self._format, self._offset = weight.format, weight._offset
             if weight.scale.shape != self.weight_scale.shape:  # an offset can add a block
                 self.weight_scale = self.weight_scale.new_zeros(weight.scale.shape)
         self._cached = None

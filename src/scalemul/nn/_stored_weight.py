@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from scalemul._errors import CheckpointError, FormatError
-from scalemul._formats.tensor_format import TensorFormat, block_of
-from scalemul._qtensor import QTensor, assemble, refuse_nan_codes, scale_shape
+from scalemul._formats.tensor_format import TensorFormat, block_of, twin_of
+from scalemul._qtensor import QTensor, assemble, refuse_non_finite_codes, scale_shape
 
 VERSION = 1
 DATA, SCALE, HEADER = "weight_data", "weight_scale", "weight_format"
@@ -36,9 +36,12 @@ def header_of(weight: QTensor) -> Tensor:
     return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8, device="cpu")
 
 
-def read_weight(state: Mapping[str, Any], prefix: str, like: QTensor) -> QTensor:
-    """The weight stored under `prefix`, which must have the format and shape of `like`."""
-    offset = _read_header(state, prefix + HEADER, like)
+def read_weight(state: Mapping[str, Any], prefix: str, like: QTensor, or_twin: bool) -> QTensor:
+    """The weight stored under `prefix`, which must have the format and shape of `like`.
+
+    With `or_twin` its element may be the OCP or fnuz twin of `like`'s, and stays as it was stored.
+    """
+    format, offset = _read_header(state, prefix + HEADER, like, or_twin)
     known = {prefix + name for name in (DATA, SCALE, HEADER)}
     for key in state:
         if key.startswith(prefix + "weight") and key not in known:
@@ -48,9 +51,9 @@ def read_weight(state: Mapping[str, Any], prefix: str, like: QTensor) -> QTensor
     scale = read_tensor(state, prefix + SCALE, fits, PART_DTYPES[SCALE])
     if scale.device != data.device:
         raise CheckpointError(f"{prefix}{SCALE} is on {scale.device}; expected {data.device}")
-    weight = from_parts(data, scale, like.format, offset)
+    weight = from_parts(data, scale, format, offset)
     try:
-        refuse_nan_codes(weight, prefix + DATA)
+        refuse_non_finite_codes(weight, prefix + DATA)
     except FormatError as error:
         raise CheckpointError(str(error)) from None
     return weight
@@ -82,7 +85,9 @@ def _layout_of(weight: QTensor) -> dict[str, Any]:
     }
 
 
-def _read_header(state: Mapping[str, Any], key: str, like: QTensor) -> Offset:
+def _read_header(
+    state: Mapping[str, Any], key: str, like: QTensor, or_twin: bool
+) -> tuple[TensorFormat, Offset]:
     header = read_tensor(state, key, None, torch.uint8)
     try:
         fields = dict(json.loads(bytes(header.flatten().tolist())))
@@ -93,7 +98,9 @@ def _read_header(state: Mapping[str, Any], key: str, like: QTensor) -> Offset:
     if version != VERSION:
         hint = ". Upgrade scalemul to load it" * (isinstance(version, int) and version > VERSION)
         raise CheckpointError(f"{key} has version {version!r}; expected {VERSION}{hint}")
-    for name, expected in _layout_of(like).items():
+    is_twin = or_twin and fields.get("element") == twin_of(like.format).element
+    format = twin_of(like.format) if is_twin else like.format
+    for name, expected in (_layout_of(like) | {"element": format.element}).items():
         if (found := fields.pop(name, None)) != expected:
             raise CheckpointError(
                 f"{key} has {name} {found!r}; expected {expected!r} for this {like.format} layer"
@@ -103,5 +110,5 @@ def _read_header(state: Mapping[str, Any], key: str, like: QTensor) -> Offset:
         raise CheckpointError(f"{key} has {sorted(fields)}; expected no such field")
     match offset:
         case [int(row), int(column)] if 0 <= row < rows and 0 <= column < columns:
-            return row, column
+            return format, (row, column)
     raise CheckpointError(f"{key} has offset {offset!r}; expected one within {rows}x{columns}")

@@ -4,12 +4,12 @@ import functools
 import hashlib
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 from scalemul._errors import KernelLoadError
 from scalemul._kernels.cuda import cubin_cache
 
-OPTIONS = (b"-arch=sm_90a", b"-std=c++17", b"--ptxas-options=-v")
+OPTIONS = (b"-std=c++17", b"--ptxas-options=-v")
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,14 @@ class Source:
 
     name: str
     config: str
+    entry_point: str
+    architecture: str
 
-    @property
-    def entry_point(self) -> bytes:
-        return f"scalemul_{self.name}".encode()
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    ptx: bytes
+    report: str  # of registers and spills
 
 
 @functools.cache
@@ -41,9 +45,10 @@ def _nvrtc() -> Any:
     return nvrtc
 
 
-def compile_source(source: Source) -> tuple[bytes, str]:
-    """The cubin, and the compiler's report of registers and spills."""
+def compile_source(source: Source) -> Compiled:
     nvrtc = _nvrtc()
+    options = [*OPTIONS, f"-arch={source.architecture}".encode()]
+    options.append(f"-DKERNEL_NAME={source.entry_point}".encode())
     headers = _files() | {b"config.cuh": source.config.encode()}
     main = f"{source.name}.cu".encode()
     body = headers.pop(main)
@@ -51,7 +56,7 @@ def compile_source(source: Source) -> tuple[bytes, str]:
         body, main, len(headers), list(headers.values()), list(headers)
     )
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), list(OPTIONS))
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         report = log.decode(errors="replace").rstrip("\0")
@@ -59,7 +64,9 @@ def compile_source(source: Source) -> tuple[bytes, str]:
             raise KernelLoadError(f"NVRTC could not compile {source.name}.cu: {report}")
         cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
-        return bytes(cubin), report
+        ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+        nvrtc.nvrtcGetPTX(program, ptx)
+        return Compiled(bytes(cubin), bytes(ptx), report)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -70,6 +77,6 @@ def cubin_for(source: Source) -> bytes:
     key = f"{source.name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
     cubin = cubin_cache.load(key)
     if cubin is None:
-        cubin, _ = compile_source(source)
+        cubin = compile_source(source).cubin
         cubin_cache.store(key, cubin)
     return cubin

@@ -1,5 +1,7 @@
 """Plans and launches decode.cu, the mma.sync kernel for a few tokens."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,10 +11,17 @@ from scalemul._kernels import signatures
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._selection.problem import Problem
-from scalemul._selection.registry import TUNED, KernelSpec, Launch
+from scalemul._selection.spec import TUNED, KernelSpec, Launch
+from scalemul._targets.instruction import Instruction, infer_instruction
 
 MAX_TOKENS = 16
 DEPTH = 2  # slices that a warp has in flight
+
+# For each count of tokens, the (rows, warps, slice_k, blocks_per_sm) that have enough registers.
+_SHAPES = {
+    8: ((16, 16, 64, 2), (16, 8, 64, 4), (16, 4, 128, 4), (16, 8, 128, 2), (32, 4, 64, 4)),
+    16: ((16, 8, 128, 2), (16, 4, 128, 4), (32, 4, 64, 4), (32, 8, 64, 2), (16, 16, 128, 1)),
+}
 
 
 @dataclass(frozen=True)
@@ -28,14 +37,6 @@ class DecodeConfig:
         return f"{self.rows} rows to a block, K split among {self.warps} warps"
 
 
-def _rejects(problem: Problem) -> str | None:
-    if reason := product.rejects(problem):
-        return reason
-    if problem.m > MAX_TOKENS:
-        return f"M is {problem.m}, and it takes at most {MAX_TOKENS}"
-    return None
-
-
 def _configure(problem: Problem) -> DecodeConfig:
     """Spreads the weight over as many warps as the card holds at once, each with its loads out."""
     row_tiles_per_sm = ceil_div(problem.n, 16) / problem.target.processors
@@ -48,20 +49,34 @@ def _configure(problem: Problem) -> DecodeConfig:
     else:  # taller blocks read x half as often
         rows, warps, slice_k = 32, 4, 64
     prefetch_k = max(product.PREFETCH_BYTES // problem.n, problem.k // 4 if is_short else 512)
+    if "early_start" not in problem.target.features:  # no earlier kernel to prefetch under
+        prefetch_k = 0
     return DecodeConfig(tokens, rows, warps, slice_k, 2 if is_short else 4, prefetch_k)
 
 
+def _candidates(problem: Problem) -> Iterator[DecodeConfig]:
+    chosen = _configure(problem)
+    prefetches = sorted({chosen.prefetch_k, chosen.prefetch_k // 4, 0})
+    for shape, prefetch_k in itertools.product(_SHAPES[chosen.tokens], prefetches):
+        yield DecodeConfig(chosen.tokens, *shape, prefetch_k)
+
+
+def _instruction(problem: Problem, config: DecodeConfig) -> Instruction | None:
+    x, w = problem.signature["a"], problem.signature["b"]
+    tile = config.rows, config.tokens, config.slice_k
+    return infer_instruction(problem.target, w, x, tile=tile, warps=config.warps)
+
+
 def source_for(problem: Problem, config: DecodeConfig) -> Source:
-    header = product.config_header(
-        problem,
-        TOKENS=config.tokens,
-        ROWS=config.rows,
-        WARPS=config.warps,
-        SLICE_K=config.slice_k,
-        DEPTH=DEPTH,
-        BLOCKS_PER_SM=config.blocks_per_sm,
-    )
-    return Source("decode", header)
+    constants = {
+        "TOKENS": config.tokens,
+        "ROWS": config.rows,
+        "WARPS": config.warps,
+        "SLICE_K": config.slice_k,
+        "DEPTH": DEPTH,
+        "BLOCKS_PER_SM": config.blocks_per_sm,
+    }
+    return product.source_for("decode", problem, constants)
 
 
 def _build(problem: Problem, config: DecodeConfig, device: torch.device) -> Launch:
@@ -74,6 +89,7 @@ def _build(problem: Problem, config: DecodeConfig, device: torch.device) -> Laun
         operands.fill,
         grid=(ceil_div(problem.n, config.rows), 1),
         threads=config.warps * 32,
+        early_start="early_start" in problem.target.features,
     )
 
 
@@ -81,8 +97,11 @@ SPEC = KernelSpec(
     name="cuda_decode",
     op="matmul",
     signatures=signatures.HALF_BY_FP8_BLOCK,
-    build=_build,
-    rejects=_rejects,
+    traits=product.TRAITS | {"features": "mma", "max_m": MAX_TOKENS},
+    rejects=product.rejects,
     configure=_configure,
+    candidates=_candidates,
+    instruction=_instruction,
+    build=_build,
     priority=TUNED + 1,
 )

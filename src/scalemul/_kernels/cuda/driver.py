@@ -12,11 +12,10 @@ from cuda.bindings import driver
 
 from scalemul._errors import KernelLoadError, ScalemulError
 from scalemul._kernels.cuda.compiler import Source, cubin_for
+from scalemul._kernels.once import once
 from scalemul._targets import as_target
 
 TENSOR_MAP_BYTES = 128
-
-_load_lock = threading.Lock()
 
 
 def _checked(
@@ -47,7 +46,7 @@ def on_device(device: int) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
-@functools.cache
+@once
 def _function(source: Source, device: int) -> Any:
     cubin = cubin_for(source)
     attribute = driver.CUfunction_attribute
@@ -57,7 +56,8 @@ def _function(source: Source, device: int) -> Any:
             torch.cuda.empty_cache()  # PyTorch may be holding the whole card in reserve
             loaded = driver.cuModuleLoadData(cubin)
         module = _checked(loaded, f"loading {source.name}")
-        function = _checked(driver.cuModuleGetFunction(module, source.entry_point), "finding it")
+        found = driver.cuModuleGetFunction(module, source.entry_point.encode())
+        function = _checked(found, "finding it")
         static = attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
         limit = as_target(torch.device("cuda", device)).shared_memory
         limit -= _checked(driver.cuFuncGetAttribute(static, function), "sizing shared memory")
@@ -120,16 +120,16 @@ class Launcher:
         threads: int,
         shared_bytes: int = 0,
         cluster: int = 1,
+        early_start: bool = True,
     ) -> None:
-        with _load_lock:
-            self._function = _function(source, device)
+        self._function = _function(source, device)
         self._doing, self._device, self._fill = f"launching {source.name}", device, fill
         self._context = int(_context(device))
         self._lock = threading.Lock()
         self._arguments = arguments  # kept alive for the pointers below
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         self._pointers_address = ctypes.addressof(self._pointers)
-        self._config = _launch_config(grid, threads, shared_bytes, cluster)
+        self._config = _launch_config(grid, threads, shared_bytes, cluster, early_start)
         self._stream = 0
 
     def __call__(self, *operands: Any) -> None:
@@ -152,12 +152,16 @@ class Launcher:
             _checked(result, self._doing, ScalemulError)
 
 
-def _launch_config(grid: tuple[int, int], threads: int, shared_bytes: int, cluster: int) -> Any:
+def _launch_config(
+    grid: tuple[int, int], threads: int, shared_bytes: int, cluster: int, early_start: bool
+) -> Any:
     kinds = driver.CUlaunchAttributeID
-    early_start = driver.CUlaunchAttribute()
-    early_start.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    early_start.value.programmaticStreamSerializationAllowed = 1
-    attributes = [early_start]
+    attributes = []
+    if early_start:
+        overlap = driver.CUlaunchAttribute()
+        overlap.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(overlap)
     if cluster > 1:
         clusters = driver.CUlaunchAttribute()
         clusters.id = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
@@ -168,5 +172,6 @@ def _launch_config(grid: tuple[int, int], threads: int, shared_bytes: int, clust
     config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes = shared_bytes
-    config.attrs, config.numAttrs = attributes, len(attributes)
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config

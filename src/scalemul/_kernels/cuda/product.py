@@ -10,8 +10,12 @@ from torch import Tensor
 
 from scalemul._errors import KernelLoadError
 from scalemul._formats.blocks import block_count
+from scalemul._formats.fp8 import FP8_ELEMENTS
+from scalemul._kernels.cuda.compiler import Source
 from scalemul._qtensor import QTensor
 from scalemul._selection.problem import Problem
+from scalemul._targets.table import GPUS
+from scalemul._targets.target import why_too_old
 
 SCALE_BLOCK = 128
 MAX_EXTENT = 2**31 - 2**16  # rows and columns are 32-bit, with room for a tile past the end
@@ -24,22 +28,23 @@ BIAS_TYPES = {None: 0, torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 _PER_CALL = struct.Struct("5Q3q")
 _PER_PLAN = struct.Struct("3q9i4x")
 
+TRAITS = {
+    "backends": "cuda",
+    "k_multiple": 16,
+    "contiguous_rows": True,
+    "alignment": 16,
+    "block_offset_multiple": 16,
+}
+
 
 def rejects(problem: Problem) -> str | None:
-    if problem.target.name != "sm_90":
-        return f"needs sm_90, not {problem.target}"
-    if problem.k % 16:
-        return f"K is {problem.k}, and it needs a multiple of 16"
+    target = problem.target
+    if target.name not in GPUS:
+        return f"is not built for {target}, which is not in the table of targets"
+    if reason := why_too_old(target, "cuda", GPUS[target.name].first_cuda):
+        return reason
     if max(problem.m, problem.n, problem.k) > MAX_EXTENT:
         return f"M, N and K must be at most {MAX_EXTENT}"
-    for name, layout in (("a", problem.a), ("b", problem.b), ("out", problem.out)):
-        if layout.strides[1] != 1:
-            return f"{name} has a stride of {layout.strides[1]} along its rows, and it needs 1"
-    for name, layout, itemsize in (("a", problem.a, 2), ("b", problem.b, 1)):
-        if layout.row_alignment(itemsize) < 16:
-            return f"{name}'s rows are {layout.row_alignment(itemsize)}-byte aligned; it needs 16"
-    if any(offset % 16 for offset in problem.b.block_offset):
-        return f"b starts at {problem.b.block_offset} in a scale block; it needs multiples of 16"
     return None
 
 
@@ -54,13 +59,23 @@ def load_driver() -> Any:
         raise KernelLoadError(f"cuda-bindings is missing ({error})") from error
 
 
-def config_header(problem: Problem, **constants: int) -> str:
+def source_for(name: str, problem: Problem, constants: dict[str, int], macros: str = "") -> Source:
+    x, w, target = problem.signature["a"], problem.signature["b"], problem.target
+    codes = FP8_ELEMENTS[w.element]
     lines = [
-        f"using Activation = {C_TYPES[problem.signature['a'].dtype]};",
+        f"using Activation = {C_TYPES[x.dtype]};",
+        f"using Codes = Fp8<Activation, {codes.mantissa_bits}, {codes.bias}>;",
         f"using Output = {C_TYPES[problem.out_dtype]};",
-        *(f"constexpr int {name} = {int(value)};" for name, value in constants.items()),
+        *(f"constexpr int {constant} = {int(value)};" for constant, value in constants.items()),
+        macros,
     ]
-    return "\n".join(lines) + "\n"
+    tile = f"{constants['TOKENS']}x{constants['ROWS']}"
+    return Source(
+        name,
+        "\n".join(lines),
+        entry_point=f"scalemul_{name}_{x.element}_{w.element}_{tile}",
+        architecture=target.name + "a" * ("wgmma" in target.features),
+    )
 
 
 class ProductArgument:

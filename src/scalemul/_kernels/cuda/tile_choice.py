@@ -5,11 +5,11 @@ fitted to H100 timings of 16 weight shapes at M from 17 to 2048.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.cuda.product import SCALE_BLOCK, k_blocks
-from scalemul._kernels.cuda.tiles import Tile, tiles_for
+from scalemul._kernels.cuda.tiles import EVERY_TILE, Tile, tiles_for
 from scalemul._selection.problem import Problem
 from scalemul._targets import Target
 
@@ -58,9 +58,22 @@ def can_stream(problem: Problem) -> bool:
     return is_16_bit and problem.out.row_alignment(2) == 16 and problem.n % 8 == 0
 
 
-def candidates(problem: Problem) -> Iterator[TiledConfig]:
+def candidates_to_time(problem: Problem) -> Iterator[TiledConfig]:
+    """Every tile, not only the weight's eight, and both sides of what `candidates` rules on."""
+    for config in candidates(problem, EVERY_TILE):
+        if config.tile.tokens >= max(2 * problem.m, 64):  # half of it would be padding
+            continue
+        can_share = (
+            config.splits == 1 and config.tile.tokens >= 128 and problem.target.processors > 1
+        )
+        for sharers in (1, 2) if can_share else (1,):
+            for resident in range(1, config.tile.blocks_per_sm + 1):
+                yield replace(config, sharers=sharers, resident=resident)
+
+
+def candidates(problem: Problem, tiles_to_try: tuple[Tile, ...] = ()) -> Iterator[TiledConfig]:
     target = problem.target
-    for tile in tiles_for(problem.n, target):
+    for tile in tiles_to_try or tiles_for(problem.n, target):
         token_tiles = ceil_div(problem.m, tile.tokens)
         tiles = token_tiles * ceil_div(problem.n, tile.rows)
         for splits in SPLITS:

@@ -13,7 +13,8 @@ from scalemul._kernels.cuda.compiler import Source
 from scalemul._kernels.cuda.tile_choice import TiledConfig
 from scalemul._qtensor import QTensor
 from scalemul._selection.problem import Problem
-from scalemul._selection.registry import TUNED, KernelSpec, Launch
+from scalemul._selection.spec import TUNED, KernelSpec, Launch
+from scalemul._targets.instruction import Instruction, infer_instruction
 
 BAND = 8
 MIN_PREFETCH_K = 256
@@ -68,8 +69,14 @@ def _wgmma_macro(problem: Problem, tokens: int) -> str:
 
 
 def source_for(problem: Problem, config: TiledConfig) -> Source:
-    header = product.config_header(problem, **config.tile.constants())
-    return Source("tiled", header + _wgmma_macro(problem, config.tile.tokens))
+    macro = _wgmma_macro(problem, config.tile.tokens)
+    return product.source_for("tiled", problem, config.tile.constants(), macro)
+
+
+def _instruction(problem: Problem, config: TiledConfig) -> Instruction | None:
+    x, w, tile = problem.signature["a"], problem.signature["b"], config.tile
+    sizes = tile.rows, tile.tokens, tile.stage_k
+    return infer_instruction(problem.target, w, x, tile=sizes, warps=4 * tile.groups)
 
 
 def _build(problem: Problem, config: TiledConfig, device: torch.device) -> Launch:
@@ -122,8 +129,11 @@ SPEC = KernelSpec(
     name="cuda_tiled",
     op="matmul",
     signatures=signatures.HALF_BY_FP8_BLOCK,
-    build=_build,
+    traits=product.TRAITS | {"features": ("wgmma", "tma")},
     rejects=product.rejects,
     configure=tile_choice.choose,
+    candidates=tile_choice.candidates_to_time,
+    instruction=_instruction,
+    build=_build,
     priority=TUNED,
 )

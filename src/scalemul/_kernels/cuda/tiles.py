@@ -81,6 +81,7 @@ class Tile:
 _LONG = (Tile(128, 128), Tile(160, 128), Tile(192, 128), Tile(256, 128))
 _SHORT_AND_NARROW = (Tile(32, 64), Tile(64, 64), Tile(96, 64))
 _SHORT = (Tile(32, 128), Tile(64, 128), Tile(96, 128))
+EVERY_TILE = (*_SHORT_AND_NARROW, *_SHORT, Tile(128, 64), Tile(128, 192), *_LONG)
 
 
 def tiles_for(n: int, target: Target) -> tuple[Tile, ...]:

@@ -1,1 +1,1 @@
-"""The portable kernel. Only matmul.py may be imported without Triton."""
+"""The portable kernel. Only body.py and steps.py import Triton as they load."""

@@ -37,13 +37,14 @@ def overlap_with_neighbours(EARLY_START: tl.constexpr):
 
 
 @triton.jit
-def _scale_pointers(scales, first_row, rows, n, BLOCK_ROWS: tl.constexpr, ONE_SCALE: tl.constexpr):
+def _scale_pointers(scales, first_row, rows, n, ONE_SCALE: tl.constexpr):
     row = first_row if ONE_SCALE else tl.minimum(rows, n - 1)
-    block = (row + scales.row_offset) // BLOCK_ROWS
-    return scales.matrix.pointer + block * scales.matrix.row_stride, scales.matrix.column_stride
+    block = (row + scales.row_offset) >> scales.row_shift
+    pointers = scales.matrix.pointer + block * scales.matrix.row_stride
+    return pointers, scales.matrix.column_stride, scales.tile_shift
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit(repr=lambda variant: variant.constants["NAME"])
 def scalemul_portable(
     x,
     w,
@@ -54,14 +55,14 @@ def scalemul_portable(
     n,
     k,
     k_offset,
+    NAME: tl.constexpr,
     STEP: tl.constexpr,
     WIDEN: tl.constexpr,
+    CODEC: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     TILE_K: tl.constexpr,
     BAND: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     ONE_SCALE: tl.constexpr,
     RAGGED_K: tl.constexpr,
     EARLY_START: tl.constexpr,
@@ -72,7 +73,7 @@ def scalemul_portable(
     rows = first_row + tl.arange(0, ROWS)[:, None]
     row_scales = None
     if scales is not None:
-        row_scales = _scale_pointers(scales, first_row, rows, n, BLOCK_ROWS, ONE_SCALE)
+        row_scales = _scale_pointers(scales, first_row, rows, n, ONE_SCALE)
 
     # K is cut where the scale blocks are, so the first tile may begin before column 0.
     split, tiles = tl.program_id(1), tl.cdiv(k + k_offset, TILE_K)
@@ -91,13 +92,13 @@ def scalemul_portable(
         w_tile, x_tile = tl.load(w_at, w_mask, other=0), tl.load(x_at, x_mask, other=0)
         w_at += tl.cast(w.column_stride, tl.int64) * TILE_K
         x_at += tl.cast(x.column_stride, tl.int64) * TILE_K
-        sums = STEP(sums, w_tile, x_tile, row_scales, tile // (BLOCK_K // TILE_K), WIDEN)
+        sums = STEP(sums, w_tile, x_tile, row_scales, tile, WIDEN, CODEC)
 
     skip = split.to(tl.int64) * m
     epilogue(sums, out, bias, skip + tokens, rows, skip + m, n)
 
 
-@triton.jit(do_not_specialize=["m"])
+@triton.jit
 def scalemul_sum_splits(
     parts, bias, out, m, n, SPLITS: tl.constexpr, ROWS: tl.constexpr, EARLY_START: tl.constexpr
 ):

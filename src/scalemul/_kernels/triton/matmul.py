@@ -1,140 +1,141 @@
-"""Plans and launches the portable kernel, which takes any shape and any stride."""
+"""Builds and launches the portable kernel, which takes any shape and any stride."""
 
-import functools
-import importlib.util
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from scalemul._errors import KernelLoadError
 from scalemul._formats.blocks import ceil_div
+from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._kernels import signatures
+from scalemul._kernels.triton import compiler, tile_choice
+from scalemul._kernels.triton.compiler import Value, Variant
 from scalemul._kernels.triton.operands import Bias, Matrix, Scales
-from scalemul._qtensor import QTensor
-from scalemul._selection.problem import Problem
-from scalemul._selection.registry import PORTABLE, KernelSpec, Launch
+from scalemul._kernels.triton.tile_choice import PortableConfig
+from scalemul._selection.problem import MAX_ALIGNMENT, Layout, Problem
+from scalemul._selection.spec import PORTABLE, KernelSpec, Launch
 
 BAND = 8
 SUM_ROWS = 512
-SPLITS = (1, 2, 4, 8)
-MIN_SPLIT_K = 512  # a shorter split does not pay for the kernel that adds the splits up
-
-
-@dataclass(frozen=True)
-class PortableConfig:
-    tokens: int
-    rows: int
-    tile_k: int
-    warps: int
-    stages: int
-    splits: int
-
-    def __str__(self) -> str:
-        split = f", K split {self.splits} ways" * (self.splits > 1)
-        return f"tiles of {self.tokens} tokens x {self.rows} rows{split}"
-
-
-@functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+_INT32, _INT64 = Value("i32"), Value("i64")
 
 
 def _rejects(problem: Problem) -> str | None:
-    if problem.target.backend == "other":
-        return f"needs a GPU, not {problem.target}"
-    if not _has_triton():
-        return "Triton is not installed"
-    if (
-        problem.target.name in ("sm_70", "sm_72", "sm_75")
-        and problem.signature["a"].element == "bf16"
-    ):
-        return f"BF16 needs sm_80 or later, not {problem.target}"
+    if problem.signature["a"].element == "bf16" and "bf16" not in problem.target.features:
+        return f"needs BF16, which {problem.target} lacks"
     return None
 
 
-def _configure(problem: Problem) -> PortableConfig:
-    scale, itemsize = problem.signature["b"].scale, problem.signature["a"].dtype.itemsize
-    target = problem.target
-    tile_k = min(128 if itemsize == 2 else 32, scale.block[1] if scale else 64)
-    # A second set of accumulators holds each block's product, which bounds the tile.
-    tokens = min(max(16, 1 << (problem.m - 1).bit_length()), 256 // itemsize)
-    rows, warps, stages, programs_per_sm = 64, 4, 4 if tokens <= 64 else 3, 2
-    if tokens == 16:  # memory-bound, so it wants many small programs with their loads in flight
-        is_short = problem.n <= 32 * target.processors
-        rows, warps, stages, programs_per_sm = (32, 2, 5, 4) if is_short else (64, 4, 4, 8)
-    stage_bytes = tile_k * (tokens * itemsize + rows * problem.signature["b"].dtype.itemsize)
-    stages = max(1, min(stages, target.shared_memory // stage_bytes - 1))
-
-    tiles = ceil_div(problem.m, tokens) * ceil_div(problem.n, rows)
-    room = min(target.processors * programs_per_sm // tiles, problem.k // MIN_SPLIT_K)
-    splits = max(count for count in SPLITS if count <= max(room, 1))
-    return PortableConfig(tokens, rows, tile_k, warps, stages, splits)
+def _matrix(dtype: torch.dtype, layout: Layout) -> Matrix:
+    return Matrix(compiler.pointer(dtype, layout.alignment), *map(compiler.stride, layout.strides))
 
 
-def _constants(problem: Problem, config: PortableConfig) -> dict[str, Any]:
+def _step_constants(problem: Problem, config: PortableConfig) -> tuple[Any, ...]:
+    """STEP, WIDEN and CODEC."""
     from scalemul._kernels.triton import steps
 
-    scale = problem.signature["b"].scale
-    block_rows, block_k = scale.block if scale else (config.rows, config.tile_k)
+    x, w = problem.signature["a"], problem.signature["b"]
+    if w.scale is None:
+        return steps.plain_dot, None, None
+    if "mma" in problem.target.features and x.dtype.itemsize == 2:
+        ptx = steps.widening_ptx(FP8_ELEMENTS[w.element], x.dtype)
+        return steps.widen_dot_scale, steps.widen_by_ptx, ptx
+    return steps.widen_dot_scale, steps.widen_by_bits, w.element
+
+
+def variants_for(problem: Problem, config: PortableConfig) -> list[Variant]:
+    """The product, and after it the kernel that adds up a split K."""
+    from scalemul._kernels.triton import body
+
+    target, x, w = problem.target, problem.signature["a"], problem.signature["b"]
     row_offset, k_offset = problem.b.block_offset
-    has_ptx = problem.target.backend == "cuda" and problem.signature["a"].dtype.itemsize == 2
-    return {
-        "STEP": steps.widen_dot_scale if scale else steps.plain_dot,
-        "WIDEN": steps.widen_by_ptx if has_ptx else steps.widen_by_bits,
-        "TOKENS": config.tokens,
-        "ROWS": config.rows,
-        "TILE_K": config.tile_k,
-        "BAND": BAND,
-        "BLOCK_ROWS": block_rows,
-        "BLOCK_K": block_k,
-        "ONE_SCALE": block_rows % config.rows == 0 and row_offset % config.rows == 0,
-        "RAGGED_K": problem.k % config.tile_k != 0 or k_offset != 0,
-        "num_warps": config.warps,
-        "num_stages": config.stages,
-    }
+    scales = Scales(Matrix(compiler.pointer(torch.float32), _INT64, _INT64), _INT32, _INT32, _INT32)
+    bias = problem.bias_dtype and Bias(compiler.pointer(problem.bias_dtype), _INT64)
+    out = _matrix(problem.out_dtype, problem.out)
+    parts = _matrix(torch.float32, Layout((problem.n, 1), MAX_ALIGNMENT))
+    sizes = Value(compiler.size(problem.m).type), compiler.size(problem.n)
+    early_start = "early_start" in target.features
+    common = (("enable_fp_fusion", True), *[("launch_pdl", True)] * early_start)
+    options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
+    instruction = tile_choice.instruction_of(problem, config)
+    if instruction and instruction.family == "mfma":
+        options["matrix_instr_nonkdim"] = instruction.shape[0]
+
+    arguments = (
+        _matrix(x.dtype, problem.a),
+        # Bytes, because not every target can so much as load an FP8 type.
+        _matrix(torch.int8 if w.scale else w.dtype, problem.b),
+        w.scale and scales,
+        *((bias, out) if config.splits == 1 else (None, parts)),
+        *sizes,
+        compiler.size(problem.k),
+        compiler.size(k_offset),
+        f"scalemul_triton_{x.element}_{w.element}_{config.tokens}x{config.rows}",
+        *_step_constants(problem, config),
+        config.tokens,
+        config.rows,
+        config.tile_k,
+        BAND,
+        bool(w.scale and w.scale.block[0] % config.rows == row_offset % config.rows == 0),
+        problem.k % config.tile_k != 0 or k_offset != 0,
+        early_start,
+    )
+    product = Variant(body.scalemul_portable, target, arguments, (*options.items(), *common))
+    if config.splits == 1:
+        return [product]
+    summing = parts.pointer, bias, out, *sizes, config.splits, SUM_ROWS, early_start
+    return [product, Variant(body.scalemul_sum_splits, target, summing, common)]
 
 
 def _build(problem: Problem, config: PortableConfig, device: torch.device) -> Launch:
-    from scalemul._kernels.triton import body
+    try:
+        variants = variants_for(problem, config)
+    except ImportError as error:
+        raise KernelLoadError(f"Triton cannot be imported ({error})") from error
+    m, n, k, index = problem.m, problem.n, problem.k, device.index
+    kernels = [compiler.loaded(variant, index) for variant in variants]
+    multiply = kernels[0][ceil_div(m, config.tokens) * ceil_div(n, config.rows), config.splits, 1]
+    sum_splits = kernels[-1][m, ceil_div(n, SUM_ROWS), 1]
 
-    m, n, k = problem.m, problem.n, problem.k
-    row_offset, k_offset = problem.b.block_offset
-    early_start = problem.target.name == "sm_90"
-    overlap = {"EARLY_START": early_start, "enable_fp_fusion": True} | (
-        {"launch_pdl": True} if early_start else {}
-    )
-    constants = _constants(problem, config) | overlap
-    tiles = ceil_div(m, config.tokens) * ceil_div(n, config.rows)
-    multiply = body.scalemul_portable[tiles, config.splits]
-    sum_splits = body.scalemul_sum_splits[m, ceil_div(n, SUM_ROWS)]
+    # A launch takes every parameter, and ignores those that were compiled in.
+    (row_offset, k_offset), scale = problem.b.block_offset, problem.signature["b"].scale
+    sizes = m, n, k, k_offset, *variants[0].arguments[9:]
+    sum_sizes = m, n, *variants[-1].arguments[5:]
+    blocks = scale and (row_offset, _log2(scale.block[0]), _log2(scale.block[1] // config.tile_k))
+    x_strides, w_strides, y_strides = problem.a.strides, problem.b.strides, problem.out.strides
 
-    def launch(a: Tensor, b: QTensor | Tensor, bias: Tensor | None, out: Tensor) -> None:
-        x, y = Matrix(a, *problem.a.strides), Matrix(out, *problem.out.strides)
-        addend = None if bias is None else Bias(bias, bias.stride(0))
-        if isinstance(b, QTensor):
-            # Bytes, because not every target can so much as load an FP8 type.
-            w = Matrix(b.data.view(torch.int8), *problem.b.strides)
-            scales = Scales(Matrix(b.scale, *b.scale.stride()), row_offset)
-        else:
-            w, scales = Matrix(b, *problem.b.strides), None
-        with torch.cuda.device_of(out):
-            if config.splits == 1:
-                multiply(x, w, scales, addend, y, m, n, k, k_offset, **constants)
-                return
-            parts = out.new_empty((config.splits * m, n), dtype=torch.float32)
-            multiply(x, w, scales, None, Matrix(parts, n, 1), m, n, k, k_offset, **constants)
-            sum_splits(parts, addend, y, m, n, SPLITS=config.splits, ROWS=SUM_ROWS, **overlap)
+    def launch(a: Tensor, b: Any, bias: Tensor | None, out: Tensor) -> None:
+        if torch._C._cuda_getDevice() != index:
+            with torch.cuda.device(index):
+                return launch(a, b, bias, out)
+        x, y = (a.data_ptr(), *x_strides), (out.data_ptr(), *y_strides)
+        w = (b.data.data_ptr() if blocks else b.data_ptr(), *w_strides)
+        scales = blocks and ((b.scale.data_ptr(), *b.scale.stride()), *blocks)
+        addend = None if bias is None else (bias.data_ptr(), bias.stride(0))
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        if config.splits == 1:
+            return multiply(x, w, scales, addend, y, *sizes, stream=stream)
+        parts = out.new_empty(config.splits * m * n, dtype=torch.float32)
+        multiply(x, w, scales, None, (parts.data_ptr(), n, 1), *sizes, stream=stream)
+        return sum_splits(parts.data_ptr(), addend, y, *sum_sizes, stream=stream)
 
     return launch
+
+
+def _log2(power: int) -> int:
+    return power.bit_length() - 1
 
 
 SPEC = KernelSpec(
     name="triton",
     op="matmul",
     signatures=signatures.WEIGHT_ONLY | signatures.DENSE,
-    build=_build,
+    traits={"backends": ("cuda", "hip"), "versions": {"triton": "3.6"}},
     rejects=_rejects,
-    configure=_configure,
+    configure=tile_choice.choose,
+    candidates=tile_choice.candidates,
+    instruction=tile_choice.instruction_of,
+    build=_build,
     priority=PORTABLE,
 )

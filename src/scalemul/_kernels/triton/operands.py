@@ -10,8 +10,12 @@ class Matrix(NamedTuple):
 
 
 class Scales(NamedTuple):
+    """Block sizes are run-time values, so that formats which differ only in them share code."""
+
     matrix: Matrix
     row_offset: Any  # where the weight's first row lies inside its block
+    row_shift: Any  # from a row to its block
+    tile_shift: Any  # from a K tile to its block
 
 
 class Bias(NamedTuple):

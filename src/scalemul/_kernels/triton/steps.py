@@ -1,56 +1,73 @@
 """Steps: each adds one K tile of `w @ x.T` to the FP32 sums. A new format brings a new step.
 
-A step takes (sums, w, x, scales, k_block, WIDEN): tiles of [rows, K] and [K, tokens], each row's
-pointer to its scales with their stride along K, the tile's scale block, and how to widen codes.
+A step takes (sums, w, x, scales, tile, WIDEN, CODEC): tiles of [rows, K] and [K, tokens], where
+each row's scales are, the tile's index along K, and a function that widens codes with what it
+needs to know of them.
 """
 
+import torch
 import triton
 import triton.language as tl
 
+from scalemul._formats.fp8 import FP8_ELEMENTS, Fp8
+
+_SIXTEEN_BIT = {torch.bfloat16: ("bf16", 7, 127), torch.float16: ("f16", 10, 15)}
+
+
+@triton.constexpr_function
+def _field(element, name):
+    return getattr(FP8_ELEMENTS[element], name)
+
 
 @triton.jit
-def widen_by_bits(codes, dtype: tl.constexpr):
-    """e4m3 bytes to `dtype`, exactly, on any target: move the fields into FP16's, mend the bias."""
-    bits = (codes.to(tl.int16) << 7) & ~0x4000
-    return (bits.to(tl.int16).to(tl.float16, bitcast=True) * 256.0).to(dtype)
+def widen_by_bits(codes, dtype: tl.constexpr, ELEMENT: tl.constexpr):
+    """FP8 bytes to `dtype`, exactly, on any target: move the fields into FP16's, mend the bias."""
+    SHIFT: tl.constexpr = 10 - _field(ELEMENT, "mantissa_bits")
+    bits = ((codes.to(tl.int16) << SHIFT) & ((0x7F << SHIFT) - 0x8000)).to(tl.int16)
+    if _field(ELEMENT, "fills_fp16_exponent"):  # halve it as an integer, as numbers.cuh explains
+        bits -= tl.minimum((bits >> 1) & 0x3F80, 0x400).to(tl.int16)
+        wide = bits.to(tl.float16, bitcast=True)
+    else:
+        wide = bits.to(tl.float16, bitcast=True) * (2.0 ** (15 - _field(ELEMENT, "bias")))
+    return wide.to(dtype)
 
 
-def _widening_ptx(type_name, shift, rebias):
+def widening_ptx(element: Fp8, dtype: torch.dtype) -> str:
     """Sign-extends two codes to 16 bits, moves their fields into place and mends the bias."""
-    return tl.constexpr(f"""{{
-        .reg .b32 pair, rebias, zero;
-        mov.b32 rebias, {rebias * 0x10001}; mov.b32 zero, 0x80008000; cvt.u32.u16 pair, $1;
-        prmt.b32 pair, pair, 0, 0x9180; shl.b32 pair, pair, {shift};
-        and.b32 pair, pair, {(0x8000 | 0x7F << shift) * 0x10001};
-        fma.rn.{type_name}x2 $0, pair, rebias, zero;
-    }}""")
-
-
-TO_BF16 = _widening_ptx("bf16", shift=4, rebias=0x7B80)  # 2^120
-TO_FP16 = _widening_ptx("f16", shift=7, rebias=0x5C00)  # 2^8
+    name, mantissa_bits, bias = _SIXTEEN_BIT[dtype]
+    mend = f"""
+        mov.b32 a, {(2 * bias - element.bias << mantissa_bits) * 0x10001}; mov.b32 b, 0x80008000;
+        fma.rn.{name}x2 $0, pair, a, b;"""
+    if element.fills_fp16_exponent and dtype == torch.float16:
+        mend = """
+        shr.u32 a, pair, 1; and.b32 a, a, 0x3F803F80; mov.b32 b, 0x04000400;
+        min.f16x2 a, a, b; sub.u32 $0, pair, a;"""
+    return f"""{{
+        .reg .b32 pair, a, b;
+        cvt.u32.u16 pair, $1; prmt.b32 pair, pair, 0, 0x9180;
+        shl.b32 pair, pair, {mantissa_bits - element.mantissa_bits};
+        and.b32 pair, pair, {element.field_mask(mantissa_bits) * 0x10001};{mend}
+    }}"""
 
 
 @triton.jit
-def widen_by_ptx(codes, dtype: tl.constexpr):
+def widen_by_ptx(codes, dtype: tl.constexpr, PTX: tl.constexpr):
     """The same to a 16-bit type, two to an instruction. Triton's own cast converts one at a time.
 
     Two is also how many neighbours a thread holds. Taking four would have them shuffled.
     """
-    if dtype == tl.bfloat16:
-        wide = tl.inline_asm_elementwise(TO_BF16, "=r,h", [codes], tl.bfloat16, True, pack=2)
-    else:
-        wide = tl.inline_asm_elementwise(TO_FP16, "=r,h", [codes], tl.float16, True, pack=2)
-    return wide
+    bits = tl.inline_asm_elementwise(PTX, "=r,h", [codes], tl.int16, True, pack=2)
+    return bits.to(dtype, bitcast=True)
 
 
 @triton.jit
-def plain_dot(sums, w, x, scales, k_block, WIDEN: tl.constexpr):
+def plain_dot(sums, w, x, scales, tile, WIDEN: tl.constexpr, CODEC: tl.constexpr):
     return tl.dot(w, x, sums, input_precision="ieee")
 
 
 @triton.jit
-def widen_dot_scale(sums, w, x, scales, k_block, WIDEN: tl.constexpr):
+def widen_dot_scale(sums, w, x, scales, tile, WIDEN: tl.constexpr, CODEC: tl.constexpr):
     """Multiplies the exact codes, then scales in FP32, so no scale rounds or overflows a weight."""
-    pointers, k_stride = scales
-    scale = tl.load(pointers + k_block * k_stride)
-    return sums + tl.dot(WIDEN(w, x.dtype), x, input_precision="ieee") * scale
+    pointers, k_stride, tile_shift = scales
+    scale = tl.load(pointers + (tile >> tile_shift) * k_stride)
+    return sums + tl.dot(WIDEN(w, x.dtype, CODEC), x, input_precision="ieee") * scale

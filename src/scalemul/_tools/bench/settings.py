@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
-from scalemul._errors import FormatError, NoKernelFoundError, ScalemulError
+from scalemul._errors import NoKernelFoundError, ScalemulError
 from scalemul._formats.tensor_format import TensorFormat, as_scaled_format
 from scalemul._ops.queries import select_kernel
+from scalemul._targets.fp8_types import format_on_device
+from scalemul._tools.device import checked_device
 
 STANDARD_SHAPES = ((4096, 4096), (28672, 4096), (4096, 14336), (7168, 2048))  # (N, K)
 STANDARD_TOKENS = (1, 16, 64, 256, 4096)
@@ -30,12 +32,14 @@ def checked_settings(
     kernels: Sequence[str],
     device: str | None,
 ) -> Settings:
+    as_scaled_format(format)
+    where = _device(device)
     settings = Settings(
-        as_scaled_format(format),
+        format_on_device(format, where),
         list(dict.fromkeys(shapes)),
         sorted(set(tokens)),
         list(dict.fromkeys(kernels)),
-        _device(device),
+        where,
     )
     for kernel in settings.kernels:
         _check_kernel(kernel, settings)
@@ -50,23 +54,12 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def _device(name: str | None) -> torch.device:
-    try:
-        device = torch.device("cuda" if name is None else name)
-    except RuntimeError:
-        device = None
-    if device is None or device.type not in ("cuda", "cpu"):
-        raise FormatError(f"device is {name!r}; expected cuda, cuda:INDEX or cpu")
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
+    if name in (None, "cuda") and not torch.cuda.is_available():
         raise ScalemulError(
             "PyTorch finds no GPU. To time the CPU by wall clock, try "
             "`scalemul bench --device cpu --shape 1024x1024 --tokens 1 64`"
         )
-    index = torch.cuda.current_device() if device.index is None else device.index
-    if not 0 <= index < (count := torch.cuda.device_count()):
-        raise FormatError(f"device is {name!r}; expected an index below {count}")
-    return torch.device("cuda", index)
+    return checked_device(name)
 
 
 def _check_kernel(kernel: str, settings: Settings) -> None:

@@ -8,11 +8,11 @@
 //          K ->  | warp 0 | warp 1 | ... | warp 0 | ...
 //   ROWS rows    |        |        |     |        |       summed through shared memory at the end
 //
-// config.cuh gives Activation, Output, TOKENS, ROWS, WARPS, SLICE_K, DEPTH and BLOCKS_PER_SM.
+// config.cuh gives KERNEL_NAME, the types Activation, Codes and Output, and TOKENS, ROWS, WARPS,
+// SLICE_K, DEPTH and BLOCKS_PER_SM.
 #include "product.cuh"
 #include "config.cuh"
 
-using Codes = E4m3<Activation>;
 constexpr int ROW_TILES = ROWS / 16, TOKEN_TILES = TOKENS / 8;
 constexpr int PIECES = SLICE_K / 64;  // a quad of lanes loads 64 codes of a row at once
 constexpr int PITCH = ROWS + 4;       // spreads a quad's tokens over the banks
@@ -122,7 +122,7 @@ DEVICE void reduce_and_store(const Product& p, const Sums& sums, int row) {
 }
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
-    scalemul_decode(const __grid_constant__ Product p) {
+    KERNEL_NAME(const __grid_constant__ Product p) {
   const int row = blockIdx.x * ROWS, warp = warp_index();
   const int slices = ceil_div(p.k + p.k_offset, SLICE_K);
   const Reader reader(p, row);

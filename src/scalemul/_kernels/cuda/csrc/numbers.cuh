@@ -2,6 +2,13 @@
 #pragma once
 #include "ptx.cuh"
 
+// BF16 has no multiply before sm_90, but adding -0 changes no product.
+#if __CUDA_ARCH__ >= 900
+#define MULTIPLY_PAIRS(ptx) "mul.rn." ptx "x2 %0, %0, %1;"
+#else
+#define MULTIPLY_PAIRS(ptx) "fma.rn." ptx "x2 %0, %0, %1, %2;"
+#endif
+
 // The two 16-bit types differ only in their name in PTX and in where their exponent lies.
 #define SIXTEEN_BIT_FLOAT(Name, ptx, mantissa_bits, exponent_bias)                              \
   struct Name {                                                                                 \
@@ -13,7 +20,7 @@
       return pair;                                                                              \
     }                                                                                           \
     static DEVICE u32 multiply(u32 a, u32 b) {                                                  \
-      asm("mul.rn." ptx "x2 %0, %0, %1;" : "+r"(a) : "r"(b));                                   \
+      asm(MULTIPLY_PAIRS(ptx) : "+r"(a) : "r"(b), "r"(0x80008000));                             \
       return a;                                                                                 \
     }                                                                                           \
     static DEVICE float load(const void* base, i64 index) {                                     \
@@ -43,26 +50,38 @@ struct Fp32 {
   static DEVICE void store_pair(Bits* to, float a, float b) { *(float2*)to = make_float2(a, b); }
 };
 
-// Widens e4m3 codes to a 16-bit float, two at a time and exactly, subnormals included:
+// Widens FP8 codes to a 16-bit float, two at a time and exactly, subnormals included:
 //
-//   sign-extend   ssssssss seeeemmm
+//   sign-extend   ssssssss seeeemmm   (e4m3)
 //   shift, mask   s0000eee emmm0000   (BF16) the right number, but for its exponent's bias
-//   multiply      by 2^(bias - 7)
+//   multiply      by 2^(the float's bias - the code's)
 //
-// The NaN code would come out as 480; QTensor lets it in only under a scale that is not finite.
-template <class Float>
-struct E4m3 {
-  static constexpr int SHIFT = Float::MANTISSA_BITS - 3;
+// A NaN code would come out finite; QTensor lets it in only under a scale that is not finite.
+template <class Float, int MANTISSA_BITS, int BIAS>
+struct Fp8 {
+  static constexpr int SHIFT = Float::MANTISSA_BITS - MANTISSA_BITS;
   static constexpr u32 MASK = (0x8000u | 0x7Fu << SHIFT) * 0x10001u;
 
-  // 2^(bias - 7) in both halves.
-  static constexpr u32 REBIAS = (2 * Float::EXPONENT_BIAS - 7 << Float::MANTISSA_BITS) * 0x10001u;
+  // The largest codes of e5m2fnuz would be Inf and NaN in FP16, so they are halved as integers.
+  static constexpr bool HALVE = BIAS > Float::EXPONENT_BIAS;
+
+  // That power of two, in both halves.
+  static constexpr u32 REBIAS =
+      (2 * Float::EXPONENT_BIAS - BIAS + HALVE << Float::MANTISSA_BITS) * 0x10001u;
 
   // The `selectors` with which widen() takes bytes `first` and `first + 1` of its four.
   static DEVICE u32 selectors(int first) { return 0x9180 + first * 0x1111; }
 
   // `factor` is REBIAS, or zero to make both weights zero.
   static DEVICE u32 widen(u32 codes, u32 selectors, u32 factor) {
-    return Float::multiply(permute_bytes(codes, selectors) << SHIFT & MASK, factor);
+    const u32 pair = permute_bytes(codes, selectors) << SHIFT & MASK;
+    return Float::multiply(HALVE ? halved(pair) : pair, factor);
+  }
+
+  // Takes 1 from the exponent or, where the half is subnormal, half from the magnitude's bits.
+  static DEVICE u32 halved(u32 pair) {
+    u32 less = pair >> 1 & 0x3F803F80;
+    asm("min.f16x2 %0, %0, %1;" : "+r"(less) : "r"(0x04000400));
+    return pair - less;
   }
 };

@@ -22,8 +22,13 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 // Programmatic dependent launch: a kernel starts while the one before it still runs. That one may
 // be writing any operand, so until wait_for_previous_kernel() we may prefetch to L2 and nothing
 // else. Loads from global memory are volatile so that the compiler cannot lift them above the wait.
+#if __CUDA_ARCH__ >= 900
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+DEVICE void wait_for_previous_kernel() {}
+DEVICE void let_next_kernel_start() {}
+#endif
 
 constexpr int LINE_BYTES = 128;
 

@@ -20,7 +20,6 @@ struct Accumulators {
 };
 
 struct Multiplier {
-  using Codes = E4m3<Activation>;
   static constexpr int STEPS = SCALE_BLOCK / 16, STAGE_STEPS = STAGE_K / 16;  // one wgmma each
   static_assert(!READ_AHEAD || STAGES_PER_BLOCK == 1, "two blocks would hold up most of the ring");
 

@@ -6,8 +6,8 @@
 //   tile loader  --x, w--->  ring in   -->  warpgroup 0:  widen | multiply | widen | ...
 //   scale loader --steps-->  shared    -->  warpgroup 1:        | widen | multiply | ...
 //
-// config.cuh gives Activation, Output, the WGMMA instruction of this width, and the constants that
-// tiles.py describes.
+// config.cuh gives KERNEL_NAME, the types Activation, Codes and Output, the WGMMA instruction of
+// this width, and the constants that tiles.py describes.
 #include "product.cuh"
 #include "config.cuh"
 #include "tile_epilogue.cuh"
@@ -34,9 +34,9 @@ DEVICE void multiply_tiles(const Product& p, Multiplier self, const TensorMap& y
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    scalemul_tiled(const __grid_constant__ Product p, const __grid_constant__ Tiling tiling,
-                   const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap w_map,
-                   const __grid_constant__ TensorMap y_map) {
+    KERNEL_NAME(const __grid_constant__ Product p, const __grid_constant__ Tiling tiling,
+                const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap w_map,
+                const __grid_constant__ TensorMap y_map) {
   extern __shared__ __align__(1024) u8 shared[];
   const Ring ring(__cvta_generic_to_shared(shared), tiling);
   const Schedule schedule(tiling);

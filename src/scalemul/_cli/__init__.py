@@ -1,0 +1,35 @@
+"""The `scalemul` command. It parses arguments; the work is in `_tools`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from scalemul._cli import bench, explain, generate, kernels, support, tune, verify
+from scalemul._errors import ScalemulError
+from scalemul._tools.bench.report import package_version
+
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except ScalemulError as error:
+        print("scalemul: error:", *str(error).split(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="scalemul",
+        description="Low-precision matrix products for PyTorch.",
+        epilog="`scalemul COMMAND --help` lists a command's options.",
+    )
+    parser.add_argument("--version", action="version", version=f"scalemul {package_version()}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (generate, bench, verify, tune, explain, support, kernels):
+        command.add_to(commands)
+    return parser

@@ -1,0 +1,25 @@
+"""Arguments that several commands take."""
+
+import argparse
+import re
+
+
+def add_format(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format", default="fp8_block", help="the format of the weights (default: %(default)s)"
+    )
+
+
+def count(text: str) -> int:
+    if not re.fullmatch("0*[1-9][0-9]{0,17}", text):
+        raise argparse.ArgumentTypeError(f"got {text!r}; expected a whole number of 1 or more")
+    return int(text)
+
+
+def shape(text: str) -> tuple[int, int]:
+    try:
+        n, k = map(count, text.lower().split("x"))
+    except (ValueError, argparse.ArgumentTypeError):
+        message = f"got {text!r}; expected NxK with sizes of 1 or more, such as 4096x14336"
+        raise argparse.ArgumentTypeError(message) from None
+    return n, k

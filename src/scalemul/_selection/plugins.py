@@ -1,0 +1,90 @@
+"""Kernels from other packages, found through their entry points."""
+
+import inspect
+import os
+import threading
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from scalemul._selection.spec import KernelSpec
+
+GROUP = "scalemul.kernels"
+DISABLE_VARIABLE = "SCALEMUL_DISABLE_PLUGINS"
+
+
+@dataclass
+class Found:
+    kernels: list[tuple[str, KernelSpec]] = field(default_factory=list)  # each with its plugin
+    broken: dict[str, str] = field(default_factory=dict)
+
+
+_lock = threading.Lock()
+_loading = threading.local()
+# A module registers its kernels only when first imported, so each entry point is read once.
+_outcomes: dict[tuple[str, str], list[KernelSpec] | str] = {}
+
+
+def keep_for_the_plugin_being_loaded(spec: KernelSpec) -> bool:
+    """A plugin's kernels are held back until it has loaded, so that a broken one leaves none."""
+    specs = getattr(_loading, "specs", None)
+    if specs is not None:
+        specs.append(spec)
+    return specs is not None
+
+
+def load_all() -> Found | None:
+    """The kernels of every plugin that is switched on. None if a plugin asks as it loads."""
+    from importlib import metadata
+
+    if getattr(_loading, "specs", None) is not None:
+        return None
+    disabled = {name.strip() for name in os.environ.get(DISABLE_VARIABLE, "").split(",")}
+    found = Found()
+    with _lock:
+        for entry in sorted(metadata.entry_points(group=GROUP), key=lambda entry: entry.name):
+            if disabled & {entry.name, "*"}:
+                continue
+            if is_new := (key := (entry.name, entry.value)) not in _outcomes:
+                _outcomes[key] = _load(entry)
+            if not isinstance(outcome := _outcomes[key], str):
+                found.kernels += [(entry.name, spec) for spec in outcome]
+                continue
+            found.broken[entry.name] = outcome
+            if is_new:
+                message = (
+                    f"scalemul skips the plugin {entry.name!r} ({entry.value}): {outcome}. "
+                    f"{DISABLE_VARIABLE}={entry.name} switches it off"
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return found
+
+
+def _load(entry: Any) -> list[KernelSpec] | str:
+    """Its kernels, or its fault. It may register them, be them, or be a function of either kind."""
+    _loading.specs = registered = list[KernelSpec]()
+    try:
+        offered = entry.load()
+        if callable(offered) and _takes_no_arguments(offered):
+            offered = offered()
+        if offered is None or isinstance(offered, ModuleType) or callable(offered):
+            offered = ()
+        specs = list(offered) if isinstance(offered, Iterable) else [offered]
+    except (Exception, SystemExit) as error:
+        return f"{type(error).__name__}: {error}"
+    finally:
+        _loading.specs = None
+    if not all(isinstance(spec, KernelSpec) for spec in specs):
+        return f"it gives {offered!r}; expected a KernelSpec or several"
+    return registered + specs
+
+
+def _takes_no_arguments(function: Any) -> bool:
+    """As a decorated `launch` does not."""
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    return True

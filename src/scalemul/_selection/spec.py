@@ -1,0 +1,77 @@
+"""What a kernel tells selection about itself."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scalemul._errors import FormatError
+from scalemul._formats.signature import FormatSignature
+from scalemul._selection.problem import Problem, check_op, check_roles
+from scalemul._selection.traits import checked_traits
+from scalemul._targets.instruction import Instruction
+
+REFERENCE, PORTABLE, TUNED, PLUGIN = 0, 100, 200, 300
+BANDS = {"reference": REFERENCE, "portable": PORTABLE, "tuned": TUNED, "plugin": PLUGIN}
+
+# (a, b, bias, out). `b` is a QTensor or a Tensor, as the signature says.
+Launch = Callable[[Tensor, Any, Tensor | None, Tensor], None]
+
+_FIELD_KINDS: dict[str, Any] = {
+    "name": str,
+    "signatures": Collection,
+    "build": Callable,
+    "traits": Mapping,
+    "rejects": Callable,
+    "configure": Callable,
+    "candidates": Callable,
+    "instruction": Callable,
+}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class KernelSpec:
+    """A kernel and what it can do. Of those that take a problem, the highest `priority` runs.
+
+    `rejects(problem)` gives a reason beyond its `traits` why it cannot take a problem, or None.
+    `configure(problem)` picks its tiles, `candidates(problem)` gives others for tuning to try, and
+    `instruction(problem, config)` says what multiplies. None of these may touch a GPU.
+    `build(problem, config, device)` compiles it and returns `launch(a, b, bias, out)`, which fills
+    `out` on the device's current stream.
+    """
+
+    name: str
+    op: str
+    signatures: Collection[FormatSignature]
+    build: Callable[[Problem, Any, torch.device], Launch]
+    traits: Mapping[str, Any] = field(default_factory=dict)
+    rejects: Callable[[Problem], str | None] = lambda problem: None
+    configure: Callable[[Problem], Any] = lambda problem: None
+    candidates: Callable[[Problem], Iterable[Any]] = lambda problem: ()
+    instruction: Callable[[Problem, Any], Instruction | None] = lambda problem, config: None
+    priority: int = PLUGIN  # a band's name stands for its number
+
+    def __post_init__(self) -> None:
+        # One unsound entry in the registry would break every later call, whatever its operands.
+        for name, kind in _FIELD_KINDS.items():
+            if not isinstance(value := getattr(self, name), kind):
+                raise FormatError(f"{name} is {value!r}; expected {kind.__name__}")
+        if not isinstance(priority := BANDS.get(str(self.priority), self.priority), int):
+            raise FormatError(
+                f"priority is {priority!r}; expected int or one of {', '.join(BANDS)}"
+            )
+        check_op(self.op)
+        signatures = tuple(self.signatures)
+        for signature in signatures:
+            if not isinstance(signature, FormatSignature):
+                raise FormatError(f"signatures holds {signature!r}; expected FormatSignature")
+            check_roles(self.op, dict(signature.roles))
+        object.__setattr__(self, "signatures", frozenset(signatures))
+        object.__setattr__(self, "traits", checked_traits(self.traits))
+        object.__setattr__(self, "priority", priority)
+
+
+def band_of(spec: KernelSpec) -> str:
+    return next((band for band in reversed(BANDS) if spec.priority >= BANDS[band]), "reference")

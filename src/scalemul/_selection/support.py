@@ -1,0 +1,56 @@
+"""Gates: whether a target can run an op on some formats, and whether its hardware has them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scalemul._errors import NoKernelFoundError
+from scalemul._selection.plan import Plan, candidates_for, plan_for
+from scalemul._selection.problem import Problem
+from scalemul._selection.spec import band_of
+
+
+@dataclass(frozen=True, repr=False)
+class Support:
+    """True if a `kernel` takes the call. If none does, the `reason` says why.
+
+    `native` says that the hardware has every operand's number type. Other types are emulated, with
+    the same accuracy.
+    """
+
+    kernel: str | None = None
+    native: bool = False
+    reason: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.kernel is not None
+
+    def __repr__(self) -> str:
+        how = "native" if self.native else "emulated"
+        return f"yes, {how}, by {self.kernel}" if self else f"no: {self.reason}"
+
+
+def support_for(problems: Sequence[Problem], kernel: str | None) -> Support:
+    """For the first of `problems` that a kernel takes."""
+    candidates_for(problems[0].op, kernel)  # a wrong name is an error, not a no
+    for problem in problems:
+        try:
+            plan = plan_for(problem, kernel)
+        except NoKernelFoundError as refusal:
+            rejected = refusal.rejected
+        else:
+            return Support(plan.kernel, _is_native(plan))
+    return Support(reason=_gathered(rejected))
+
+
+def _is_native(plan: Plan) -> bool:
+    """The reference widens every operand to FP32, whatever the hardware has."""
+    elements = {format.element for _, format in plan.problem.signature.roles}
+    return elements <= plan.problem.target.features and band_of(plan.spec) != "reference"
+
+
+def _gathered(rejected: dict[str, str]) -> str:
+    """Kernels that share a reason are named together."""
+    kernels: dict[str, list[str]] = {}
+    for name, reason in rejected.items():
+        kernels.setdefault(reason, []).append(name)
+    return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in kernels.items())

@@ -1,0 +1,136 @@
+"""Compiling ahead of the first call, many kernels at a time."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from scalemul._errors import FormatError
+from scalemul._formats.signature import format_signature
+from scalemul._formats.tensor_format import DENSE_FORMATS, dense_format
+from scalemul._ops.matmul_problem import Operand, layout_of
+from scalemul._ops.queries import problem_asked
+from scalemul._selection.overrides import check_kernel_type, requested_kernel
+from scalemul._selection.plan import Plan, build_launch, plan_for
+from scalemul._selection.problem import Layout, Problem, checked_size
+from scalemul._selection.shapes_file import read_shapes
+from scalemul._targets import as_target
+from scalemul.nn import QuantLinear
+
+EVERY_TOKEN_COUNT = range(1, 4097)
+
+
+class _Job(NamedTuple):
+    problem: Problem
+    kernel: str | None
+    device: torch.device
+
+
+def warmup(
+    problems: Module | Iterable[Mapping[str, Any]] | str | os.PathLike[str],
+    *,
+    tokens: Iterable[int] | int | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+) -> list[Plan]:
+    """Compiles and loads, in parallel, the kernels that calls will need. It runs none of them.
+
+    `problems` is a model, a shapes file, or dicts of `select_kernel`'s arguments. A model is warmed
+    where it lies, for each count in `tokens` (by default 1 to 4096) and activations of `dtype`.
+    """
+    if isinstance(problems, Module):
+        if device is not None:
+            raise FormatError(
+                "device is given beside a model; expected the model to be moved there"
+            )
+        jobs = list(_jobs_of_model(problems, tokens, dtype))
+    elif tokens is not None or dtype is not None:
+        raise FormatError("tokens or dtype is given beside problems; expected them with a model")
+    elif isinstance(problems, str | os.PathLike):
+        where = _device(device)
+        shapes = read_shapes(problems, as_target(where))
+        jobs = [_Job(problem, requested_kernel(None), where) for problem in shapes]
+    else:
+        is_many = isinstance(problems, Iterable) and not isinstance(problems, Mapping)
+        jobs = [_job_of_call(call, device) for call in (problems if is_many else [problems])]
+    jobs = list(dict.fromkeys(jobs))
+    for job in jobs:  # every refusal comes before any compile
+        plan_for(job.problem, job.kernel)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda job: build_launch(*job), jobs))
+    return [plan_for(job.problem, job.kernel) for job in jobs]
+
+
+def problems_of_layer(
+    layer: QuantLinear, tokens: Iterable[int], dtype: torch.dtype
+) -> list[Problem]:
+    """For contiguous activations."""
+    weight = layer.weight
+    n, k = weight.shape
+    problem = Problem(
+        op="matmul",
+        signature=format_signature(a=dense_format(dtype, "x (dtype)"), b=weight.format),
+        target=as_target(weight.device),
+        m=1,
+        n=n,
+        k=k,
+        a=Layout((k, 1)),
+        b=layout_of(weight),
+        out=Layout((n, 1)),
+        out_dtype=dtype,
+        bias_dtype=None if layer.bias is None else layer.bias.dtype,
+    )
+    return [replace(problem, m=m) for m in tokens if n and k]
+
+
+def _jobs_of_model(
+    model: Module, tokens: Iterable[int] | int | None, dtype: torch.dtype | None
+) -> Iterator[_Job]:
+    layers = [layer for layer in model.modules() if isinstance(layer, QuantLinear)]
+    if not layers:
+        raise FormatError(
+            f"{type(model).__name__} has no QuantLinear; expected a model after quantize_model"
+        )
+    dtype, kernel = dtype or _activation_dtype(model), requested_kernel(None)
+    given = tokens if isinstance(tokens, Iterable) else [tokens]
+    counts = EVERY_TOKEN_COUNT if tokens is None else [checked_size("tokens", m) for m in given]
+    distinct = {(*problems_of_layer(each, [1], dtype), each.weight.device): each for each in layers}
+    for layer in distinct.values():
+        problems = problems_of_layer(layer, counts, dtype)
+        if tokens is None:  # token counts that share a configuration share its compiled code
+            plans = (plan_for.__wrapped__(problem, kernel) for problem in reversed(problems))
+            problems = list({(p.kernel, repr(p.config)): p.problem for p in plans}.values())
+        yield from (_Job(problem, kernel, layer.weight.device) for problem in problems)
+
+
+def _activation_dtype(model: Module) -> torch.dtype:
+    """That of its first dense parameter, which is usually an embedding."""
+    dtypes = (parameter.dtype for parameter in model.parameters())
+    return next((dtype for dtype in dtypes if dtype in DENSE_FORMATS), torch.bfloat16)
+
+
+def _job_of_call(call: Any, device: torch.device | str | None) -> _Job:
+    if not isinstance(call, Mapping):
+        raise FormatError(
+            f"problems holds a {type(call).__name__}; expected a model, a shapes file, or dicts of "
+            "select_kernel's arguments"
+        )
+    arguments = {"op": "matmul", **call}
+    check_kernel_type(kernel := arguments.pop("kernel", None))
+    operands = (value.device for value in call.values() if isinstance(value, Operand))
+    where = _device(arguments.pop("target", None) or device or next(operands, None))
+    return _Job(problem_asked(target=where, **arguments), requested_kernel(kernel), where)
+
+
+def _device(device: Any) -> torch.device:
+    """With its index, as a tensor's device has."""
+    try:
+        named = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except (RuntimeError, TypeError):
+        raise FormatError(f"device is {device!r}; expected a device of this machine") from None
+    as_target(named)
+    return torch.empty(0, device=named).device
