@@ -18,8 +18,8 @@ from scalemul._ops.matmul_problem import (
 )
 from scalemul._qtensor import QTensor, check_intact
 from scalemul._selection import registry
+from scalemul._selection.capture import capture
 from scalemul._selection.plan import MAX_CACHED_PLANS, build_launch, candidates_for, plan_for
-from scalemul._selection.shapes_file import capture
 from scalemul._selection.spec import Launch
 from scalemul._targets import as_target
 

@@ -6,9 +6,11 @@ problem, so no file can make a kernel run one that is unsound.
 
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import re
+import reprlib
 import uuid
 import warnings
 from pathlib import Path
@@ -25,6 +27,7 @@ from scalemul._targets import Target
 VERSION = 1
 FOLDER_VARIABLE = "SCALEMUL_TUNED_DIR"
 MAX_BYTES = 64 << 20
+MAX_US = 1e12
 
 
 class Timing(NamedTuple):
@@ -44,6 +47,7 @@ class Key(NamedTuple):
     k: int
 
 
+# A kernel has one timing. The preferred comes first, and one that is barely faster may follow it.
 Table = dict[Key, list[Timing]]
 
 
@@ -68,22 +72,33 @@ def stored_form(config: Any) -> Any:
         is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
         return dataclasses.asdict(value) if is_instance else repr(value)
 
-    return json.loads(json.dumps(config, default=plain))
+    try:
+        return json.loads(json.dumps(config, default=plain))
+    except TypeError:  # a dict with keys that JSON lacks
+        return repr(config)
 
 
 def offered_config(spec: KernelSpec, problem: Problem, stored: Any) -> list[Any]:
-    """The kernel's first configuration with the stored fields, in a list that is empty if none."""
-    for config in (spec.configure(problem), *spec.candidates(problem)):
+    """The kernel's configuration that was stored, in a list that is empty if it offers none."""
+    extended = []
+    for config in itertools.chain([spec.configure(problem)], spec.candidates(problem)):
         form = stored_form(config)
-        if isinstance(form, dict) and isinstance(stored, dict):  # a later release may add fields
-            form = {name: form[name] for name in stored if name in form}
         if form == stored:
             return [config]
-    return []
+        if _extends(form, stored):
+            extended.append(config)
+    return extended[:1]
+
+
+def _extends(form: Any, stored: Any) -> bool:
+    """A later release may add fields to a configuration, at any depth."""
+    if isinstance(form, dict) and isinstance(stored, dict):
+        return all(name in form and _extends(form[name], stored[name]) for name in stored)
+    return form == stored
 
 
 def timings_for(problem: Problem) -> list[Timing]:
-    """The best of each kernel that was tried on this problem, fastest first."""
+    """The best of each kernel that was tried on this problem, the preferred first."""
     return _table_in_use(problem.target).get(key_of(problem), [])
 
 
@@ -123,7 +138,9 @@ def write(target: Target, table: Table) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            unfinished.write_text(text + "\n", encoding="utf-8")
+            with unfinished.open("w", encoding="utf-8") as file:
+                print(text, file=file, flush=True)
+                os.fsync(file.fileno())
             unfinished.replace(path)
         finally:
             unfinished.unlink(missing_ok=True)
@@ -155,9 +172,10 @@ def _parse(stored: Any, target: Target) -> Table:
     version = stored.get("version") if isinstance(stored, dict) else None
     if type(version) is not int or version != VERSION:
         hint = ". Upgrade scalemul to use it" * (isinstance(version, int) and version > VERSION)
-        raise ValueError(f"its version is {version!r}; expected {VERSION}{hint}")
+        raise ValueError(f"its version is {reprlib.repr(version)}; expected {VERSION}{hint}")
     if stored.get("card") != _card_of(target):
-        raise ValueError(f"it was measured on {stored.get('card')}; expected {_card_of(target)}")
+        card = repr(stored.get("card"))
+        raise ValueError(f"it was measured on {card:.200}; expected {_card_of(target)}")
     if not isinstance(stored.get("entries"), list):
         raise ValueError("it has no list of entries")
     return dict(_parse_entry(entry, number) for number, entry in enumerate(stored["entries"], 1))
@@ -167,11 +185,13 @@ def _parse_entry(entry: Any, number: int) -> tuple[Key, list[Timing]]:
     try:
         key = Key(**{name: entry[name] for name in Key._fields})
         timings = [Timing(**timing) for timing in entry["timings"]]
-        is_sound = all(map(isinstance, key, Key.__annotations__.values())) and all(
-            isinstance(timing.kernel, str) and timing.us >= 0 for timing in timings
+        is_sound = (
+            all(map(isinstance, key, Key.__annotations__.values()))
+            and all(isinstance(each.kernel, str) and 0 <= each.us < MAX_US for each in timings)
+            and len({each.kernel for each in timings}) == len(timings)
         )
     except (KeyError, TypeError):
         is_sound = False
     if not is_sound:
         raise ValueError(f"entry {number} is damaged")
-    return key, sorted(timings, key=lambda timing: timing.us)
+    return key, timings

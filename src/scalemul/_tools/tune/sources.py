@@ -1,0 +1,104 @@
+"""Where the problems come from: shapes, a model's config, or shapes files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from scalemul._errors import CheckpointError, FormatError
+from scalemul._formats.tensor_format import DENSE_ELEMENTS, as_format
+from scalemul._quantize_model import _layers_to_quantize
+from scalemul._selection.problem import Problem, described_problem
+from scalemul._selection.shapes_file import read_shapes
+from scalemul._targets import Target
+from scalemul._tools.bench.settings import STANDARD_TOKENS
+from scalemul._tools.dense_checkpoint import _blaming, import_transformers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources:
+    """`tokens`, `format` and `dtype` go with `shapes` and `model`. A file's rows have their own."""
+
+    shapes: Sequence[tuple[int, int]] = ()  # (N, K)
+    model: str | None = None
+    files: Sequence[Path] = ()
+    tokens: Sequence[int] = ()
+    format: str | None = None
+    dtype: str | None = None
+
+
+class _Layer(NamedTuple):
+    n: int
+    k: int
+    has_bias: bool = False
+    dtype: str = "bf16"  # of the activations
+
+
+def problems_of(sources: Sources, target: Target) -> list[Problem]:
+    _check_options(sources)
+    problems = [problem for path in sources.files for problem in read_shapes(path, target)]
+    layers = [_Layer(n, k) for n, k in sources.shapes]
+    if sources.model is not None:
+        layers += _layers_of_model(sources.model)
+    return problems + [
+        _problem(layer, m, sources, target)
+        for layer in dict.fromkeys(layers)
+        for m in sorted(sources.tokens or STANDARD_TOKENS)
+    ]
+
+
+def _check_options(sources: Sources) -> None:
+    if sources.format is not None:
+        as_format(sources.format)
+    if sources.shapes or sources.model is not None:
+        return
+    if not sources.files:
+        raise FormatError("there is nothing to tune; expected --shape, --model or --shapes-file")
+    for option in ("tokens", "format", "dtype"):
+        if getattr(sources, option):
+            raise FormatError(
+                f"--{option} is given beside a shapes file, whose rows have their own; expected "
+                "it with --shape or --model"
+            )
+
+
+def _problem(layer: _Layer, m: int, sources: Sources, target: Target) -> Problem:
+    dtype = sources.dtype or layer.dtype
+    return described_problem(
+        "matmul",
+        target,
+        a=dtype,
+        b=sources.format or "fp8_block",
+        m=m,
+        n=layer.n,
+        k=layer.k,
+        bias_dtype=DENSE_ELEMENTS[dtype] if layer.has_bias else None,
+    )
+
+
+def _layers_of_model(name: str) -> list[_Layer]:
+    """Those that `quantize_model` would replace. No weight is read or allocated."""
+    could_be_on_the_hub = name and not name.startswith((".", "/")) and name.count("/") < 2
+    if not (could_be_on_the_hub or (name and Path(name).is_dir())):
+        raise CheckpointError(f"{name!r} is not a folder; expected a model's folder or Hub name")
+    transformers = import_transformers()
+    with _blaming(name, "a folder or a Hub name with a causal language model's config.json"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        dtype = "fp16" if config.dtype == torch.float16 else "bf16"
+        with torch.device("meta"):
+            # A config can name an implementation that transformers would fetch from the Hub.
+            model = transformers.AutoModelForCausalLM.from_config(
+                config,
+                dtype=DENSE_ELEMENTS[dtype],
+                trust_remote_code=False,
+                attn_implementation="eager",
+                experts_implementation="eager",
+            )
+    linears = (model.get_submodule(names[0]) for names in _layers_to_quantize(model, []))
+    return [
+        _Layer(linear.out_features, linear.in_features, linear.bias is not None, dtype)
+        for linear in linears
+        if linear.weight.numel()
+    ]

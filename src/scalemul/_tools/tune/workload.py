@@ -1,0 +1,124 @@
+"""A problem's operands, on which every candidate is checked and timed."""
+
+import copy
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from scalemul._errors import ScalemulError
+from scalemul._formats.tensor_format import TensorFormat, transposed
+from scalemul._ops.matmul_problem import Operand
+from scalemul._ops.quantize import quantize
+from scalemul._qtensor import QTensor, row_slices
+from scalemul._selection.problem import Layout, Problem
+from scalemul._selection.spec import Launch
+from scalemul._tools.bench import timing
+from scalemul._tools.bench.accuracy import CONTRACT, SAMPLED_ROWS, Oracle
+from scalemul._tools.bench.contenders import Call
+from scalemul._tools.bench.settings import free_bytes
+
+CONTRACT_WITHOUT_BF16 = 1e-3
+
+
+class Workload:
+    """Every candidate writes the same output, so that a graph holds no memory for one."""
+
+    def __init__(self, problem: Problem, device: torch.device) -> None:
+        m, n, k = problem.m, problem.n, problem.k
+        generator = torch.Generator(device).manual_seed(0)
+        x = _operand((m, k), problem.signature["a"], problem.a, 1, generator)
+        if not isinstance(x, Tensor):
+            raise ScalemulError(f"a is {x.format}; expected activations with no scales")
+        # Products of about 1 suit every output dtype, and are not lost beside the bias.
+        w = _operand((n, k), problem.signature["b"], problem.b, k**-0.5, generator)
+        self._x, self._bias = x, None
+        if problem.bias_dtype:
+            self._bias = torch.randn(n, generator=generator, device=device).to(problem.bias_dtype)
+        copies = timing.copy_count(w.nbytes, device)
+        self._weights = [w, *(copy.deepcopy(w) for _ in range(copies - 1))]
+        self._out = torch.empty(m, n, dtype=problem.out_dtype, device=device)
+        self._oracle = _BiasedOracle(x, w, self._bias)
+        has_bf16 = torch.bfloat16 in (x.dtype, problem.out_dtype)
+        self._tolerance = CONTRACT if has_bf16 else CONTRACT_WITHOUT_BF16
+
+    def check_call(self, launch: Launch) -> None:
+        self._out.fill_(torch.nan)
+        self._oracle.check(self._call(launch)(self._weights[0]), self._tolerance)
+
+    def checked_sample(self, timer: timing.WallTimer) -> list[float]:
+        """A race between one launch and the next shows only in the graph's own output."""
+        self._out.fill_(torch.nan)
+        times = timer.sample()
+        self._oracle.check(self._out, self._tolerance)
+        return times
+
+    def timer(self, launch: Launch, is_quick: bool) -> timing.WallTimer:
+        call = self._call(launch)
+        if not self._x.is_cuda:
+            return timing.timer_for(call, self._weights, self._x)
+        with torch.cuda.stream(torch.cuda.current_stream()):  # a failed capture leaves its own set
+            if is_quick:  # once round the copies, since a small weight has thousands
+                return timing.GraphTimer(call, self._weights)
+            return timing.timer_for(call, self._weights, self._x)
+
+    def _call(self, launch: Launch) -> Call:
+        def call(weight: Operand) -> Tensor:
+            launch(self._x, weight, self._bias, self._out)
+            return self._out
+
+        return call
+
+
+class _BiasedOracle(Oracle):
+    """The benchmark's oracle, for a weight that may be dense and may have a bias."""
+
+    def __init__(self, x: Tensor, w: Operand, bias: Tensor | None) -> None:
+        m, count = len(x), min(len(x), SAMPLED_ROWS)
+        self._shape = m, w.shape[0]
+        self._rows = torch.arange(count, device=x.device) * (m - 1) // max(count - 1, 1)
+        sample = x[self._rows].double()
+        parts = (w.narrow(0, rows.start, rows.stop - rows.start) for rows in row_slices(w.shape))
+        wide = (
+            p.dequantize(torch.float64) if isinstance(p, QTensor) else p.double() for p in parts
+        )
+        self._exact = torch.cat([sample @ part.T for part in wide], 1)
+        if bias is not None:
+            self._exact += bias
+
+
+def _operand(
+    shape: tuple[int, int],
+    format: TensorFormat,
+    layout: Layout,
+    deviation: float,
+    generator: torch.Generator,
+) -> Operand:
+    is_transposed = layout.strides[1] != 1
+    values = torch.empty(
+        shape[::-1] if is_transposed else shape,
+        dtype=torch.bfloat16 if format.scale else format.dtype,
+        device=generator.device,
+    ).normal_(std=deviation, generator=generator)
+    if not format.scale:
+        return values.T if is_transposed else values
+    return quantize(values, transposed(format)).T if is_transposed else quantize(values, format)
+
+
+def check_memory(problems: Iterable[Problem], device: torch.device) -> None:
+    largest = max(problems, key=lambda problem: _bytes_needed(problem, device))
+    needed, free = _bytes_needed(largest, device), free_bytes(device)
+    if free is not None and needed > free:
+        raise ScalemulError(
+            f"{largest} needs about {needed / 1e9:,.1f} GB; expected at most the "
+            f"{free / 1e9:,.1f} GB that {device} has to give"
+        )
+
+
+def _bytes_needed(problem: Problem, device: torch.device) -> int:
+    m, n, k = problem.m, problem.n, problem.k
+    x, w = (problem.signature[role].dtype.itemsize for role in "ab")
+    weights = n * k * (w * timing.copy_count(n * k * w, device) + 2)  # and the BF16 original
+    out = m * n * (2 * problem.out_dtype.itemsize + 3)  # and what looking for NaN in it takes
+    oracle = 8 * min(m, SAMPLED_ROWS) * (k + 4 * n)
+    return weights + m * k * x + out + oracle
