@@ -9,21 +9,41 @@ import torch
 
 import scalemul as sm
 
+FP8_DTYPES = {
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "e4m3fnuz": torch.float8_e4m3fnuz,
+    "e5m2fnuz": torch.float8_e5m2fnuz,
+}
 
-def _decode_e4m3(code):
-    exponent, mantissa = code >> 3 & 15, code & 7
-    if (exponent, mantissa) == (15, 7):
+
+def _decode(element, code):
+    is_fnuz, bits = element.endswith("fnuz"), int(element[3])
+    bias = 2 ** (6 - bits) - 1 + is_fnuz
+    exponent, mantissa = divmod(code & 127, 2**bits)
+    magnitude = (2**bits * (exponent > 0) + mantissa) * 2.0 ** (max(exponent, 1) - bias - bits)
+    if (is_fnuz and code == 128) or (element == "e4m3" and code & 127 == 127):
         return math.nan
-    magnitude = (8 + mantissa) * 2.0 ** (exponent - 10) if exponent else mantissa * 2.0**-9
+    if element == "e5m2" and exponent == 31:
+        magnitude = math.nan if mantissa else math.inf
     return -magnitude if code >> 7 else magnitude
 
 
-E4M3 = torch.tensor([_decode_e4m3(code) for code in range(256)], dtype=torch.float64)
-FINITE_CODES = torch.arange(256)[E4M3.isfinite()].to(torch.uint8)
+VALUES = {
+    element: torch.tensor([_decode(element, code) for code in range(256)], dtype=torch.float64)
+    for element in FP8_DTYPES
+}
 
 
-def block_format(rows, columns):
-    return sm.TensorFormat("e4m3", sm.ScaleFormat((rows, columns)))
+def finite_codes(element):
+    return torch.arange(256)[VALUES[element].isfinite()].to(torch.uint8)
+
+
+E4M3, FINITE_CODES = VALUES["e4m3"], finite_codes("e4m3")
+
+
+def block_format(rows, columns, element="e4m3"):
+    return sm.TensorFormat(element, sm.ScaleFormat((rows, columns)))
 
 
 def make_tensor(shape, device="cpu", dtype=torch.bfloat16, seed=1):
@@ -32,15 +52,16 @@ def make_tensor(shape, device="cpu", dtype=torch.bfloat16, seed=1):
     return values.to(dtype).to(device)
 
 
-def make_weight(n, k, device="cpu", *, block=(128, 128), seed=0):
+def make_weight(n, k, device="cpu", *, block=(128, 128), seed=0, element="e4m3"):
     """Codes of both signs. Neighbouring scales are far apart, and none is a power of two."""
     generator = torch.Generator().manual_seed(seed + 1000)  # not make_tensor's numbers
-    codes = (torch.randn(n, k, generator=generator) * 100).clamp(-448, 448)
+    largest = min(448, torch.finfo(FP8_DTYPES[element]).max)
+    codes = (torch.randn(n, k, generator=generator) * 100).clamp(-largest, largest)
     down, across = torch.arange(math.ceil(n / block[0])), torch.arange(math.ceil(k / block[1]))
     exponents = (2 * down[:, None] + 3 * across + 3 + seed) % 7 - 13
     scale = 2.0**exponents * (1.05 + 0.4 * torch.rand(exponents.shape, generator=generator))
-    data = codes.to(torch.float8_e4m3fn).to(device)
-    return sm.QTensor(data, scale.to(device), block_format(*block))
+    data = codes.to(FP8_DTYPES[element]).to(device)
+    return sm.QTensor(data, scale.to(device), block_format(*block, element))
 
 
 def values_of(w):
@@ -50,7 +71,7 @@ def values_of(w):
     scale = w.scale.double()
     for dim, side, offset in zip((-2, -1), w.format.scale.block, w._offset, strict=True):
         scale = scale.repeat_interleave(side, dim).narrow(dim, offset, w.shape[dim])
-    return E4M3.to(w.device)[w.data.view(torch.uint8).long()] * scale
+    return VALUES[w.format.element].to(w.device)[w.data.view(torch.uint8).long()] * scale
 
 
 def assert_product(y, x, w, bias=None):

@@ -7,7 +7,7 @@ import torch
 from hypothesis import Phase, settings
 
 import scalemul as sm
-from oracle import make_tensor, make_weight
+from oracle import FP8_DTYPES, VALUES, block_format, finite_codes, make_tensor, make_weight
 
 # Both end inside a block. Most tests keep to them, since a new shape may cost a compile.
 N, K = 192, 576
@@ -76,6 +76,19 @@ KERNELS = [
 ]
 every_kernel = over(KERNELS)  # for a test that chooses its own M
 every_route = over([*KERNELS, Route("cuda", "cuda_decode", 1), Route("cuda", "cuda_tiled", 300)])
+every_element = pytest.mark.parametrize("element", FP8_DTYPES)
+
+
+def assert_every_code_is_exact(linear, m, dtype, element, device):
+    """Each token picks out one column. 0x80 is -0 in the OCP types, and NaN in the fnuz ones."""
+    finite = finite_codes(element)
+    codes = finite[(torch.arange(256)[:, None] + 3 * torch.arange(K)) % len(finite)]
+    data, scale = codes.view(FP8_DTYPES[element]).to(device), torch.ones(2, 5, device=device)
+    w = sm.QTensor(data, scale, block_format(128, 128, element))
+    for shift in range(4):  # every byte of a word
+        columns = (torch.arange(m) * 41 + shift) % K
+        y = linear(torch.eye(K, dtype=dtype)[columns].to(device), w)
+        assert torch.equal(y.double().cpu(), VALUES[element][codes[:, columns].long()].T)
 
 
 def with_parts(w, data=None, scale=None):

@@ -4,8 +4,17 @@ import pytest
 import torch
 
 import scalemul as sm
-from oracle import E4M3, FINITE_CODES, assert_product, assert_same_bits, make_tensor
-from routes import HALVES, K, N, every_route, with_parts
+from oracle import FP8_DTYPES, assert_product, assert_same_bits, make_tensor, make_weight
+from routes import (
+    FLOATS,
+    HALVES,
+    K,
+    N,
+    assert_every_code_is_exact,
+    every_element,
+    every_route,
+    with_parts,
+)
 
 FP8 = torch.float8_e4m3fn
 
@@ -16,16 +25,19 @@ def uniform_weight(n, k, code, scale, device):
 
 
 @every_route
+@every_element
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_every_finite_code_is_exact(route, dtype, element):
+    assert_every_code_is_exact(route.linear_or_skip, route.m, dtype, element, route.device)
+
+
+@every_route
+@every_element
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_every_finite_code_is_exact(route, dtype):
-    """Each token picks out one column. 0x80 is -0 here, though it is NaN in the fnuz types."""
-    codes = FINITE_CODES[(torch.arange(256)[:, None] + 3 * torch.arange(K)) % len(FINITE_CODES)]
-    scale = torch.ones(2, 5, device=route.device)
-    w = sm.QTensor(codes.view(FP8).to(route.device), scale, "fp8_block")
-    for shift in range(4):  # every byte of a word
-        columns = (torch.arange(route.m) * 41 + shift) % K
-        y = route.linear(torch.eye(K, dtype=dtype)[columns].to(route.device), w)
-        assert torch.equal(y.double().cpu(), E4M3[codes[:, columns].long()].T)
+def test_every_element_is_a_weight(route, dtype, element):
+    x, bias = make_tensor((route.m, K), route.device, dtype), make_tensor(N, route.device, dtype)
+    w = make_weight(N + 16, K + 32, route.device, element=element).narrow(0, 16, N).narrow(1, 32, K)
+    assert_product(route.linear(x, w, bias), x, w, bias)
 
 
 @every_route
@@ -45,11 +57,13 @@ def test_a_row_that_is_not_finite_leaves_the_others_alone(route, dtype, poison):
 
 @every_route
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-@pytest.mark.parametrize("column", [0, 300, K - 1])
-def test_a_weight_block_that_is_not_finite_spoils_only_its_rows(route, poison, column):
+@pytest.mark.parametrize(
+    ("column", "element"), [(0, "e4m3"), (300, "e4m3"), *((K - 1, name) for name in FP8_DTYPES)]
+)
+def test_a_weight_block_that_is_not_finite_spoils_only_its_rows(route, poison, column, element):
     x, dense = make_tensor((route.m, K), route.device), make_tensor((N, K), route.device, seed=2)
     dense[130, column] = poison
-    w = sm.quantize(dense, "fp8_block")
+    w = sm.quantize(dense, f"{element}[128x128]")
     y = route.linear(x, w)
     assert not y[:, 128:].isfinite().any()
     assert_product(y[:, :128], x, w.narrow(0, 0, 128))

@@ -13,12 +13,13 @@ from routes import amid_nan, assert_only_nan_around, with_parts
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.cuda import decode, tile_choice, tiled
 from scalemul._kernels.cuda.tile_choice import TiledConfig
-from scalemul._kernels.cuda.tiles import RESERVED_SHARED_BYTES, tiles_for
+from scalemul._kernels.cuda.tiles import EVERY_TILE, RESERVED_SHARED_BYTES
+from scalemul._kernels.triton import matmul as portable
 from scalemul._ops.matmul_problem import problem_of
+from scalemul._selection.plan import Plan, consider
 from scalemul._targets import as_target
 
 H100 = as_target("sm_90")
-TILES = sorted({*tiles_for(1, H100), *tiles_for(2**20, H100)}, key=repr)
 # An H100 SXM, a PCIe one, an H20, and two slices of a partitioned card.
 CARDS = [dataclasses.replace(H100, processors=count) for count in (132, 114, 78, 32, 14)]
 
@@ -39,7 +40,7 @@ def plan(m, n, k, target=H100, **options):
 )
 def test_every_candidate_fits_the_card_and_the_kernel(m, n, k, card, out_dtype):
     problem = plan(m, n, k, card, out_dtype=out_dtype, kernel="cuda_tiled").problem
-    for config in tile_choice.candidates(problem):
+    for config in {*tile_choice.candidates(problem), *tile_choice.candidates_to_time(problem)}:
         tile, tiling = config.tile, tiled.tiling_for(problem, config)
         needed = tile.shared_bytes(tiling.stages, config.streamed) + RESERVED_SHARED_BYTES
         assert needed * config.resident <= 228 * 1024
@@ -72,11 +73,13 @@ def test_the_choice_keeps_most_of_the_card_busy(m, n, k, card):
 
 def multiply_with(spec, configure, x, w, bias, y, processors=None):
     target = as_target(x.device)
-    if target.name != "sm_90":
-        pytest.skip("needs sm_90")
+    if not (
+        support := sm.supports("matmul", target=target, a="bf16", b=w.format, kernel=spec.name)
+    ):
+        pytest.skip(support.reason)
     target = dataclasses.replace(target, processors=processors or target.processors)
     problem = problem_of(x, w, bias, y, y.dtype, target)
-    assert spec.rejects(problem) is None
+    assert isinstance(consider(spec, problem), Plan)
     spec.build(problem, configure(problem), x.device)(x, w, bias, y)
 
 
@@ -99,7 +102,7 @@ def poisoned_output(m, n):
     ("splits", "sharers", "streamed"),
     [(1, 1, True), (1, 2, True), (1, 1, False), (1, 2, False), *((s, 1, False) for s in (2, 3, 6))],
 )
-@pytest.mark.parametrize("tile", TILES, ids=repr)
+@pytest.mark.parametrize("tile", EVERY_TILE, ids=repr)
 def test_every_tile_on_every_path(tile, splits, sharers, streamed):
     """Two processors, so that each block of a streamed product goes through many tiles."""
     config = TiledConfig(tile, splits, sharers, tile.blocks_per_sm, streamed)
@@ -122,3 +125,22 @@ def test_every_decode_shape(k, m, processors):
     multiply_with(decode.SPEC, decode.SPEC.configure, x, w, bias, y, processors)
     assert_product(y, x, w, bias)
     assert_only_nan_around(y)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("spec", "m"),
+    [(decode.SPEC, 7), (decode.SPEC, 16), (tiled.SPEC, 50), (tiled.SPEC, 300), (portable.SPEC, 40)],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_every_configuration_that_tuning_may_pick(spec, m):
+    x, bias = amid_nan(make_tensor((m, 1616), "cuda")), make_tensor((328,), "cuda", seed=2)
+    w = ragged_weight(328, 1616, far_scales=True)
+    problem = problem_of(x, w, bias, poisoned_output(m, 328), x.dtype, as_target(x.device))
+    configs = set(spec.candidates(problem))
+    assert len(configs) > 4
+    for config in configs:
+        y = poisoned_output(m, 328)
+        multiply_with(spec, lambda _, config=config: config, x, w, bias, y)
+        assert_product(y, x, w, bias)
+        assert_only_nan_around(y)

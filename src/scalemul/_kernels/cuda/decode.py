@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -49,16 +49,24 @@ def _configure(problem: Problem) -> DecodeConfig:
     else:  # taller blocks read x half as often
         rows, warps, slice_k = 32, 4, 64
     prefetch_k = max(product.PREFETCH_BYTES // problem.n, problem.k // 4 if is_short else 512)
-    if "early_start" not in problem.target.features:  # no earlier kernel to prefetch under
-        prefetch_k = 0
-    return DecodeConfig(tokens, rows, warps, slice_k, 2 if is_short else 4, prefetch_k)
+    config = DecodeConfig(tokens, rows, warps, slice_k, 2 if is_short else 4, prefetch_k)
+    return _fitted(problem, config)
+
+
+def _fitted(problem: Problem, config: DecodeConfig) -> DecodeConfig:
+    features = problem.target.features
+    if "early_start" not in features:  # there is no earlier kernel to prefetch under
+        config = replace(config, prefetch_k=0)
+    if "nvfp4" in features and config.tokens == 16:  # Blackwell's code would spill the long slice
+        config = replace(config, slice_k=64)
+    return config
 
 
 def _candidates(problem: Problem) -> Iterator[DecodeConfig]:
     chosen = _configure(problem)
     prefetches = sorted({chosen.prefetch_k, chosen.prefetch_k // 4, 0})
     for shape, prefetch_k in itertools.product(_SHAPES[chosen.tokens], prefetches):
-        yield DecodeConfig(chosen.tokens, *shape, prefetch_k)
+        yield _fitted(problem, DecodeConfig(chosen.tokens, *shape, prefetch_k))
 
 
 def _instruction(problem: Problem, config: DecodeConfig) -> Instruction | None:

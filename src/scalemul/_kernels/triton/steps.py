@@ -25,7 +25,7 @@ def widen_by_bits(codes, dtype: tl.constexpr, ELEMENT: tl.constexpr):
     SHIFT: tl.constexpr = 10 - _field(ELEMENT, "mantissa_bits")
     bits = ((codes.to(tl.int16) << SHIFT) & ((0x7F << SHIFT) - 0x8000)).to(tl.int16)
     if _field(ELEMENT, "fills_fp16_exponent"):  # halve it as an integer, as numbers.cuh explains
-        bits -= tl.minimum((bits >> 1) & 0x3F80, 0x400).to(tl.int16)
+        bits -= (tl.minimum(bits & 0x7FFF, 0x800) >> 1).to(tl.int16)
         wide = bits.to(tl.float16, bitcast=True)
     else:
         wide = bits.to(tl.float16, bitcast=True) * (2.0 ** (15 - _field(ELEMENT, "bias")))
@@ -40,8 +40,8 @@ def widening_ptx(element: Fp8, dtype: torch.dtype) -> str:
         fma.rn.{name}x2 $0, pair, a, b;"""
     if element.fills_fp16_exponent and dtype == torch.float16:
         mend = """
-        shr.u32 a, pair, 1; and.b32 a, a, 0x3F803F80; mov.b32 b, 0x04000400;
-        min.f16x2 a, a, b; sub.u32 $0, pair, a;"""
+        and.b32 a, pair, 0x7FFF7FFF; mov.b32 b, 0x08000800; min.f16x2 a, a, b;
+        shr.u32 a, a, 1; sub.u32 $0, pair, a;"""
     return f"""{{
         .reg .b32 pair, a, b;
         cvt.u32.u16 pair, $1; prmt.b32 pair, pair, 0, 0x9180;

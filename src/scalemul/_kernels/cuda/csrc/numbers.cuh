@@ -61,27 +61,29 @@ template <class Float, int MANTISSA_BITS, int BIAS>
 struct Fp8 {
   static constexpr int SHIFT = Float::MANTISSA_BITS - MANTISSA_BITS;
   static constexpr u32 MASK = (0x8000u | 0x7Fu << SHIFT) * 0x10001u;
-
-  // The largest codes of e5m2fnuz would be Inf and NaN in FP16, so they are halved as integers.
-  static constexpr bool HALVE = BIAS > Float::EXPONENT_BIAS;
+  static constexpr bool IS_HIGH_BYTE = SHIFT == 8;  // e5m2 in FP16, which one permute places
 
   // That power of two, in both halves.
   static constexpr u32 REBIAS =
-      (2 * Float::EXPONENT_BIAS - BIAS + HALVE << Float::MANTISSA_BITS) * 0x10001u;
+      (2 * Float::EXPONENT_BIAS - BIAS << Float::MANTISSA_BITS) * 0x10001u;
 
   // The `selectors` with which widen() takes bytes `first` and `first + 1` of its four.
-  static DEVICE u32 selectors(int first) { return 0x9180 + first * 0x1111; }
+  static DEVICE u32 selectors(int first) {
+    return IS_HIGH_BYTE ? 0x1404 + first * 0x1010 : 0x9180 + first * 0x1111;
+  }
 
   // `factor` is REBIAS, or zero to make both weights zero.
   static DEVICE u32 widen(u32 codes, u32 selectors, u32 factor) {
-    const u32 pair = permute_bytes(codes, selectors) << SHIFT & MASK;
-    return Float::multiply(HALVE ? halved(pair) : pair, factor);
+    const u32 pair = permute_bytes(codes, selectors);
+    if (!IS_HIGH_BYTE) return Float::multiply(pair << SHIFT & MASK, factor);
+    return (BIAS == Float::EXPONENT_BIAS ? pair : halved(pair)) & (factor ? ~0u : 0);
   }
 
-  // Takes 1 from the exponent or, where the half is subnormal, half from the magnitude's bits.
+  // The largest codes of e5m2fnuz would be Inf and NaN in FP16, so it is halved as an integer:
+  // take 1 from the exponent or, where the half is subnormal, half from the magnitude's bits.
   static DEVICE u32 halved(u32 pair) {
-    u32 less = pair >> 1 & 0x3F803F80;
-    asm("min.f16x2 %0, %0, %1;" : "+r"(less) : "r"(0x04000400));
-    return pair - less;
+    u32 less = pair & 0x7FFF7FFF;
+    asm("min.f16x2 %0, %0, %1;" : "+r"(less) : "r"(0x08000800));  // min ignores a NaN
+    return pair - (less >> 1);
   }
 };

@@ -1,0 +1,74 @@
+"""Runs what other cards would, on whichever NVIDIA card is here.
+
+The driver compiles an older card's PTX for this one. A newer or an AMD card's code cannot run
+here, so its tiles and its way of widening codes are compiled for this card instead.
+"""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+
+import scalemul as sm
+from oracle import assert_product, make_tensor, make_weight
+from routes import FLOATS, HALVES, amid_nan, assert_every_code_is_exact, every_element
+from scalemul._kernels.cuda import compiler as nvrtc
+from scalemul._kernels.triton import compiler
+from scalemul._targets import as_target
+
+pytestmark = pytest.mark.gpu
+
+OLDER = ["sm_80", "sm_86", "sm_89"]
+
+
+@functools.cache
+def triton_kernel_here(variant, device):
+    if variant.target.name in OLDER:
+        kernel = compiler.compile_variant(variant)
+        kernel.kernel = kernel.asm["ptx"].encode()
+        return kernel
+    options = tuple(option for option in variant.options if option[0] != "matrix_instr_nonkdim")
+    here = dataclasses.replace(variant, target=as_target("cuda"), options=options)
+    return compiler.compile_variant(here)
+
+
+@pytest.fixture(autouse=True)
+def _foreign_code(monkeypatch):
+    if torch.version.hip or torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs an NVIDIA card from sm_90 on")
+    driver = "scalemul._kernels.cuda.driver"
+    monkeypatch.setattr(f"{driver}.cubin_for", lambda source: nvrtc.compile_source(source).ptx)
+    monkeypatch.setattr(compiler, "loaded", triton_kernel_here)
+
+
+def linear_as(target, kernel, x, w, bias=None):
+    plan = sm.select_kernel("matmul", target=target, a=x, b=w.T, bias=bias, kernel=kernel)
+    y = x.new_full((len(x), w.shape[0]), torch.nan)
+    plan.spec.build(plan.problem, plan.config, x.device)(x, w, bias, y)
+    return y
+
+
+@every_element
+@pytest.mark.parametrize(
+    ("target", "kernel", "m", "dtype"),
+    [
+        *(("sm_80", "cuda_decode", m, dtype) for m in (1, 13) for dtype in HALVES),
+        *(("sm_80", "triton", 70, dtype) for dtype in FLOATS),
+        *(("gfx942", "triton", 70, dtype) for dtype in HALVES),
+    ],
+    ids=str,
+)
+def test_every_finite_code_is_exact(target, kernel, m, dtype, element):
+    linear = functools.partial(linear_as, target, kernel)
+    assert_every_code_is_exact(linear, m, dtype, element, "cuda")
+
+
+@pytest.mark.parametrize("m", [1, 16, 40, 300])
+@pytest.mark.parametrize("target", [*OLDER, "sm_100", "sm_120", "gfx942", "gfx950", "gfx1201"])
+def test_a_shard_on_each_card_s_own_tiles(target, m):
+    element = "e4m3fnuz" if target == "gfx942" else "e4m3"
+    x, bias = amid_nan(make_tensor((m, 4176), "cuda")), make_tensor(329, "cuda")
+    w = make_weight(377, 4208, "cuda", element=element).narrow(0, 48, 329).narrow(1, 32, 4176)
+    for kernel in ["triton", *["cuda_decode"] * (target in OLDER and m <= 16)]:
+        assert_product(linear_as(target, kernel, x, w, bias), x, w, bias)

@@ -1,0 +1,124 @@
+"""warmup compiles what later calls need, in parallel, and runs nothing."""
+
+import threading
+
+import pytest
+import torch
+
+import scalemul as sm
+from oracle import assert_product, make_tensor, make_weight
+from routes import K, N
+from scalemul._kernels.once import once
+
+CALL = {"a": "bf16", "b": "fp8_block", "n": N, "k": K}
+
+
+@pytest.fixture
+def builds(scratch_registry):
+    """What a kernel that takes everything has built. Its configuration changes at M = 100."""
+    built = []
+
+    def build(problem, config, device):
+        built.append((problem.m, problem.n, str(problem.signature["a"])))
+        return lambda a, b, bias, out: out.fill_(7)
+
+    signatures = sm.format_signatures(a=["bf16", "fp16"], b="fp8_block")
+    fields = {"signatures": signatures, "configure": lambda problem: problem.m < 100}
+    sm.register_kernel(sm.KernelSpec(name="mine", op="matmul", build=build, **fields))
+    return built
+
+
+def model_on(device, dtype=torch.bfloat16):
+    layers = torch.nn.Linear(K, N), torch.nn.Linear(N, K, bias=False), torch.nn.Linear(K, N)
+    return sm.quantize_model(torch.nn.Sequential(*layers).to(device, dtype), "fp8_block")
+
+
+def test_a_warmed_call_builds_nothing(builds, device):
+    x, w, bias = make_tensor((5, K), device), make_weight(N, K, device), torch.zeros(N).to(device)
+    calls = [CALL | {"m": 3}, {"a": x, "b": w.T, "bias": bias}, CALL | {"m": 3, "op": "matmul"}]
+    assert [plan.kernel for plan in sm.warmup(calls, device=device)] == ["mine", "mine"]
+    assert sorted(builds) == [(3, N, "bf16"), (5, N, "bf16")]
+    sm.linear(x[:3], w), sm.linear(x, w, bias)
+    assert len(builds) == 2
+
+
+def test_a_model_for_given_token_counts(builds, device):
+    model = model_on(device, torch.float16)
+    sm.warmup(model, tokens=[1, 20])
+    assert sorted(builds) == [(m, n, "fp16") for m in (1, 20) for n in (N, K)]
+    model(make_tensor((2, 10, K), device, torch.float16))
+    assert len(builds) == 4
+
+
+def test_a_model_gets_each_configuration_once(builds):
+    sm.warmup(model_on("cpu"), dtype=torch.float16)
+    assert sorted(builds) == [(m, n, "fp16") for m in (1, 100) for n in (N, K)]
+
+
+def test_a_shapes_file(builds, tmp_path):
+    (tmp_path / "shapes.csv").write_text("m,n,k\n2,64,32\n")
+    sm.warmup(tmp_path / "shapes.csv", device="cpu")
+    assert builds == [(2, 64, "bf16")]
+
+
+def test_builds_overlap(scratch_registry, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    meeting = threading.Barrier(2, timeout=30)
+    signatures = sm.format_signatures(a="bf16", b="fp8_block")
+    spec = sm.KernelSpec(
+        name="k", op="matmul", signatures=signatures, build=lambda *_: meeting.wait()
+    )
+    sm.register_kernel(spec)
+    assert len(sm.warmup([CALL | {"m": 1}, CALL | {"m": 2}])) == 2
+
+
+def test_threads_that_need_one_kernel_compile_it_once():
+    compiled, start = [], threading.Barrier(4, timeout=30)
+    compile_slowly = once(lambda key: (threading.Event().wait(0.05), compiled.append(key)))
+    threads = [threading.Thread(target=lambda: (start.wait(), compile_slowly(1))) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert compiled == [1]
+
+
+def test_it_follows_an_override_and_refuses_before_it_builds(builds):
+    with sm.kernel_override("reference"):
+        assert sm.warmup(CALL | {"m": 1})[0].kernel == "reference"
+    with pytest.raises(sm.NoKernelFoundError):
+        sm.warmup([CALL | {"m": 1}, CALL | {"m": 1, "b": "fp16"}])
+    assert builds == []
+
+
+@pytest.mark.parametrize(
+    ("problems", "options", "message"),
+    [
+        (torch.nn.Linear(2, 2), {}, "Linear has no QuantLinear"),
+        (model_on("cpu"), {"tokens": [0]}, "tokens is 0"),
+        (model_on("cpu"), {"dtype": torch.int8}, r"has dtype torch\.int8"),
+        (model_on("cpu"), {"device": "cpu"}, "device is given beside a model"),
+        ([(1, 2, 3)], {}, "problems holds a tuple"),
+        (7, {}, "problems holds a int"),
+        ([CALL], {}, "m is None"),
+        ([CALL], {"tokens": 1}, "tokens or dtype is given beside problems"),
+        ([CALL | {"m": 1, "target": "sm_90"}], {}, "expected a device of this machine"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals(problems, options, message):
+    with pytest.raises(sm.FormatError, match=message):
+        sm.warmup(problems, **options)
+
+
+@pytest.mark.gpu
+def test_no_token_count_compiles_after_it(monkeypatch):
+    layers = torch.nn.ModuleList([torch.nn.Linear(K, 4096), torch.nn.Linear(K + 2, N)])
+    model = sm.quantize_model(layers.to("cuda", torch.float16), "e5m2[128x128]")
+    sm.warmup(model)
+    for compiles in ("cuda.driver.cubin_for", "triton.compiler.compile_variant"):
+        monkeypatch.setattr(f"scalemul._kernels.{compiles}", None)
+    for layer in model:
+        for m in (1, 9, 17, 65, 130, 777, 4095):
+            x = make_tensor((m, layer.in_features), "cuda", torch.float16)
+            assert_product(layer(x).detach(), x, layer.weight, layer.bias)
