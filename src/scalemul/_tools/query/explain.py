@@ -1,0 +1,71 @@
+"""`scalemul explain`: the kernel for one described call, or every reason why there is none."""
+
+import dataclasses
+import json
+import sys
+from typing import Any
+
+from scalemul._errors import NoKernelFoundError
+from scalemul._formats.tensor_format import DENSE_ELEMENTS
+from scalemul._ops import queries
+from scalemul._selection import tuned_table
+from scalemul._selection.explanation import Explanation
+from scalemul._selection.problem import Problem
+from scalemul._targets import Target
+from scalemul._tools.query.names import dtype_name, dtype_named, signature_record, target_record
+
+
+def explain(
+    op: str,
+    target: Target,
+    *,
+    layout: str,
+    out_dtype: str | None,
+    kernel: str | None,
+    expects_table: bool,
+    as_json: bool,
+    **call: Any,
+) -> bool:
+    """Prints the answer for a `call` as `sm.explain` takes it. True if a kernel takes it."""
+    dtype = None if out_dtype is None else dtype_named(out_dtype, DENSE_ELEMENTS, "out-dtype")
+    call |= {"target": target, "layout": layout, "out_dtype": dtype}
+    answer: Explanation | NoKernelFoundError
+    try:
+        answer = queries.explain(op, kernel=kernel, **call)
+    except NoKernelFoundError as refusal:
+        if not refusal.rejected:  # no kernel was asked, since the name is unknown
+            raise
+        answer = refusal
+    if expects_table and not (path := tuned_table.path_for(target)).exists():
+        print(f"scalemul: there is no tuned table at {path}", file=sys.stderr)
+    if as_json:
+        problem = _problem_record(queries.problem_asked(op, **call), layout)
+        print(json.dumps(problem | _answer_record(answer), indent=2))
+    else:
+        print(answer)
+    return isinstance(answer, Explanation)
+
+
+def _problem_record(problem: Problem, layout: str) -> dict[str, Any]:
+    return {
+        "op": problem.op,
+        "target": target_record(problem.target),
+        "signature": signature_record(problem.signature),
+        "m": problem.m,
+        "n": problem.n,
+        "k": problem.k,
+        "layout": layout,
+        "out_dtype": dtype_name(problem.out_dtype),
+    }
+
+
+def _answer_record(answer: Explanation | NoKernelFoundError) -> dict[str, Any]:
+    choice: dict[str, Any] = {"kernel": None, "config": None, "instruction": None, "tuned": False}
+    if isinstance(answer, Explanation):
+        choice = {
+            "kernel": answer.kernel,
+            "config": tuned_table.stored_form(answer.config),
+            "instruction": answer.instruction and dataclasses.asdict(answer.instruction),
+            "tuned": answer.tuned,
+        }
+    return choice | {"rejected": answer.rejected}

@@ -1,0 +1,44 @@
+"""How the query commands read the names that they are given, and write those that they print."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from scalemul._errors import FormatError
+from scalemul._formats.signature import FormatSignature
+from scalemul._formats.tensor_format import spelled_out
+from scalemul._selection.problem import OP_ROLES, check_op
+from scalemul._targets import Target
+from scalemul._targets.target import LIBRARIES, dotted
+
+
+def ops_named(op: str | None) -> list[str]:
+    """That one, or all for None."""
+    if op is None:
+        return list(OP_ROLES)
+    check_op(op)
+    return [op]
+
+
+def dtype_named(name: str, elements: Mapping[str, torch.dtype], operand: str) -> torch.dtype:
+    """From "bfloat16", "torch.bfloat16" or the element's name, "bf16"."""
+    dtypes = {dtype_name(dtype): dtype for dtype in elements.values()}
+    if (dtype := dtypes.get(name.removeprefix("torch."), elements.get(name))) is None:
+        raise FormatError(f"{operand} is {name!r}; expected one of {', '.join(dtypes)}")
+    return dtype
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def signature_record(signature: FormatSignature) -> dict[str, str]:
+    return {role: spelled_out(format) for role, format in signature.roles}
+
+
+def target_record(target: Target) -> dict[str, Any]:
+    versions = {library: getattr(target, library) for library in LIBRARIES}
+    return {"name": target.name, "card": target.card, "processors": target.processors} | {
+        library: version and dotted(version) for library, version in versions.items()
+    }

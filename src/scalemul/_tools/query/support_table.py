@@ -1,0 +1,65 @@
+"""The answers of `scalemul support` as Markdown that also reads well in a terminal."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from scalemul._formats.signature import FormatSignature
+from scalemul._ops.queries import ROUND_SIZE
+from scalemul._selection.problem import LAYOUTS, OP_ROLES
+from scalemul._selection.support import Support
+from scalemul._targets import Target
+from scalemul._tools.query.grouping import format_cells, merged, point_of, shortest_list
+
+TOKENS = {"few_tokens": 1, "many_tokens": ROUND_SIZE}
+
+# For a signature and a layout, the answer at each of TOKENS.
+Answers = Mapping[tuple[FormatSignature, str], tuple[Support, ...]]
+
+
+def tables(op: str, by_target: Mapping[Target, Answers]) -> str:
+    """Targets with the same answers share a table."""
+    names = defaultdict(list)
+    for target, answers in by_target.items():
+        names[_table(op, answers)].append(target.name)
+    return "\n\n".join(f"## {op} on {', '.join(names[table])}\n\n{table}" for table in names)
+
+
+def _table(op: str, answers: Answers) -> str:
+    values = {
+        (*point_of(signature), layout): tuple(_unsigned(each, signature) for each in supports)
+        for (signature, layout), supports in answers.items()
+    }
+    reasons: list[str | None] = []
+    rows = [
+        [
+            *format_cells(row[:-1]),
+            shortest_list(row[-1], LAYOUTS),
+            *(_cell(answer, reasons) for answer in supports),
+        ]
+        for row, supports in merged(values).items()
+    ]
+    header = [*sorted(OP_ROLES[op]), "Layout", *(f"M = {m}" for m in TOKENS.values())]
+    notes = "\n".join(f"{number}. {reason}" for number, reason in enumerate(reasons, 1))
+    return f"{_markdown(header, rows)}\n\n{notes}".rstrip()
+
+
+def _unsigned(answer: Support, signature: FormatSignature) -> Support:
+    """A reason that quotes its signature would keep its row from merging with any other."""
+    if answer.reason is None:
+        return answer
+    return Support(reason=answer.reason.replace(str(signature), "these formats"))
+
+
+def _cell(answer: Support, reasons: list[str | None]) -> str:
+    """A no cites its reason by number, and adds it to `reasons` if it is new."""
+    if answer:
+        return f"{answer.kernel}, {'native' if answer.native else 'emulated'}"
+    if answer.reason not in reasons:
+        reasons.append(answer.reason)
+    return f"no ({reasons.index(answer.reason) + 1})"
+
+
+def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -1,0 +1,74 @@
+"""The exact product and the accuracy contract. It shares no arithmetic with any kernel."""
+
+import torch
+from torch import Tensor
+
+from scalemul._errors import ScalemulError
+from scalemul._formats.tensor_format import TensorFormat, block_of
+from scalemul._tools.verify.cases import Case
+from scalemul._tools.verify.codes import code_values
+from scalemul._tools.verify.inputs import Inputs
+
+TOLERANCE, BF16_TOLERANCE = 1e-3, 5e-3
+SPREADS = 3  # errors that just meet the tolerance on average reach this far in a few elements
+
+
+class KernelFaultError(ScalemulError):
+    """A kernel broke its contract."""
+
+
+class Oracle:
+    """The float64 product of the exactly dequantized inputs, on the CPU."""
+
+    def __init__(self, inputs: Inputs, format: TensorFormat, case: Case) -> None:
+        (row, column), a = case.shard_start, inputs.a.double()
+        b = _weight_values(inputs, format)[row : row + case.n, column : column + case.k]
+        bias = b.new_zeros(()) if inputs.bias is None else inputs.bias.double()
+        self.finite_rows = a.isfinite().all(dim=1, keepdim=True)
+        a = a.where(self.finite_rows, 0)
+        self._exact = a @ b.T + bias
+        # How large each sum would typically be, whatever cancels in it. Rounding grows with this.
+        self._spread = (a.square() @ b.square().T + bias.square()).sqrt()
+        self._has_bf16 = torch.bfloat16 in (inputs.a.dtype, case.bias_dtype)
+
+    def check(self, result: Tensor) -> float:
+        """Returns the relative Frobenius error, as a share of what the contract allows."""
+        if lost := int((result.isfinite() & ~self.finite_rows).sum()):
+            raise KernelFaultError(f"{lost} values are finite in rows where `a` has NaN or Inf")
+        has_bf16 = self._has_bf16 or result.dtype == torch.bfloat16
+        tolerance, output = BF16_TOLERANCE if has_bf16 else TOLERANCE, torch.finfo(result.dtype)
+        miss = (result.double() - self._exact).abs().where(self.finite_rows, 0)
+        miss = (miss - output.tiny * output.eps / 2).clamp_min(0)  # a subnormal's rounding
+        self._check_elements(result, miss, tolerance)
+        # Only a result of a few elements can cancel to far below its spread.
+        size = max(float(self._exact.norm()), float(self._spread.norm()) / 2)
+        error = float(miss.norm()) / size if size else 0.0
+        if error > tolerance:
+            raise KernelFaultError(
+                f"the relative error is {error:.2e}; expected {tolerance} at most"
+            )
+        return error / tolerance
+
+    def _check_elements(self, result: Tensor, miss: Tensor, tolerance: float) -> None:
+        """One wrong value hides in a norm, and so do whole rows under small scales."""
+        bound = tolerance * (self._exact.abs() + SPREADS * self._spread)
+        is_wrong = ~(miss <= bound)  # true of a NaN too
+        if is_wrong.any():
+            at = first_of(is_wrong)
+            raise KernelFaultError(
+                f"{int(is_wrong.sum())} of {result.numel()} values are wrong; out{list(at)} is "
+                f"{float(result[at]):.6g}; expected {float(self._exact[at]):.6g} within "
+                f"{float(bound[at]):.2g}"
+            )
+
+
+def first_of(mask: Tensor) -> tuple[int, ...]:
+    return tuple(mask.nonzero()[0].tolist())
+
+
+def _weight_values(inputs: Inputs, format: TensorFormat) -> Tensor:
+    if inputs.scale is None:
+        return inputs.b.double()
+    (rows, columns), (n, k) = block_of(format), inputs.b.shape
+    scale = inputs.scale.double().repeat_interleave(columns, 1).repeat_interleave(rows, 0)
+    return code_values(format.element).take(inputs.b.long()).mul_(scale[:n, :k])

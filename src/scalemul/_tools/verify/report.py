@@ -1,0 +1,141 @@
+"""A run's report, exactly as `--json` prints it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypedDict
+
+from scalemul._formats.signature import FormatSignature
+from scalemul._selection import registry
+from scalemul._selection.spec import KernelSpec
+from scalemul._tools.verify.cases import Case
+
+VERSION = 1  # of this layout; it rises when a field goes or changes its meaning
+
+Status = Literal["passed", "failed", "unfinished", "not run"]
+
+
+class Outcome(NamedTuple):
+    kernel: str
+    signature: FormatSignature
+    case: Case | None  # None stands for them all
+    status: Literal["passed", "failed", "skipped"]
+    reason: str = ""
+    error: float = 0.0  # as a share of what the contract allows
+
+
+class Failure(TypedDict):
+    signature: str
+    case: str
+    m: int
+    n: int
+    k: int
+    reason: str
+
+
+class Skip(TypedDict):
+    case: str | None
+    reason: str
+    signatures: list[str]
+
+
+class KernelReport(TypedDict):
+    name: str
+    op: str
+    plugin: str | None
+    status: Status
+    reason: str | None  # why it was not run
+    signatures: int  # that it claims and the filters leave
+    signatures_checked: int
+    passed: int
+    failed: int
+    skipped: int
+    worst_error: float | None  # among those that passed
+    failures: list[Failure]
+    skips: list[Skip]
+
+
+class Report(TypedDict):
+    version: int
+    device: str
+    target: str
+    libraries: dict[str, str]
+    instruction: str | None
+    kernels: list[KernelReport]
+    broken_plugins: dict[str, str]
+    stopped: str | None  # why the run ended early
+    faults: list[str]  # why the exit code is 1
+
+
+def kernel_report(
+    spec: KernelSpec,
+    signatures: int,
+    outcomes: Sequence[Outcome],
+    why_not_here: str | None,
+    is_finished: bool,
+) -> KernelReport:
+    passed, failed, skipped = (
+        [outcome for outcome in outcomes if outcome.status == status]
+        for status in ("passed", "failed", "skipped")
+    )
+    was_run = bool(passed or failed) or not is_finished
+    return KernelReport(
+        name=spec.name,
+        op=spec.op,
+        plugin=registry.plugin_of(spec),
+        status=_status(bool(failed), was_run, is_finished),
+        reason=None if was_run else why_not_here or _commonest_reason(skipped),
+        signatures=signatures,
+        signatures_checked=len({outcome.signature for outcome in passed + failed}),
+        passed=len(passed),
+        failed=len(failed),
+        skipped=len(skipped),
+        worst_error=max((outcome.error for outcome in passed), default=None),
+        failures=[_failure(outcome) for outcome in failed],
+        skips=_skips(skipped),
+    )
+
+
+def faults_of(report: Report) -> list[str]:
+    kernels = report["kernels"]
+    faults = [
+        f"{kernel['name']} failed {kernel['failed']} of {kernel['failed'] + kernel['passed']} checks"
+        for kernel in kernels
+        if kernel["failed"]
+    ]
+    faults += [f"the plugin {name!r} is broken" for name in report["broken_plugins"]]
+    if report["stopped"]:
+        faults.append("the run stopped early")
+    if not any(kernel["signatures_checked"] for kernel in kernels):
+        faults.append("nothing was checked")
+    return faults
+
+
+def _status(has_failed: bool, was_run: bool, is_finished: bool) -> Status:
+    if has_failed:
+        return "failed"
+    if not is_finished:
+        return "unfinished"
+    return "passed" if was_run else "not run"
+
+
+def _commonest_reason(skipped: Sequence[Outcome]) -> str:
+    reasons = Counter(outcome.reason for outcome in skipped)
+    return max(reasons, key=reasons.__getitem__, default="claims no signature that was asked for")
+
+
+def _failure(outcome: Outcome) -> Failure:
+    case = outcome.case
+    assert case is not None
+    signature, reason = str(outcome.signature), outcome.reason
+    return Failure(signature=signature, case=case.name, m=case.m, n=case.n, k=case.k, reason=reason)
+
+
+def _skips(skipped: Sequence[Outcome]) -> list[Skip]:
+    signatures = defaultdict(list)
+    for outcome in skipped:
+        case = outcome.case.name if outcome.case else None
+        signatures[case, outcome.reason].append(str(outcome.signature))
+    return [
+        Skip(case=case, reason=reason, signatures=names)
+        for (case, reason), names in signatures.items()
+    ]

@@ -1,0 +1,74 @@
+"""A report as text."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from scalemul._tools.bench.tables import _aligned
+from scalemul._tools.verify.report import KernelReport, Report
+
+MAX_LINES = 10  # of one kernel's failures, and of its skips
+MAX_NAMES = 4
+
+
+def as_text(report: Report) -> str:
+    kernels = report["kernels"]
+    sections = [
+        _heading(report),
+        _table(kernels),
+        *(_section(f"{kernel['name']} skipped", _skip_lines(kernel)) for kernel in kernels),
+        *(_section(f"{kernel['name']} failed", _failure_lines(kernel)) for kernel in kernels),
+        *(
+            f"The plugin {name!r} is broken: {why}"
+            for name, why in report["broken_plugins"].items()
+        ),
+        report["stopped"] and f"The run stopped early: {report['stopped']}",
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _heading(report: Report) -> str:
+    libraries = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
+    forced = f"; {report['instruction']} forced" if report["instruction"] else ""
+    return f"{report['device']} ({report['target']}); {libraries}{forced}"
+
+
+def _table(kernels: Sequence[KernelReport]) -> str:
+    header = ["kernel", "signatures", "passed", "failed", "skipped", "error/bound", "result"]
+    return _aligned([header, *map(_row, kernels)], left=(0, len(header) - 1))
+
+
+def _row(kernel: KernelReport) -> list[str]:
+    return [
+        kernel["name"],
+        f"{kernel['signatures_checked']} of {kernel['signatures']}",
+        *map(str, (kernel["passed"], kernel["failed"], kernel["skipped"])),
+        "-" if kernel["worst_error"] is None else f"{kernel['worst_error']:.2f}",
+        ": ".join(filter(None, (kernel["status"], kernel["reason"]))),
+    ]
+
+
+def _skip_lines(kernel: KernelReport) -> list[str]:
+    """Skips that share a reason share a line. Signatures that no call can reach come first."""
+    names: dict[str, list[str]] = defaultdict(list)
+    for skip in sorted(kernel["skips"], key=lambda skip: skip["case"] is not None):
+        if skip["case"] is None:
+            names[skip["reason"]] += [f"({signature})" for signature in skip["signatures"]]
+        elif skip["reason"] != kernel["reason"]:  # which the table has given
+            names[skip["reason"]].append(skip["case"])
+    return [f"{_listed(skipped)}: {reason}" for reason, skipped in names.items()]
+
+
+def _listed(names: Sequence[str]) -> str:
+    rest = len(names) - MAX_NAMES
+    return ", ".join(names[:MAX_NAMES]) + f" and {rest} more" * (rest > 0)
+
+
+def _failure_lines(kernel: KernelReport) -> list[str]:
+    line = "{kernel} ({signature}), {case}, M={m} N={n} K={k}: {reason}"
+    return [line.format(kernel=kernel["name"], **failure) for failure in kernel["failures"]]
+
+
+def _section(title: str, lines: Sequence[str]) -> str:
+    rest = len(lines) - MAX_LINES
+    shown = [*lines[:MAX_LINES], *[f"and {rest} more, which --json lists"] * (rest > 0)]
+    return "\n  ".join([title, *shown]) if lines else ""
