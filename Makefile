@@ -3,17 +3,28 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in two sentences why the sky is blue.
-PYTEST_ARGS ?=
+PYTEST_ARGS ?= -n 2
 
 BIN := $(VENV)/bin
+TRITON_TESTS := tests/test_compiles_triton.py
+TRITON_oldest := triton==3.6.*
+TRITON_newest := triton
 
-.PHONY: demo test lint format
+.PHONY: demo test test-python lint format
 
 demo: $(VENV)/.installed-transformers
 	$(BIN)/scalemul generate "$(MODEL)" --format fp8_block --prompt "$(PROMPT)"
 
-test: lint
-	$(BIN)/pytest $(PYTEST_ARGS)
+test: lint test-python
+ifeq ($(shell uname),Linux)
+test: test-triton-oldest test-triton-newest
+endif
+
+test-python: $(VENV)/.installed-test
+	$(BIN)/pytest --ignore $(TRITON_TESTS) $(PYTEST_ARGS)
+
+test-triton-%: $(VENV)/triton-%/.installed $(VENV)/.installed-test
+	PYTHONPATH=$(VENV)/triton-$* $(BIN)/pytest $(TRITON_TESTS) $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check
@@ -34,4 +45,9 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
 
-.PRECIOUS: $(BIN)/pip
+# Each in a folder of its own, since a GPU build of torch pins the environment's Triton.
+$(VENV)/triton-%/.installed: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) "$(TRITON_$*)"
+	touch $@
+
+.PRECIOUS: $(BIN)/pip $(VENV)/triton-%/.installed

@@ -174,7 +174,7 @@ def test_a_sharded_checkpoint_loads(folder, capsys):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("absent", "absent is not a folder"), ("", "cannot load .* with a model's config.json")],
+    [("absent", "absent' is not a folder"), ("", "cannot load .* with a model's config.json")],
 )
 def test_a_folder_that_is_absent_or_empty(tmp_path, name, message):
     with pytest.raises(sm.CheckpointError, match=message):

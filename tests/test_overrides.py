@@ -70,7 +70,7 @@ def test_each_task_keeps_its_own():
 
 def test_an_override_is_still_checked(monkeypatch):
     monkeypatch.setenv("SCALEMUL_KERNEL", "ones")
-    with pytest.raises(sm.NoKernelFoundError, match="SCALEMUL_KERNEL asking for ones\n.*M is 9"):
+    with pytest.raises(sm.NoKernelFoundError, match=r"SCALEMUL_KERNEL asking for ones\n.*M is 9"):
         sm.linear(make_tensor((9, K)), W)
     refusal = "kernel_override asking for twos\n.*does not take a=fp16"
     with sm.kernel_override("twos"), pytest.raises(sm.NoKernelFoundError, match=refusal):
@@ -94,7 +94,7 @@ def test_queries_answer_as_the_call_would():
 
 
 def test_compiled_code_obeys_it_without_compiling_again():
-    compiled = torch.compile(lambda x, w: sm.linear(x, w), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(sm.linear, fullgraph=True, backend="aot_eager")
     assert who_ran(compiled) == "reference"
     with torch.compiler.set_stance("fail_on_recompile"), sm.kernel_override("ones"):
         assert who_ran(compiled) == "ones"

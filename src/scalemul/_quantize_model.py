@@ -43,7 +43,7 @@ def quantize_model(model: _Model, format: FormatLike, *, skip: Iterable[str] | s
             "it. Use nn.QuantLinear.from_linear"
         )
     # Only names are kept, so that each dense weight is freed as soon as it is replaced.
-    for names in _layers_to_quantize(model, [skip] if isinstance(skip, str) else list(skip)):
+    for names in layers_to_quantize(model, [skip] if isinstance(skip, str) else list(skip)):
         dense = model.get_submodule(names[0])
         assert isinstance(dense, Linear)
         layer = QuantLinear.from_linear(dense, format)
@@ -54,7 +54,7 @@ def quantize_model(model: _Model, format: FormatLike, *, skip: Iterable[str] | s
     return model
 
 
-def _layers_to_quantize(model: Module, skip: list[str]) -> list[list[str]]:
+def layers_to_quantize(model: Module, skip: list[str]) -> list[list[str]]:
     """Every name of each layer to replace. All refusals happen here, before anything changes."""
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped = _skipped_names(modules, skip)

@@ -105,6 +105,12 @@ def twin_of(format: TensorFormat) -> TensorFormat:
     return TensorFormat(FP8_ELEMENTS[format.element].twin, format.scale)
 
 
+def formats_named(name: str) -> set[TensorFormat]:
+    """What a name means on any card."""
+    format = as_format(name)
+    return {format, twin_of(format)} if takes_either_e4m3(name) else {format}
+
+
 def as_scaled_format(format: FormatLike) -> TensorFormat:
     resolved = as_format(format)
     if resolved.scale is None:

@@ -49,8 +49,10 @@ def _why_not(spec: KernelSpec, plan: Plan, forced: bool) -> str:
         asker = override_behind(plan.kernel)
         return f"could run, but {plan.kernel} was asked for" + f" by {asker}" * bool(asker)
     times = {timing.kernel: timing.us for timing in tuned_table.timings_for(plan.problem)}
-    if plan.tuned and spec.name in times and times[spec.name] >= times[plan.kernel]:
-        return f"could run, but measured {times[spec.name]:.1f} µs against {times[plan.kernel]:.1f}"
+    if plan.tuned and spec.name in list(times)[list(times).index(plan.kernel) + 1 :]:
+        own, chosen = times[spec.name], times[plan.kernel]
+        noise = ", which is within the noise" * (own < chosen)
+        return f"could run, but measured {own:.1f} µs against {chosen:.1f}{noise}"
     if plan.tuned and spec.priority >= plan.spec.priority:
         return "could run, but the tuned table has no timing for it that still applies"
     if spec.priority == plan.spec.priority:

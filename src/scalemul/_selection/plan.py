@@ -99,9 +99,10 @@ def _measured_plan(untuned: Plan, specs: list[KernelSpec]) -> Plan | None:
     for timing in timings:
         spec = named.get(timing.kernel)
         if spec is not None and isinstance(consider(spec, problem), Plan):
-            for config in tuned_table.offered_config(spec, problem, timing.config):
-                if isinstance(plan := _plan_with(spec, problem, config, tuned=True), Plan):
-                    return plan
+            with contextlib.suppress(KernelLoadError), _faults_of_a_plugin(spec):
+                for config in tuned_table.offered_config(spec, problem, timing.config):
+                    if isinstance(plan := _plan_with(spec, problem, config, tuned=True), Plan):
+                        return plan
         if timing.kernel == untuned.kernel:  # what is left measured slower than it
             break
     return None

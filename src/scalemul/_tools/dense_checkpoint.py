@@ -24,20 +24,23 @@ def import_transformers() -> Any:
     return transformers
 
 
+def load_config(name: str) -> Any:
+    could_be_on_the_hub = not name.startswith((".", "/")) and name.count("/") < 2
+    if not name or not (could_be_on_the_hub or Path(name).is_dir()):
+        raise CheckpointError(f"{name!r} is not a folder; expected a model's folder or Hub name")
+    with blaming(name, "a folder or a Hugging Face Hub name with a model's config.json"):
+        return import_transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
 def load_dense_model(name: str) -> tuple[Any, Any]:
     """The model, on the CPU in a 16-bit dtype, and its tokenizer. `name` may be a folder."""
-    could_be_on_the_hub = not name.startswith((".", "/")) and name.count("/") < 2
-    if not (could_be_on_the_hub or Path(name).is_dir()):
-        raise CheckpointError(f"{name} is not a folder; expected a model's folder or Hub name")
-    transformers = import_transformers()
-    with _blaming(name, "a folder or a Hugging Face Hub name with a model's config.json"):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config, transformers = load_config(name), import_transformers()
     for part in (config, config.get_text_config()):
         if getattr(part, "quantization_config", None):
             raise _already_quantized(name, "its config.json has a quantization_config")
-    with _blaming(name, "a tokenizer beside the model"):
+    with blaming(name, "a tokenizer beside the model"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    with _blaming(name, "a causal language model in safetensors files"):
+    with blaming(name, "a causal language model in safetensors files"):
         _check_safetensors(name, config)
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             name,
@@ -82,7 +85,7 @@ def _already_quantized(name: str, evidence: str) -> CheckpointError:
 
 
 @contextlib.contextmanager
-def _blaming(name: str, expected: str) -> Iterator[None]:
+def blaming(name: str, expected: str) -> Iterator[None]:
     try:
         yield
     except ScalemulError:

@@ -18,13 +18,16 @@ class WrongResultError(ScalemulError):
 class Oracle:
     """The exact product for evenly spread rows of `x`, the first and the last among them."""
 
-    def __init__(self, x: Tensor, w: QTensor) -> None:
+    def __init__(self, x: Tensor, w: QTensor | Tensor, bias: Tensor | None = None) -> None:
         m, count = len(x), min(len(x), SAMPLED_ROWS)
         self._shape = m, w.shape[0]
         self._rows = torch.arange(count, device=x.device) * (m - 1) // max(count - 1, 1)
         sample = x[self._rows].double()
         parts = (w.narrow(0, rows.start, rows.stop - rows.start) for rows in row_slices(w.shape))
-        self._exact = torch.cat([sample @ part.dequantize(torch.float64).T for part in parts], 1)
+        wide = (p.double() if isinstance(p, Tensor) else p.dequantize(torch.float64) for p in parts)
+        self._exact = torch.cat([sample @ part.T for part in wide], 1)
+        if bias is not None:
+            self._exact += bias
 
     def check(self, y: Tensor, tolerance: float) -> float:
         """Returns the relative error, and leaves `y` full of NaN.

@@ -35,7 +35,7 @@ def _cases(report: Report, name: str, rivals: dict[str, str]) -> str:
     header = ["NxK", "M", "kernel", "µs", "TB/s", "TFLOP/s", "of limit"]
     header += [cell for label in rivals.values() for cell in (f"{label} µs", "ratio")]
     rows = [header, *(_case_row(case, name, rivals) for case in report["cases"])]
-    return f"{report['contenders'][name]['label']}\n{_aligned(rows, left=(0, 2))}"
+    return f"{report['contenders'][name]['label']}\n{aligned(rows, left=(0, 2))}"
 
 
 def _case_row(case: Case, name: str, rivals: dict[str, str]) -> list[str]:
@@ -70,7 +70,7 @@ def _summary(report: Report) -> str:
                 f"{worst['ratio']:.2f} at {case_name(worst)}",
             ]
         )
-    return "Geometric means of the ratios\n" + _aligned(rows, left=(0, 1, len(spans) + 2))
+    return "Geometric means of the ratios\n" + aligned(rows, left=(0, 1, len(spans) + 2))
 
 
 def band_mean(band: Band | None) -> str:
@@ -91,7 +91,7 @@ def _host_times(report: Report) -> str:
     if not rows:
         return ""
     title = f"Host time of one eager call ({case_name(report['cases'][0])})"
-    return f"{title}\n{_aligned(rows, left=(0, 1))}"
+    return f"{title}\n{aligned(rows, left=(0, 1))}"
 
 
 def _notes(report: Report) -> str:
@@ -119,7 +119,7 @@ def _figure(value: float | None, spec: str, otherwise: str = "-") -> str:
     return otherwise if value is None else format(value, spec)
 
 
-def _aligned(rows: Sequence[Sequence[str]], left: Container[int]) -> str:
+def aligned(rows: Sequence[Sequence[str]], left: Container[int]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     specs = [f"{'<' if index in left else '>'}{width}" for index, width in enumerate(widths)]
     return "\n".join("  " + "  ".join(map(format, row, specs)).rstrip() for row in rows)

@@ -9,10 +9,7 @@ from typing import Any
 from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tensor_format import (
     ELEMENTS,
-    TensorFormat,
-    as_format,
-    takes_either_e4m3,
-    twin_of,
+    formats_named,
 )
 from scalemul._ops.queries import ROUND_SIZE, problem_asked
 from scalemul._selection import registry
@@ -45,7 +42,7 @@ def _matching(
     op: str | None, format: str | None, dtype: str | None, target: str | None
 ) -> list[KernelSpec]:
     ops = ops_named(op)
-    formats = None if format is None else _formats_named(format)
+    formats = None if format is None else formats_named(format)
     storage = None if dtype is None else dtype_named(dtype, ELEMENTS, "dtype")
     card = None if target is None else as_target(target)
 
@@ -59,11 +56,6 @@ def _matching(
         return bool(wanted) and (card is None or _can_run(spec, wanted, card))
 
     return [spec for spec in registry.all_kernels() if spec.op in ops and passes(spec)]
-
-
-def _formats_named(name: str) -> set[TensorFormat]:
-    format = as_format(name)
-    return {format, twin_of(format)} if takes_either_e4m3(name) else {format}
 
 
 def _can_run(spec: KernelSpec, signatures: Iterable[FormatSignature], target: Target) -> bool:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-from scalemul._errors import CheckpointError, FormatError
+from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import DENSE_ELEMENTS, as_format
-from scalemul._quantize_model import _layers_to_quantize
+from scalemul._quantize_model import layers_to_quantize
 from scalemul._selection.problem import Problem, described_problem
 from scalemul._selection.shapes_file import read_shapes
 from scalemul._targets import Target
 from scalemul._tools.bench.settings import STANDARD_TOKENS
-from scalemul._tools.dense_checkpoint import _blaming, import_transformers
+from scalemul._tools.dense_checkpoint import blaming, import_transformers, load_config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,12 +80,8 @@ def _problem(layer: _Layer, m: int, sources: Sources, target: Target) -> Problem
 
 def _layers_of_model(name: str) -> list[_Layer]:
     """Those that `quantize_model` would replace. No weight is read or allocated."""
-    could_be_on_the_hub = name and not name.startswith((".", "/")) and name.count("/") < 2
-    if not (could_be_on_the_hub or (name and Path(name).is_dir())):
-        raise CheckpointError(f"{name!r} is not a folder; expected a model's folder or Hub name")
-    transformers = import_transformers()
-    with _blaming(name, "a folder or a Hub name with a causal language model's config.json"):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config, transformers = load_config(name), import_transformers()
+    with blaming(name, "a folder or a Hub name with a causal language model's config.json"):
         dtype = "fp16" if config.dtype == torch.float16 else "bf16"
         with torch.device("meta"):
             # A config can name an implementation that transformers would fetch from the Hub.
@@ -96,7 +92,7 @@ def _layers_of_model(name: str) -> list[_Layer]:
                 attn_implementation="eager",
                 experts_implementation="eager",
             )
-    linears = (model.get_submodule(names[0]) for names in _layers_to_quantize(model, []))
+    linears = (model.get_submodule(names[0]) for names in layers_to_quantize(model, []))
     return [
         _Layer(linear.out_features, linear.in_features, linear.bias is not None, dtype)
         for linear in linears

@@ -10,7 +10,6 @@ from scalemul._errors import ScalemulError
 from scalemul._formats.tensor_format import TensorFormat, transposed
 from scalemul._ops.matmul_problem import Operand
 from scalemul._ops.quantize import quantize
-from scalemul._qtensor import QTensor, row_slices
 from scalemul._selection.problem import Layout, Problem
 from scalemul._selection.spec import Launch
 from scalemul._tools.bench import timing
@@ -38,7 +37,7 @@ class Workload:
         copies = timing.copy_count(w.nbytes, device)
         self._weights = [w, *(copy.deepcopy(w) for _ in range(copies - 1))]
         self._out = torch.empty(m, n, dtype=problem.out_dtype, device=device)
-        self._oracle = _BiasedOracle(x, w, self._bias)
+        self._oracle = Oracle(x, w, self._bias)
         has_bf16 = torch.bfloat16 in (x.dtype, problem.out_dtype)
         self._tolerance = CONTRACT if has_bf16 else CONTRACT_WITHOUT_BF16
 
@@ -68,23 +67,6 @@ class Workload:
             return self._out
 
         return call
-
-
-class _BiasedOracle(Oracle):
-    """The benchmark's oracle, for a weight that may be dense and may have a bias."""
-
-    def __init__(self, x: Tensor, w: Operand, bias: Tensor | None) -> None:
-        m, count = len(x), min(len(x), SAMPLED_ROWS)
-        self._shape = m, w.shape[0]
-        self._rows = torch.arange(count, device=x.device) * (m - 1) // max(count - 1, 1)
-        sample = x[self._rows].double()
-        parts = (w.narrow(0, rows.start, rows.stop - rows.start) for rows in row_slices(w.shape))
-        wide = (
-            p.dequantize(torch.float64) if isinstance(p, QTensor) else p.double() for p in parts
-        )
-        self._exact = torch.cat([sample @ part.T for part in wide], 1)
-        if bias is not None:
-            self._exact += bias
 
 
 def _operand(

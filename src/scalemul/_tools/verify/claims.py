@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 from scalemul._errors import NoKernelFoundError
 from scalemul._formats.signature import FormatSignature
-from scalemul._formats.tensor_format import TensorFormat, as_format, takes_either_e4m3, twin_of
+from scalemul._formats.tensor_format import (
+    TensorFormat,
+    formats_named,
+)
 from scalemul._selection import registry
 from scalemul._selection.problem import check_op
 from scalemul._selection.spec import KernelSpec
@@ -16,7 +19,7 @@ def claims_matching(kernels: Sequence[str], ops: Sequence[str], formats: Sequenc
     """An empty filter lets everything through. A format may be in any role."""
     for op in ops:
         check_op(op)
-    wanted = {format for name in formats for format in _formats_named(name)}
+    wanted = {format for name in formats for format in formats_named(name)}
     return {
         spec: sorted((each for each in spec.signatures if _has_any(each, wanted)), key=str)
         for spec in _kernels_named(kernels)
@@ -30,11 +33,6 @@ def _kernels_named(names: Sequence[str]) -> list[KernelSpec]:
         if name not in specs:
             raise NoKernelFoundError(f"kernel is {name!r}; expected one of {', '.join(specs)}")
     return [spec for name, spec in specs.items() if not names or name in names]
-
-
-def _formats_named(name: str) -> list[TensorFormat]:
-    format = as_format(name)
-    return [format, twin_of(format)] if takes_either_e4m3(name) else [format]
 
 
 def _has_any(signature: FormatSignature, formats: set[TensorFormat]) -> bool:

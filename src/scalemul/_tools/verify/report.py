@@ -98,9 +98,9 @@ def kernel_report(
 def faults_of(report: Report) -> list[str]:
     kernels = report["kernels"]
     faults = [
-        f"{kernel['name']} failed {kernel['failed']} of {kernel['failed'] + kernel['passed']} checks"
-        for kernel in kernels
-        if kernel["failed"]
+        f"{each['name']} failed {each['failed']} of {each['failed'] + each['passed']} checks"
+        for each in kernels
+        if each["failed"]
     ]
     faults += [f"the plugin {name!r} is broken" for name in report["broken_plugins"]]
     if report["stopped"]:

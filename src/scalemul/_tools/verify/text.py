@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from scalemul._tools.bench.tables import _aligned
+from scalemul._tools.bench.tables import aligned
 from scalemul._tools.verify.report import KernelReport, Report
 
 MAX_LINES = 10  # of one kernel's failures, and of its skips
@@ -34,7 +34,7 @@ def _heading(report: Report) -> str:
 
 def _table(kernels: Sequence[KernelReport]) -> str:
     header = ["kernel", "signatures", "passed", "failed", "skipped", "error/bound", "result"]
-    return _aligned([header, *map(_row, kernels)], left=(0, len(header) - 1))
+    return aligned([header, *map(_row, kernels)], left=(0, len(header) - 1))
 
 
 def _row(kernel: KernelReport) -> list[str]:
