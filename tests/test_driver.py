@@ -30,9 +30,9 @@ def test_running_out_of_memory_does_not_retire_a_kernel():
     DECODE.linear(x[:1], w)
     from scalemul._kernels.cuda import driver
 
-    driver._function.cache_clear()
     refusal = driver.driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
     with (
+        mock.patch.object(driver, "_function", driver._function.__wrapped__),  # nothing is loaded
         mock.patch("cuda.bindings.driver.cuModuleLoadData", return_value=refusal),
         pytest.raises(torch.OutOfMemoryError, match="loading decode"),
     ):
