@@ -54,7 +54,7 @@ def merged(values: Mapping[Point, Value]) -> dict[Row, Value]:
         tuple((member,) for member in point): value for point, value in values.items()
     }
     for axis in reversed(range(len(next(iter(values), ())))):
-        members = defaultdict(list)
+        members: dict[tuple[Row, Row, Value, bool], list[str]] = defaultdict(list)
         for row, value in rows.items():
             members[row[:axis], row[axis + 1 :], value, row[axis] == (_NO_BLOCK,)] += row[axis]
         rows = {
