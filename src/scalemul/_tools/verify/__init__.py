@@ -26,7 +26,8 @@ def verify(
     check_family(instruction)
     where = checked_device(device)
     with stdout_to_stderr():  # plugins load in here, and may print
-        report = check_all(claims_matching(kernels, ops, formats), where, instruction, exhaustive)
+        claims = claims_matching(kernels, ops, formats)
+        report = check_all(claims, kernels, where, instruction, exhaustive)
     print(json.dumps(report, indent=1) if as_json else as_text(report), flush=True)
     if report["faults"]:
         raise ScalemulError("; ".join(report["faults"]))

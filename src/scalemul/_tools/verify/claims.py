@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 from scalemul._errors import NoKernelFoundError
 from scalemul._formats.signature import FormatSignature
-from scalemul._formats.tensor_format import (
-    TensorFormat,
-    formats_named,
-)
+from scalemul._formats.tensor_format import TensorFormat, formats_named
 from scalemul._selection import registry
 from scalemul._selection.problem import check_op
 from scalemul._selection.spec import KernelSpec

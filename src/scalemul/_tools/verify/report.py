@@ -95,7 +95,7 @@ def kernel_report(
     )
 
 
-def faults_of(report: Report) -> list[str]:
+def faults_of(report: Report, named: Sequence[str]) -> list[str]:
     kernels = report["kernels"]
     faults = [
         f"{each['name']} failed {each['failed']} of {each['failed'] + each['passed']} checks"
@@ -105,8 +105,10 @@ def faults_of(report: Report) -> list[str]:
     faults += [f"the plugin {name!r} is broken" for name in report["broken_plugins"]]
     if report["stopped"]:
         faults.append("the run stopped early")
-    if not any(kernel["signatures_checked"] for kernel in kernels):
-        faults.append("nothing was checked")
+    checked = {kernel["name"] for kernel in kernels if kernel["signatures_checked"]}
+    if not checked:
+        return [*faults, "nothing was checked"]
+    faults += [f"{name} was not checked" for name in dict.fromkeys(named) if name not in checked]
     return faults
 
 

@@ -3,7 +3,7 @@
 import functools
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -24,8 +24,13 @@ from scalemul._tools.verify.trial import Trial
 
 
 def check_all(
-    claims: Claims, device: torch.device, instruction: str | None, exhaustive: bool
+    claims: Claims,
+    named: Sequence[str],
+    device: torch.device,
+    instruction: str | None,
+    exhaustive: bool,
 ) -> Report:
+    """`named` are the kernels that were asked for, each of which must get a check."""
     target = as_target(device)
     report = Report(  # begun now, since a device that has faulted may not even give its name
         version=VERSION,
@@ -56,7 +61,7 @@ def check_all(
         is_finished = len(own) == expected[spec.name]
         entry = kernel_report(spec, len(signatures), own, obstacles[spec], is_finished)
         report["kernels"].append(entry)
-    report["faults"] = faults_of(report)
+    report["faults"] = faults_of(report, named)
     return report
 
 
@@ -73,7 +78,7 @@ def _compile(checks: Sequence[Check], device: torch.device) -> dict[Check, Outco
     # Neighbours share compiled code, so in their own order most threads would wait for one.
     mixed = random.Random(0).sample(checks, len(checks))
     with ThreadPoolExecutor() as pool:
-        built = tqdm(pool.map(build, mixed), "compiling", len(mixed), leave=False, unit="check")
+        built = _progress(pool.map(build, mixed), "compiling", len(mixed))
         return {check: failure for failure, check in zip(built, mixed, strict=True) if failure}
 
 
@@ -83,13 +88,18 @@ def _run(
     """The outcomes, and why they end early if they do."""
     outcomes, trial_of = [], functools.lru_cache(maxsize=1)(Trial)
     ordered = sorted(checks, key=lambda check: (str(check.problem.signature), check.case.name))
-    with tqdm(ordered, "checking", leave=False, unit="check") as progress:
+    with _progress(ordered, "checking", len(ordered)) as progress:
         for check in progress:
             trial = trial_of(check.problem.signature, check.case)
             outcomes.append(unbuilt.get(check) or _outcome(check, trial, device))
             if outcomes[-1].status == "failed" and (fault := _lasting_fault(device)):
                 return outcomes, f"{device} is unusable after a check of {check.kernel}: {fault}"
     return outcomes, None
+
+
+def _progress(items: Iterable[object], stage: str, total: int) -> tqdm:
+    """Drawn only on a terminal, since a log would keep every frame."""
+    return tqdm(items, stage, total, leave=False, unit="check", disable=None)
 
 
 def _outcome(check: Check, trial: Trial, device: torch.device) -> Outcome:

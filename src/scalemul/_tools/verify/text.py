@@ -1,10 +1,11 @@
 """A report as text."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
 from scalemul._tools.bench.tables import aligned
-from scalemul._tools.verify.report import KernelReport, Report
+from scalemul._tools.verify.report import KernelReport, Report, Skip
 
 MAX_LINES = 10  # of one kernel's failures, and of its skips
 MAX_NAMES = 4
@@ -48,14 +49,25 @@ def _row(kernel: KernelReport) -> list[str]:
 
 
 def _skip_lines(kernel: KernelReport) -> list[str]:
-    """Skips that share a reason share a line. Signatures that no call can reach come first."""
-    names: dict[str, list[str]] = defaultdict(list)
+    """Skips with like reasons share a line. Signatures that no call can reach come first."""
+    alike: dict[str, list[Skip]] = defaultdict(list)
     for skip in sorted(kernel["skips"], key=lambda skip: skip["case"] is not None):
         if skip["case"] is None:
-            names[skip["reason"]] += [f"({signature})" for signature in skip["signatures"]]
-        elif skip["reason"] != kernel["reason"]:  # which the table has given
-            names[skip["reason"]].append(skip["case"])
-    return [f"{_listed(skipped)}: {reason}" for reason, skipped in names.items()]
+            alike[skip["reason"]].append(skip)
+        elif _gist(skip["reason"]) != _gist(kernel["reason"] or ""):  # which the table has given
+            alike[_gist(skip["reason"])].append(skip)
+    return [_skip_line(skips) for skips in alike.values()]
+
+
+def _gist(reason: str) -> str:
+    """Without its sizes, dtypes and formats, all of which have a digit."""
+    return re.sub(r"\S*\d\S*", "#", reason)
+
+
+def _skip_line(skips: Sequence[Skip]) -> str:
+    names = [skip["case"] or f"({signature})" for skip in skips for signature in skip["signatures"]]
+    example = "e.g. " * (len({skip["reason"] for skip in skips}) > 1)
+    return f"{_listed([*dict.fromkeys(names)])}: {example}{skips[0]['reason']}"
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -22,14 +22,20 @@ class Trial:
     def check(self, kernel: str, instruction: str | None, device: torch.device) -> float:
         """Returns the error as a share of what the contract allows, or raises the first fault."""
         operands = self._operands.copied_to(device)
-        first, second = (_output(operands, kernel, instruction) for _ in range(2))
-        _check_guards(first)
-        self._check_unchanged(operands)
+        first = self._call(operands, kernel, instruction)
         self._check_written(first)
         share = self._oracle.check(first.matrix)
+        second = self._call(operands, kernel, instruction)
         if changed := int((first.buffer != second.buffer).sum()):
             raise KernelFaultError(f"a second call gave other bits in {changed} values")
         return share
+
+    def _call(self, operands: Operands, kernel: str, instruction: str | None) -> Guarded:
+        """Looks for stray writes after each call, since a second one can undo the first's."""
+        out = _output(operands, kernel, instruction)
+        _check_guards(out)
+        self._check_unchanged(operands)
+        return out
 
     def _check_unchanged(self, operands: Operands) -> None:
         for name, before in self._operands.inputs.items():

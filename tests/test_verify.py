@@ -1,0 +1,520 @@
+"""`scalemul verify` catches each planted fault, passes a sound kernel, and says what it skipped."""
+
+import itertools
+import json
+import re
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import scalemul as sm
+from scalemul._cli import main
+from scalemul._selection import plugins, registry
+from scalemul._tools.verify.codes import code_values
+
+pytestmark = pytest.mark.usefixtures("scratch_registry")
+
+
+class Sound:
+    """A right kernel in small steps, so that a fault can replace one of them."""
+
+    def __call__(self, a, b, bias, out):
+        total = self.product(self.activations(a), self.weight(b))
+        self.store(self.biased(total, bias), out)
+        self.afterwards(a, b, bias, out)
+
+    def activations(self, a):
+        return a.float()
+
+    def weight(self, b):
+        rows, columns = (
+            (torch.arange(size, device=b.device) + start) // side
+            for size, start, side in zip(b.shape, self.offset(b), b.format.scale.block, strict=True)
+        )
+        return self.codes(b) * self.scales(b)[rows][:, columns]
+
+    def offset(self, b):
+        return b._offset
+
+    def codes(self, b):
+        values = torch.arange(256, dtype=torch.uint8).view(self.element(b)).float()
+        return values.to(b.device).take(b.data.view(torch.uint8).long())
+
+    def element(self, b):
+        return b.data.dtype
+
+    def scales(self, b):
+        return b.scale
+
+    def product(self, a, w):
+        return a @ w.T
+
+    def biased(self, total, bias):
+        return total if bias is None else total + bias
+
+    def store(self, total, out):
+        out.copy_(total)
+
+    def afterwards(self, a, b, bias, out):
+        pass
+
+
+def plant(name="planted", *, a="bf16", b="fp8_block", traits=None, **steps):
+    kernel = Sound()
+    vars(kernel).update(steps)
+    signatures = sm.format_signatures(a=a, b=b)
+    sm.register_kernel(name=name, op="matmul", signatures=signatures, traits=traits or {})(kernel)
+
+
+def spec_with(**fields):
+    signatures = sm.format_signatures(a="bf16", b="fp8_block")
+    sound = {"name": "planted", "op": "matmul", "build": lambda *_: Sound()}
+    return sm.KernelSpec(signatures=signatures, **sound | fields)
+
+
+@pytest.fixture
+def verify(capsys):
+    def run(line="--kernel planted", device="cpu"):
+        code = main(["verify", "--device", device, *line.split()])
+        out, err = capsys.readouterr()
+        result = SimpleNamespace(code=code, out=out, err=err)
+        if "--json" in line:
+            result.report = json.loads(out)
+            result.kernels = {kernel["name"]: kernel for kernel in result.report["kernels"]}
+        return result
+
+    return run
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Makes `load` the entry point of the only plugin, which is named "acme"."""
+
+    def run(load):
+        entry = SimpleNamespace(name="acme", value="acme:kernels", load=load)
+        monkeypatch.setattr(metadata, "entry_points", lambda group: [entry])
+        monkeypatch.setattr(plugins, "_outcomes", {})
+        monkeypatch.delenv(plugins.DISABLE_VARIABLE)
+        registry._state.plugins_are_loaded = False
+
+    return run
+
+
+def failures_in(text):
+    """The reason of each case that the text report lists."""
+    line = r"^  planted \(a=\w+, b=\S+\), (.+?), M=\d+ N=\d+ K=\d+: (.+)$"
+    return dict(re.findall(line, text, re.MULTILINE))
+
+
+def section(text, title):
+    return text.split(f"\n\n{title}\n")[1].split("\n\n")[0].splitlines()
+
+
+def as_if_contiguous(t):
+    return t.as_strided(t.shape, (t.shape[1], 1)) if t.ndim == 2 else t.as_strided(t.shape, (1,))
+
+
+def beside(t, distance):
+    """The element at this distance from the first."""
+    return t.as_strided((1,), (1,), t.storage_offset() + distance)
+
+
+def just_past(t):
+    last = sum((size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True))
+    return beside(t, last + 1)
+
+
+def without_k_tail(a, w):
+    whole = a.shape[1] // 16 * 16
+    return a[:, :whole] @ w[:, :whole].T
+
+
+def with_one_wrong_element(total, out):
+    """So slightly that the norm of the error stays within the contract."""
+    if total.shape == (256, 512):
+        total[200, 300] += total[:, 300].std() / 5
+    out.copy_(total)
+
+
+def summed_in_bf16(a, w):
+    total = a.new_zeros(len(a), len(w), dtype=torch.bfloat16)
+    for a_part, w_part in zip(a.split(32, 1), w.split(32, 1), strict=True):
+        total += a_part @ w_part.T
+    return total.float()
+
+
+def without_subnormals(b):
+    codes = Sound().codes(b)
+    return codes.where(codes.abs() >= torch.finfo(b.data.dtype).tiny, 0)
+
+
+def normalized_by_row(a, w):
+    largest = a.abs().amax(1, keepdim=True)
+    return (a / largest) @ w.T * largest
+
+
+def unsteady(total, out, calls=itertools.count()):  # noqa: B008 - it counts across calls
+    out.copy_(total * (1 + next(calls) % 2 * 2**-12))
+
+
+def refuse(*_):
+    raise ValueError("no such tile")
+
+
+WRONG = r"values are wrong; out\[\d+, \d+\] is \S+; expected"
+
+# The step that is replaced, the fault, a case that must catch it, and what it must say.
+FAULTS = {
+    "swapped scale index": (
+        "scales",
+        lambda b: b.scale.reshape(b.scale.shape[::-1]).T,
+        "partial blocks",
+        WRONG,
+    ),
+    "dropped K tail": ("product", without_k_tail, "odd K tail", WRONG),
+    "unwritten row": (
+        "store",
+        lambda total, out: out[:299].copy_(total[:299]),
+        "300 tokens",
+        r"left 400 values unwritten, from out\[299, 0\]",
+    ),
+    "one wrong element": (
+        "store",
+        with_one_wrong_element,
+        "whole tiles",
+        r"^1 of 131072 values are wrong; out\[200, 300\]",
+    ),
+    "every element slightly wrong": (
+        "product",
+        lambda a, w: a @ w.T + 0.008 * (a.square() @ w.square().T).sqrt(),
+        "whole tiles",
+        r"relative error is 8\.\d+e-03; expected 0.005",
+    ),
+    "write after the output": (
+        "afterwards",
+        lambda a, b, bias, out: just_past(out).zero_(),
+        "1x1x1",
+        "wrote 1 values outside the output",
+    ),
+    "write between the output's rows": (
+        "afterwards",
+        lambda a, b, bias, out: out.stride(0) > out.shape[1] and just_past(out[0]).zero_(),
+        "slices",
+        "wrote 1 values outside the output",
+    ),
+    "read past an input": (
+        "activations",
+        lambda a: a.float() + 0 * just_past(a),
+        "3x5x2",
+        "is nan",
+    ),
+    "ignored bias": ("biased", lambda total, bias: total, "bias", WRONG),
+    "ignored stride of the bias": (
+        "biased",
+        lambda total, bias: total if bias is None else total + as_if_contiguous(bias),
+        "bias with a step",
+        WRONG,
+    ),
+    "ignored row offset": ("offset", lambda b: (0, b._offset[1]), "shard of rows", WRONG),
+    "ignored column offset": ("offset", lambda b: (b._offset[0], 0), "shard of columns", WRONG),
+    "ignored strides of a": ("activations", lambda a: as_if_contiguous(a).float(), "steps", WRONG),
+    "ignored strides of the scales": (
+        "scales",
+        lambda b: as_if_contiguous(b.scale),
+        "transposed b",
+        WRONG,
+    ),
+    "ignored strides of the output": (
+        "store",
+        lambda total, out: as_if_contiguous(out).copy_(total),
+        "transposes",
+        WRONG,
+    ),
+    "wrong FP8 element": ("element", lambda b: torch.float8_e4m3fnuz, "every code", WRONG),
+    "flushed subnormal codes": ("codes", without_subnormals, "every code", WRONG),
+    "scales held in FP16": ("scales", lambda b: b.scale.half().float(), "extreme scales", WRONG),
+    "sums in BF16": ("product", summed_in_bf16, "K of 4160", "expected"),
+    "NaN from a row of zeros": ("product", normalized_by_row, "zeros", "is nan; expected 0"),
+    "swallowed NaN": (
+        "activations",
+        lambda a: a.float().nan_to_num(0, 0, 0),
+        "NaN and Inf rows",
+        "finite in rows where `a` has NaN or Inf",
+    ),
+    "modified input that a second call restores": (
+        "afterwards",
+        lambda a, b, bias, out: a[0].neg_(),
+        "3x5x2",
+        "wrote in or around its input `a`",
+    ),
+    "write before the scales": (
+        "afterwards",
+        lambda a, b, bias, out: beside(b.scale, -1).zero_(),
+        "3x5x2",
+        "wrote in or around its input `scale`",
+    ),
+    "other bits each time": ("store", unsteady, "whole tiles", "a second call gave other bits"),
+    "an exception": ("product", refuse, "1x1x1", "ValueError: no such tile"),
+}
+
+
+def test_the_sound_twin_passes_every_case(verify):
+    plant()
+    run = verify()
+    assert (run.code, run.err) == (0, "")  # no progress bar either, as this is no terminal
+    assert re.search(r"planted +1 of 1 +36 +0 +0 +0\.\d\d +passed$", run.out)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(verify, fault):
+    step, replacement, case, reason = FAULTS[fault]
+    plant(**{step: replacement})
+    run = verify("--kernel planted --json")
+    assert (run.code, run.kernels["planted"]["status"]) == (1, "failed")
+    assert re.fullmatch(r"scalemul: error: planted failed \d+ of 36 checks\n", run.err)
+    reasons = {each["case"]: each["reason"] for each in run.kernels["planted"]["failures"]}
+    assert re.search(reason, reasons[case])
+
+
+def test_the_text_names_the_kernel_and_case_and_blames_no_other_kernel(verify, device):
+    plant(afterwards=lambda a, b, bias, out: a.shape == (3, 2) and a.zero_())
+    plant("twin")
+    run = verify("--kernel planted --kernel twin", device)
+    assert run.code == 1
+    assert section(run.out, "planted failed") == [
+        "  planted (a=bf16, b=fp8_block), 3x5x2, M=3 N=5 K=2: it wrote in or around its input `a`"
+    ]
+    assert re.search(r"twin .* passed\n", run.out)
+
+
+def test_the_text_cuts_a_long_list_of_failures_short(verify):
+    plant(product=refuse)
+    *shown, last = section(verify().out, "planted failed")
+    assert (len(shown), last) == (10, "  and 26 more, which --json lists")
+
+
+def test_fp16_has_the_tighter_bound(verify):
+    plant(a=["bf16", "fp16"], product=lambda a, w: a @ w.T * 1.002, traits={"k_multiple": 512})
+    planted = verify("--kernel planted --json").kernels["planted"]
+    assert {each["signature"] for each in planted["failures"]} == {"a=fp16, b=fp8_block"}
+    assert planted["signatures_checked"] == 2
+
+
+@pytest.mark.parametrize("element", ["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"])
+def test_the_oracle_and_torch_agree_on_every_code(element):
+    dtype = sm.TensorFormat(element, sm.ScaleFormat((16, 16))).dtype
+    values = torch.arange(256, dtype=torch.uint8).view(dtype).double()
+    expected = values.where(values.isfinite(), torch.nan)
+    torch.testing.assert_close(code_values(element), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_every_signature_is_checked_and_exhaustive_gives_each_every_case(verify):
+    formats = [f"e5m2[{side}x16]" for side in (16, 32, 64, 128, 256)]
+
+    def spoil_the_tallest(a, b, bias, out):
+        if b.format.scale.block == (256, 16):
+            out.zero_()
+
+    def failed_cases(line):
+        planted = verify(line).kernels["planted"]
+        assert planted["signatures_checked"] == 5
+        assert {each["signature"] for each in planted["failures"]} == {"a=bf16, b=e5m2[256x16]"}
+        return {each["case"] for each in planted["failures"]}
+
+    plant(b=formats, afterwards=spoil_the_tallest, traits={"max_m": 1})
+    usual = failed_cases("--kernel planted --json")
+    assert "bias" in failed_cases("--kernel planted --json --exhaustive") - usual
+
+
+def test_a_choosy_kernel_gets_other_sizes_and_its_skips_have_reasons(verify):
+    plant(traits={"max_m": 8, "k_multiple": 128}, biased=lambda total, bias: total)
+    planted = verify("--kernel planted --json").kernels["planted"]
+    sizes = {each["case"]: (each["m"], each["n"], each["k"]) for each in planted["failures"]}
+    assert sizes["bias"] == (8, 192, 768)
+    reasons = {skip["case"]: skip["reason"] for skip in planted["skips"]}
+    assert reasons["odd K tail"] == "K is 203, and it needs a multiple of 128"
+    assert reasons["17 tokens"] == "M is 17, and it takes at most 8"
+    assert planted["skipped"] == len(reasons) == 36 - planted["passed"] - planted["failed"]
+
+
+def test_skips_that_differ_only_in_a_dtype_share_a_line(verify):
+    run = verify("--kernel torch_mm")
+    assert run.code == 0
+    assert section(run.out, "torch_mm skipped") == [
+        f"  fp16 {part}, fp32 {part}, bf16 {part}: e.g. the {part} is torch.float16, and it needs "
+        "the operands' torch.bfloat16"
+        for part in ("bias", "output")
+    ]
+
+
+def test_skips_that_differ_only_in_a_size_share_a_line(verify):
+    plant(traits={"max_m": 8, "block_offset_multiple": 16})
+    assert section(verify().out, "planted skipped") == [
+        "  odd shard: b starts at (101, 59) in a scale block; it needs multiples of 16",
+        "  16 tokens, 17 tokens, 300 tokens: e.g. M is 16, and it takes at most 8",
+    ]
+
+
+def test_a_signature_that_no_call_can_reach_is_named(verify):
+    plant(a=["fp8_block", "bf16"], b="fp16")
+    run = verify()
+    assert run.code == 1
+    assert section(run.out, "planted skipped") == [
+        "  (a=bf16, b=fp16): no call can reach it, since a dense `b` must have the dtype of `a`",
+        "  (a=fp8_block, b=fp16): no call can reach it, since `a` must be bf16, fp16 or fp32",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("--kernel cuda_decode", "needs an NVIDIA GPU, not cpu"),
+        ("--kernel torch_mm --format fp8_block", "claims no signature that was asked for"),
+        ("--kernel planted", "K is "),
+        ("--kernel torch_mm --instruction wgmma", "wgmma "),
+    ],
+)
+def test_a_run_that_checks_nothing_fails(verify, line, reason):
+    plant(traits={"k_multiple": 1000})
+    run = verify(line)
+    assert (run.code, run.err) == (1, "scalemul: error: nothing was checked\n")
+    assert f"not run: {reason}" in run.out.splitlines()[-1]
+
+
+def test_a_kernel_that_is_named_must_get_a_check(verify):
+    plant(traits={"k_multiple": 512})
+    run = verify("--kernel planted --kernel cuda_decode")
+    assert (run.code, run.err) == (1, "scalemul: error: cuda_decode was not checked\n")
+
+
+def test_filters_leave_out_a_faulty_signature_and_kernels_for_other_devices_are_no_fault(verify):
+    plant(b=["fp8_block", "e5m2[64x32]"], element=lambda b: torch.float8_e5m2)
+    run = verify("--op matmul --format e5m2[64x32] --json")
+    assert run.code == 0
+    checked = {name: kernel["signatures_checked"] for name, kernel in run.kernels.items()}
+    assert {name: n for name, n in checked.items() if n} == {"planted": 1, "reference": 3}
+    assert run.kernels["triton"]["reason"] == "needs a GPU, not cpu"
+
+
+def test_a_format_name_covers_both_e4m3_elements_and_filters_add_up(verify):
+    formats = ["e4m3[128x128]", "e4m3fnuz[128x128]", "e5m2[128x128]", "e4m3[64x64]"]
+    plant(b=formats, traits={"backends": "hip"})
+    run = verify("--kernel planted --format fp8_block --format e4m3[64x64] --json")
+    assert run.kernels["planted"]["signatures"] == 3
+
+
+@pytest.mark.parametrize(
+    ("line", "valid"),
+    [
+        ("--kernel nope", ["planted", "cuda_tiled", "reference"]),
+        ("--op nope", ["matmul"]),
+        ("--format nope", ["bf16", "fp8_block", "e5m2fnuz"]),
+        ("--instruction nope", ["wgmma", "mfma"]),
+        ("--device nope", ["cpu"]),
+    ],
+)
+def test_an_unknown_name_lists_the_valid_ones(verify, line, valid):
+    plant()
+    run = verify(line)
+    assert (run.code, run.out) == (1, "")
+    assert "'nope'; expected" in run.err
+    assert [name for name in valid if name not in run.err] == []
+
+
+def test_json_has_its_documented_fields_and_none_of_a_kernels_prints(verify):
+    plant(traits={"k_multiple": 512}, store=lambda total, out: print("hello"))
+    run = verify("--kernel planted --json")
+    assert "hello" in run.err
+    planted = run.kernels["planted"]
+    assert run.report == {
+        "version": 1,
+        "device": run.report["device"],
+        "target": "cpu",
+        "libraries": run.report["libraries"],
+        "instruction": None,
+        "kernels": [planted],
+        "broken_plugins": {},
+        "stopped": None,
+        "faults": [f"planted failed {planted['failed']} of {planted['failed']} checks"],
+    }
+    assert " ".join(planted) == (
+        "name op plugin status reason signatures signatures_checked passed failed skipped "
+        "worst_error failures skips"
+    )
+    assert " ".join(planted["failures"][0]) == "signature case m n k reason"
+    assert " ".join(planted["skips"][0]) == "case reason signatures"
+
+
+def test_an_override_does_not_hide_a_fault(verify, monkeypatch):
+    monkeypatch.setenv("SCALEMUL_KERNEL", "reference")
+    plant(traits={"k_multiple": 512}, product=refuse)
+    assert failures_in(verify().out)["whole tiles"] == "ValueError: no such tile"
+
+
+def test_a_plugins_kernel_is_checked(verify, install):
+    install(lambda: spec_with(build=lambda *_: lambda a, b, bias, out: out.zero_()))
+    run = verify("--kernel planted --json")
+    assert (run.code, run.kernels["planted"]["plugin"]) == (1, "acme")
+    assert run.kernels["planted"]["failed"] == 36
+
+
+@pytest.mark.filterwarnings("ignore:scalemul cannot load")
+@pytest.mark.parametrize("hook", ["rejects", "configure", "build"])
+@pytest.mark.parametrize("is_plugin", [False, True])
+def test_a_hook_that_raises_is_a_failure_and_no_skip(verify, install, hook, is_plugin):
+    spec = spec_with(**{hook: refuse})
+    install(lambda: spec) if is_plugin else sm.register_kernel(spec)
+    run = verify()
+    assert run.err == "scalemul: error: planted failed 36 of 36 checks\n"
+    assert failures_in(run.out)["1x1x1"].endswith("ValueError: no such tile")
+
+
+def test_a_broken_plugin_fails_the_run(verify, install):
+    plant(traits={"k_multiple": 512})
+    install(refuse)
+    with pytest.warns(RuntimeWarning, match="skips the plugin"):
+        run = verify()
+    assert (run.code, run.err) == (1, "scalemul: error: the plugin 'acme' is broken\n")
+    assert "The plugin 'acme' is broken: ValueError: no such tile" in run.out
+
+
+def test_the_run_stops_once_the_device_is_unusable(verify, monkeypatch):
+    def illegal_access(*_, **__):
+        raise RuntimeError("an illegal memory access")
+
+    def spoil_the_device(*_):
+        monkeypatch.setattr(torch, "ones", illegal_access)
+        illegal_access()
+
+    plant(afterwards=spoil_the_device)
+    plant("twin")
+    run = verify("--kernel planted --kernel twin --json")
+    assert run.code == 1
+    assert "unusable after a check of planted" in run.report["stopped"]
+    assert (run.kernels["planted"]["failed"], run.kernels["twin"]["status"]) == (1, "unfinished")
+
+
+def test_reduced_precision_sums_are_off_during_the_run_and_restored_after(verify):
+    settings, seen = torch.backends.cuda.matmul, set()
+    plant(
+        traits={"k_multiple": 512},
+        afterwards=lambda *_: seen.add(settings.allow_bf16_reduced_precision_reduction),
+    )
+    verify()
+    assert (seen, settings.allow_bf16_reduced_precision_reduction) == ({False}, True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "line", ["--kernel cuda_decode --kernel cuda_tiled", "--kernel cuda_decode --instruction mma"]
+)
+def test_the_cuda_kernels_pass(verify, line):
+    if torch.cuda.get_device_capability() != (9, 0) or torch.version.hip:
+        pytest.skip("needs a Hopper card")
+    run = verify(f"{line} --format e4m3[128x128] --json", "cuda")
+    assert run.code == 0, [kernel["failures"] for kernel in run.kernels.values()]
+    for kernel in run.kernels.values():
+        assert kernel["signatures_checked"] == 2
+        assert kernel["passed"] > kernel["skipped"]
