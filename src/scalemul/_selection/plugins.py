@@ -2,7 +2,10 @@
 
 import inspect
 import os
+import re
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -25,14 +28,27 @@ _lock = threading.Lock()
 _loading = threading.local()
 # A module registers its kernels only when first imported, so each entry point is read once.
 _outcomes: dict[tuple[str, str], list[KernelSpec] | str] = {}
+# By an entry point's module, what it registered while another plugin was importing it.
+_registered_early: dict[str, list[KernelSpec]] = {}
 
 
 def keep_for_the_plugin_being_loaded(spec: KernelSpec) -> bool:
     """A plugin's kernels are held back until it has loaded, so that a broken one leaves none."""
-    specs = getattr(_loading, "specs", None)
-    if specs is not None:
-        specs.append(spec)
-    return specs is not None
+    if getattr(_loading, "specs", None) is None:
+        return False
+    _list_of_the_caller().append(spec)
+    return True
+
+
+def _list_of_the_caller() -> list[KernelSpec]:
+    """A plugin that imports another does not own its kernels, nor lose them for it by failing."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = frame.f_globals.get("__name__") if frame.f_code.co_name == "<module>" else None
+        if module == _loading.module or frame.f_code is _load.__code__:
+            break
+        if module in _registered_early:
+            return _registered_early[module]
+    return _loading.specs
 
 
 def load_all() -> Found | None:
@@ -44,7 +60,10 @@ def load_all() -> Found | None:
     disabled = {name.strip() for name in os.environ.get(DISABLE_VARIABLE, "").split(",")}
     found = Found()
     with _lock:
-        for entry in sorted(metadata.entry_points(group=GROUP), key=lambda entry: entry.name):
+        entries = sorted(metadata.entry_points(group=GROUP), key=lambda entry: entry.name)
+        for entry in entries:
+            _registered_early.setdefault(_module_of(entry), [])
+        for entry in entries:
             if disabled & {entry.name, "*"}:
                 continue
             if is_new := (key := (entry.name, entry.value)) not in _outcomes:
@@ -62,13 +81,24 @@ def load_all() -> Found | None:
     return found
 
 
+def _module_of(entry: Any) -> str:
+    """Unlike `entry.module`, it does not raise if the entry is malformed."""
+    return re.split(r"[\s:\[]", entry.value)[0]
+
+
 def _load(entry: Any) -> list[KernelSpec] | str:
     """Its kernels, or its fault. It may register them, be them, or be a function of either kind."""
-    _loading.specs = registered = list[KernelSpec]()
+    module, imported = _module_of(entry), set(sys.modules)
+    registered = _registered_early[module] if module in imported else []
+    _registered_early[module] = []
+    _loading.module, _loading.specs = module, registered
     try:
         offered = entry.load()
         if callable(offered) and _takes_no_arguments(offered):
             offered = offered()
+        # A launch whose module was imported earlier registered itself then.
+        elif callable(offered) and not registered and offered.__module__ not in imported:
+            return "it names a function that takes arguments, and registers no kernel"
         if offered is None or isinstance(offered, ModuleType) or callable(offered):
             offered = ()
         specs = list(offered) if isinstance(offered, Iterable) else [offered]

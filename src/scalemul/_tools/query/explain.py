@@ -12,6 +12,7 @@ from scalemul._selection import tuned_table
 from scalemul._selection.explanation import Explanation
 from scalemul._selection.problem import Problem
 from scalemul._targets import Target
+from scalemul._tools.bench.chatter import stdout_to_stderr
 from scalemul._tools.query.names import dtype_name, dtype_named, signature_record, target_record
 
 
@@ -31,7 +32,8 @@ def explain(
     call |= {"target": target, "layout": layout, "out_dtype": dtype}
     answer: Explanation | NoKernelFoundError
     try:
-        answer = queries.explain(op, kernel=kernel, **call)
+        with stdout_to_stderr():  # plugins may print
+            answer = queries.explain(op, kernel=kernel, **call)
     except NoKernelFoundError as refusal:
         if not refusal.rejected:  # no kernel was asked, since the name is unknown
             raise

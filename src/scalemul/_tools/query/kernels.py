@@ -7,16 +7,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from scalemul._formats.signature import FormatSignature
-from scalemul._formats.tensor_format import (
-    ELEMENTS,
-    formats_named,
-)
+from scalemul._formats.tensor_format import ELEMENTS, formats_named
 from scalemul._ops.queries import ROUND_SIZE, problem_asked
 from scalemul._selection import registry
 from scalemul._selection.plan import Plan, consider
 from scalemul._selection.problem import LAYOUTS
 from scalemul._selection.spec import KernelSpec, band_of
 from scalemul._targets import Target, as_target
+from scalemul._tools.bench.chatter import stdout_to_stderr
 from scalemul._tools.query.grouping import format_cells, in_order, merged, point_of
 from scalemul._tools.query.names import dtype_named, ops_named, signature_record
 
@@ -27,7 +25,8 @@ _SAMPLE_SIZES = tuple(itertools.product((1, 128, ROUND_SIZE), (128, ROUND_SIZE),
 def kernels(
     *, op: str | None, format: str | None, dtype: str | None, target: str | None, as_json: bool
 ) -> None:
-    specs = _matching(op, format, dtype, target)
+    with stdout_to_stderr():  # plugins may print
+        specs = _matching(op, format, dtype, target)
     broken = registry.broken_plugins()
     if as_json:
         records = [_record(spec) for spec in specs]

@@ -11,6 +11,7 @@ from scalemul._selection.plan import candidates_for
 from scalemul._selection.problem import LAYOUTS
 from scalemul._selection.support import Support, support_for
 from scalemul._targets import Target
+from scalemul._tools.bench.chatter import stdout_to_stderr
 from scalemul._tools.query.grouping import in_order
 from scalemul._tools.query.names import ops_named, signature_record
 from scalemul._tools.query.support_table import TOKENS, Answers, tables
@@ -19,7 +20,8 @@ from scalemul._tools.query.support_table import TOKENS, Answers, tables
 def support(
     targets: Sequence[Target], *, op: str | None, kernel: str | None, as_json: bool
 ) -> None:
-    answers = {name: _answers_by_target(name, targets, kernel) for name in ops_named(op)}
+    with stdout_to_stderr():  # plugins may print
+        answers = {name: _answers_by_target(name, targets, kernel) for name in ops_named(op)}
     if as_json:
         # There are thousands, so each gets one line.
         print("[", ",\n".join(map(json.dumps, _records(answers))), "]", sep="\n")
