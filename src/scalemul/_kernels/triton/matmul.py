@@ -50,7 +50,10 @@ def variants_for(problem: Problem, config: PortableConfig) -> list[Variant]:
 
     target, x, w = problem.target, problem.signature["a"], problem.signature["b"]
     row_offset, k_offset = problem.b.block_offset
-    scales = Scales(Matrix(compiler.pointer(torch.float32), _INT64, _INT64), _INT32, _INT32, _INT32)
+    # A shift of 0 is compiled in, since any run-time shift costs the main loop 4 to 14%.
+    tile_shift = _INT32 if w.scale and w.scale.block[1] > config.tile_k else 0
+    scale_matrix = Matrix(compiler.pointer(torch.float32), _INT64, _INT64)
+    scales = Scales(scale_matrix, _INT32, _INT32, tile_shift)
     bias = problem.bias_dtype and Bias(compiler.pointer(problem.bias_dtype), _INT64)
     out = _matrix(problem.out_dtype, problem.out)
     parts = _matrix(torch.float32, Layout((problem.n, 1), MAX_ALIGNMENT))
