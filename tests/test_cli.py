@@ -129,3 +129,16 @@ def test_python_m_passes_on_the_exit_code():
     )
     assert done.returncode == 1
     assert done.stderr.splitlines()[-1].startswith("scalemul: error: format is 'fp7'")
+
+
+def test_a_reader_that_stops_early_causes_no_traceback():
+    with subprocess.Popen(
+        [sys.executable, "-m", "scalemul", "kernels"],
+        env=os.environ | {"PYTHONPATH": str(Path(sm.__file__).parents[1])},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as command:
+        command.stdout.close()
+        assert "BrokenPipeError" not in command.stderr.read()
+    assert command.returncode == 141

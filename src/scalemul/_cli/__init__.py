@@ -1,6 +1,7 @@
 """The `scalemul` command. It parses arguments; the work is in `_tools`."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -8,18 +9,23 @@ from scalemul._cli import bench, explain, generate, kernels, support, tune, veri
 from scalemul._errors import ScalemulError
 from scalemul._tools.bench.report import package_version
 
-INTERRUPTED = 130
+INTERRUPTED, PIPE_CLOSED = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        return arguments.run(arguments)
+        code = arguments.run(arguments)
+        sys.stdout.flush()
     except ScalemulError as error:
         print("scalemul: error:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:  # as under `| head`; Python's last flush would raise it again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    return code
 
 
 def _parser() -> argparse.ArgumentParser:
