@@ -1,6 +1,9 @@
 """warmup compiles what later calls need, in parallel, and runs nothing."""
 
+import contextlib
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +12,8 @@ import scalemul as sm
 from oracle import assert_product, make_tensor, make_weight
 from routes import K, N
 from scalemul._kernels.once import once
+from scalemul._kernels.triton import compiler
+from scalemul._selection import registry
 
 CALL = {"a": "bf16", "b": "fp8_block", "n": N, "k": K}
 
@@ -83,6 +88,25 @@ def test_threads_that_need_one_kernel_compile_it_once():
     assert compiled == [1]
 
 
+def test_triton_kernels_compile_together_and_load_in_turn(monkeypatch):
+    compiling, events = threading.Barrier(2, timeout=30), []
+
+    class Kernel:
+        def __init__(self, variant):
+            compiling.wait()
+
+        def __getitem__(self, grid):
+            events.append("start")
+            time.sleep(0.1)
+            events.append("end")
+
+    monkeypatch.setattr(compiler, "compile_variant", Kernel)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(compiler.loaded, [object(), object()], [0, 0]))
+    assert events == ["start", "end", "start", "end"]
+
+
 def test_it_follows_an_override_and_refuses_before_it_builds(builds):
     with sm.kernel_override("reference"):
         assert sm.warmup(CALL | {"m": 1})[0].kernel == "reference"
@@ -122,3 +146,21 @@ def test_no_token_count_compiles_after_it(monkeypatch):
         for m in (1, 9, 17, 65, 130, 777, 4095):
             x = make_tensor((m, layer.in_features), "cuda", torch.float16)
             assert_product(layer(x).detach(), x, layer.weight, layer.bias)
+
+
+@pytest.mark.gpu
+def test_triton_kernels_loaded_together_keep_their_own_launchers(monkeypatch, scratch_registry):
+    """The two have as many parameters, but only a block of 256 passes its shift at run time."""
+    from triton.runtime import build
+
+    load = build._load_module_from_path
+    x = make_tensor((13, 576), "cuda")
+    weights = [make_weight(192, 576, "cuda", block=(128, columns)) for columns in (128, 256)]
+    calls = [{"a": x, "b": w.T, "kernel": "triton"} for w in weights]
+    sm.warmup(calls)  # only launchers that were imported before share a module
+    monkeypatch.setattr(build, "_load_module_from_path", lambda *a: (load(*a), time.sleep(1))[0])
+    monkeypatch.setattr(compiler, "loaded", once(compiler.loaded.__wrapped__))
+    registry.forget_choices()
+    sm.warmup(calls)
+    for w in weights:
+        assert_product(sm.linear(x, w, kernel="triton"), x, w)

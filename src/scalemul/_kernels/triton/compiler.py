@@ -4,6 +4,7 @@ So a plan compiles before its first call, and its launches skip Triton's binding
 """
 
 import textwrap
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,9 @@ _TYPE_NAMES = {
     torch.float16: "fp16",
     torch.float32: "fp32",
 }
+# Triton 3.6 imports every launcher into one module and then reads it from there. Two threads that
+# load at once can thus end up with the same launcher, which passes one kernel the wrong arguments.
+_loading = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ def loaded(variant: Variant, device: int) -> Any:
     """It is kept for good, since Triton unloads a kernel that is freed, and a graph may hold it."""
     try:
         kernel = compile_variant(variant)
-        with torch.cuda.device(device):
+        with _loading, torch.cuda.device(device):
             kernel[1, 1, 1]  # loads it
     except Exception as error:  # Triton's compilers and its driver share no base error
         if "out of memory" in str(error):  # which passes, and so must not retire the kernel
