@@ -126,8 +126,25 @@ def test_what_is_not_finite_stays_so(element):
     assert moved(wrap(codes, element, torch.inf)).data.float().isnan().all()
 
 
+def test_a_state_dict_that_the_twin_cannot_hold_names_the_layer_that_can():
+    codes = torch.tensor([[0x7F, 0x01]], dtype=torch.uint8).view(torch.float8_e4m3fnuz)
+    source, layer = QuantLinear(2, 1), QuantLinear(2, 1)
+    source.weight = sm.QTensor(codes, torch.ones(1, 1), "fp8_block")
+    with pytest.raises(sm.CheckpointError, match=r"weight_data: .* is 'e4m3fnuz\[128x128\]'"):
+        layer.load_state_dict(source.state_dict())
+    layer = QuantLinear(2, 1, format="e4m3fnuz[128x128]")
+    layer.load_state_dict(source.state_dict())
+    assert values_of(layer.weight).tolist() == [[240, 2.0**-10]]
+
+
+def test_the_twin_can_be_named_by_keyword():
+    w = make_weight(16, 16)
+    assert_same_bits(w.to(dtype=torch.float8_e4m3fnuz).data, moved(w).data)
+    assert w.to("meta", dtype=torch.float8_e4m3fnuz).device.type == "meta"
+
+
 def test_no_move_between_e4m3_and_e5m2():
-    with pytest.raises(sm.FormatError, match=r"expected a device, or torch\.float8_e4m3fnuz"):
+    with pytest.raises(sm.FormatError, match=r"dtype is .*; expected torch\.float8_e4m3fnuz"):
         make_weight(16, 16).to(torch.float8_e5m2)
 
 
@@ -148,7 +165,13 @@ def test_a_state_dict_opens_on_the_other_platform(saved, made):
     source, layer = QuantLinear(160, 48, bias=False), QuantLinear(160, 48, bias=False)
     source.weight = make_weight(48, 160, element=saved)
     layer.weight = make_weight(48, 160, element=made, seed=1)  # as the name gives on that platform
+    earlier_view = layer.weight
     layer.load_state_dict(source.state_dict())
+    assert layer.weight.format.element == made
+    for weight in (layer.weight, earlier_view):
+        assert torch.equal(values_of(weight), values_of(source.weight))
+    layer.load_state_dict(source.state_dict(), assign=True)
+    assert layer.weight.format.element == saved
     assert torch.equal(values_of(layer.weight), values_of(source.weight))
     exact = QuantLinear(160, 48, bias=False, format=block_format(128, 128, made))
     with pytest.raises(sm.CheckpointError, match=f"has element '{saved}'; expected '{made}'"):

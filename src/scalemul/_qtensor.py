@@ -19,6 +19,7 @@ from scalemul._formats.tensor_format import (
     as_scaled_format,
     block_of,
     dense_format,
+    spelled_out,
     takes_either_e4m3,
     transposed,
     twin_of,
@@ -82,20 +83,24 @@ class QTensor:
         return assemble(self.data.mT, self.scale.mT, transposed(self.format), offset)
 
     def to(
-        self, device: torch.device | str | int | torch.dtype, non_blocking: bool = False
+        self,
+        device: torch.device | str | int | torch.dtype | None = None,
+        non_blocking: bool = False,
+        *,
+        dtype: torch.dtype | None = None,
     ) -> "QTensor":
         """The same values on a device or, given the dtype of its OCP or fnuz twin, in that."""
-        if device == self.format.dtype:
-            return self
-        if device == (twin := twin_of(self.format)).dtype:
-            return _as_twin(self)
-        if not isinstance(device, torch.device | str | int):
-            raise FormatError(
-                f"device is {device!r}; expected a device, or {twin.dtype}. For another dtype, "
-                "dequantize"
-            )
-        data, scale = (t.to(device, non_blocking=non_blocking) for t in (self.data, self.scale))
-        return assemble(data, scale, self.format, self._offset)
+        if isinstance(device, torch.dtype) and dtype is None:
+            device, dtype = None, device
+        if not isinstance(device, torch.device | str | int | None):
+            raise FormatError(f"device is {device!r}; expected a device")
+        if dtype not in (None, self.format.dtype, twin := twin_of(self.format).dtype):
+            raise FormatError(f"dtype is {dtype!r}; expected {twin}. For another, dequantize")
+        q = _as_twin(self) if dtype == twin else self
+        if device is None:
+            return q
+        data, scale = (t.to(device, non_blocking=non_blocking) for t in (q.data, q.scale))
+        return assemble(data, scale, q.format, q._offset)
 
     def narrow(self, dim: int, start: int, length: int) -> "QTensor":
         """A view of `length` entries along `dim`. It may start and end inside a block."""
@@ -268,7 +273,8 @@ def _check_parts(
     check_tensor(data, "data")
     check_tensor(scale, "scale")
     if data.dtype != format.dtype:
-        raise FormatError(f"data has dtype {data.dtype}; expected {format.dtype} for {format}")
+        name = spelled_out(format) if data.dtype == twin_of(format).dtype else format
+        raise FormatError(f"data has dtype {data.dtype}; expected {format.dtype} for {name}")
     if data.ndim < 2:
         raise FormatError(f"data has shape {list(data.shape)}; expected [N, K] or a stack of them")
     if scale.dtype not in _SCALE_DTYPES:

@@ -125,7 +125,9 @@ class QuantLinear(torch.nn.Module):
         # Not a buffer, which a move to the meta device or `to_empty` would wipe.
         destination[prefix + HEADER] = stored.header_of(self.weight)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any
+    ) -> None:
         """Checks everything first, whatever `strict` is: `copy_` would cast any dtype to bytes."""
         if prefix + "weight" in state_dict:
             raise CheckpointError(
@@ -140,9 +142,15 @@ class QuantLinear(torch.nn.Module):
                 raise CheckpointError(
                     f"{prefix}bias is given; expected none, as the layer has none"
                 )
+            is_assigned = local_metadata.get("assign_to_params_buffers")
+            if weight.format != self._format and not is_assigned:
+                # Earlier views and captured graphs go on reading the buffers as the old element.
+                weight = stored.as_twin(weight, prefix)
+                parts = {prefix + name: part for name, part in stored.to_parts(weight).items()}
+                state_dict = {**state_dict, **parts}
             self._format, self._offset = weight.format, weight._offset
             if weight.scale.shape != self.weight_scale.shape:  # an offset can add a block
                 self.weight_scale = self.weight_scale.new_zeros(weight.scale.shape)
         self._cached = None
         rest = {key: value for key, value in state_dict.items() if key != prefix + HEADER}
-        super()._load_from_state_dict(rest, prefix, *args)
+        super()._load_from_state_dict(rest, prefix, local_metadata, *args)

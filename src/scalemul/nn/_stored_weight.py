@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from scalemul._errors import CheckpointError, FormatError
-from scalemul._formats.tensor_format import TensorFormat, block_of, twin_of
+from scalemul._formats.tensor_format import TensorFormat, block_of, spelled_out, twin_of
 from scalemul._qtensor import QTensor, assemble, refuse_non_finite_codes, scale_shape
 
 VERSION = 1
@@ -57,6 +57,15 @@ def read_weight(state: Mapping[str, Any], prefix: str, like: QTensor, or_twin: b
     except FormatError as error:
         raise CheckpointError(str(error)) from None
     return weight
+
+
+def as_twin(weight: QTensor, prefix: str) -> QTensor:
+    try:
+        return weight.to(twin_of(weight.format).dtype)
+    except FormatError as error:
+        raise CheckpointError(
+            f"{prefix}{DATA}: {error}, in a layer whose format is {spelled_out(weight.format)!r}"
+        ) from None
 
 
 def read_tensor(
