@@ -71,6 +71,8 @@ def test_only_a_spelled_out_format_is_the_same_on_every_card(read):
         "m;n;k\n1,0;4096,0;14336,00\n300;128;576\n",
         ",m,n,k\n0,1,4096,14336\n1,300,128,576\n",
         'name,m,n,k,a,note\ndown,1,4096,14336,BF16,"two\nlines"\nlayer #2,300,128,576\n',
+        'm,n,k,note\n1,4096,14336,"see\n# 12"\n300,128,576,"y"\n',
+        "name,m,n,k\n#todo: more\ndown,1,4096,14336\nup,300,128,576\n",
         "m,n,k\n1,4096,14336\nk,n,m\n576,128,300\n",
     ],
 )
@@ -100,6 +102,8 @@ def test_the_result_is_the_same_however_it_was_saved(read, content):
         ("version,m,n,k,experts\n2,1,2,3,8", "line 2: version is 2; expected 1. Upgrade"),
         (HEADER + "1,matmul,bf16,bf16,1,4096,40", "line 2: .* has 7 cells"),
         ('m,n,k,note\n1,2,3,"open\n4,5,6', "line 2: a quote is never closed"),
+        ('m,n,k,note\n1,2,3,"12\n4,5,6,x\n7,8,9,3" y', "line 2: a quote runs on"),
+        ("name,m,n,k\n#1 qkv,1,2,3\nup,4,5,6", "line 2: '#1 qkv' may start a comment or be a name"),
         ("m,n,k\n1,2," + "x" * 200_000, "line 2: field larger"),
         ("title\n1.0,2.0,3.0\nm,n,k\n4,5,6", "line 2: found '1.0,2.0,3.0'; expected a header"),
         ("\nm,n\n1,2", "line 2: found 'm,n'"),

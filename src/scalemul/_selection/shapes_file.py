@@ -38,7 +38,9 @@ def read_shapes(path: str | os.PathLike[str], target: Target) -> list[Problem]:
     header: Cells = []
     for line, cells in _rows(path):
         try:
-            if _is_header(cells):  # files may be joined, and two processes may start one at once
+            if header and _COMMENT.match(cells[0].upper()):
+                _check_comment(header, cells)
+            elif _is_header(cells):  # files may be joined, and two processes may start one at once
                 header = cells
             else:
                 problems[_problem(header, cells, target)] = None
@@ -60,7 +62,6 @@ def row_of(problem: Problem) -> str:
 
 
 def _lines(path: str | os.PathLike[str]) -> list[str]:
-    """With each comment left blank, since a quote in one would run on into the rows."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -75,24 +76,42 @@ def _lines(path: str | os.PathLike[str]) -> list[str]:
     lines = list(itertools.islice(io.StringIO(text, newline=None), MAX_LINES + 1))
     if len(lines) > MAX_LINES:
         raise FormatError(f"{path} has over {MAX_LINES} lines; expected a smaller shapes file")
-    return ["\n" if _COMMENT.match(line) else line.rstrip("\n") + "\n" for line in lines]
+    return [line.rstrip("\n") + "\n" for line in lines]
 
 
 def _rows(path: str | os.PathLike[str]) -> Iterator[tuple[int, Cells]]:
     """The header and each later row that says something, with the line on which it starts."""
     lines = _lines(path)
-    start, delimiter = _find_header(path, lines)
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    line = start + 1
-    try:
-        for row in reader:
-            if row and row[-1].endswith("\n") and reader.line_num == len(lines) - start:
+    start, delimiter = _find_header(path, ["" if _COMMENT.match(text) else text for text in lines])
+    while start < len(lines):
+        # A comment is one line, since a quote in it would run on into the rows.
+        is_comment = _COMMENT.match(lines[start])
+        own = map(lines.__getitem__, range(start, start + 1 if is_comment else len(lines)))
+        reader = csv.reader(own, delimiter=delimiter, skipinitialspace=True)
+        try:
+            row = _cells_of(lines[start], delimiter) if is_comment else next(reader)
+            end = start + max(reader.line_num, 1)
+            if row and row[-1].endswith("\n") and end == len(lines):
                 raise csv.Error("a quote is never closed")
-            if (cells := _tidied(row)) and not _COMMENT.match(row[0]):
-                yield line, cells
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise FormatError(f"{path}, line {line}: {error}; expected a row of CSV") from None
+            if any(_has_sizes(_cells_of(text, delimiter)) for text in lines[start + 1 : end]):
+                raise csv.Error("a quote runs on into the next rows")
+        except csv.Error as error:
+            raise FormatError(f"{path}, line {start + 1}: {error}; expected a row of CSV") from None
+        if cells := _tidied(row):
+            yield start + 1, cells
+        start = end
+
+
+def _has_sizes(cells: Cells) -> bool:
+    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) >= 3
+
+
+def _check_comment(header: Cells, cells: Cells) -> None:
+    if header[0] in NOTE_COLUMNS and _has_sizes(cells[1:]):
+        raise FormatError(
+            f"{reprlib.repr(cells[0])} may start a comment or be a {header[0]}; expected the row "
+            "to lose its #, or to be deleted"
+        )
 
 
 def _find_header(path: str | os.PathLike[str], lines: list[str]) -> tuple[int, str]:
@@ -106,7 +125,7 @@ def _find_header(path: str | os.PathLike[str], lines: list[str]) -> tuple[int, s
         readings = {delimiter: _cells_of(lines[index], delimiter) for delimiter in _DELIMITERS}
         # A title may name the sizes too, so a later line takes over unless this one is sound.
         header = next(((index, d) for d, cells in readings.items() if _is_header(cells)), header)
-        if any(sum(bool(_NUMBER.fullmatch(c)) for c in cells) >= 3 for cells in readings.values()):
+        if any(map(_has_sizes, readings.values())):
             blamed = index
             break
         if header and set(readings[header[1]]) <= {"", *COLUMNS, *NOTE_COLUMNS}:
