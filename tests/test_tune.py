@@ -145,6 +145,13 @@ def test_a_kernel_that_writes_nothing_does_not_inherit_a_right_answer(kernel, tu
     assert "idle with None is wrong" in tune(SHAPE, code=1).error
 
 
+def test_a_wrong_kernel_that_ranks_first_is_said_to_go_on_running(kernel, tune):
+    kernel("first", {"a": 1}, lambda config, out: out.zero_())
+    kernel("second", {"a": 30})
+    assert "no table stops first from running" in tune(SHAPE, code=1).text
+    assert chosen() is None
+
+
 def test_a_candidate_that_fails_is_reported_and_the_rest_go_on(kernel, tune):
     times = {"unbuilt": 1, "raises": 2, "sound": 30}
     kernel("first", times, lambda c, out: 1 / (c != "raises"), lambda c: 1 / (c != "unbuilt"))

@@ -339,6 +339,24 @@ def test_a_choosy_kernel_gets_other_sizes_and_its_skips_have_reasons(verify):
     assert planted["skipped"] == len(reasons) == 36 - planted["passed"] - planted["failed"]
 
 
+def test_a_kernel_that_takes_only_large_weights_is_checked(verify):
+    def rejects(problem):
+        return "it is small" if problem.n < 1024 or problem.k != 128 else None
+
+    sm.register_kernel(spec_with(rejects=rejects, build=lambda *_: lambda *parts: parts[3].zero_()))
+    (failure,) = verify("--kernel planted --json").kernels["planted"]["failures"]
+    assert failure["n"] == 4096
+
+
+def test_a_named_kernel_must_get_a_check_on_every_signature(verify):
+    def rejects(problem):
+        return "not today" if problem.signature["a"].element == "fp16" or problem.m > 1 else None
+
+    signatures = sm.format_signatures(a=["bf16", "fp16"], b="fp8_block")
+    sm.register_kernel(name="planted", op="matmul", signatures=signatures, rejects=rejects)(Sound())
+    assert verify().err == "scalemul: error: planted was checked on 1 of its 2 signatures\n"
+
+
 def test_skips_that_differ_only_in_a_dtype_share_a_line(verify):
     run = verify("--kernel torch_mm")
     assert run.code == 0
@@ -449,8 +467,8 @@ def test_json_has_its_documented_fields_and_none_of_a_kernels_prints(verify):
 
 def test_an_override_does_not_hide_a_fault(verify, monkeypatch):
     monkeypatch.setenv("SCALEMUL_KERNEL", "reference")
-    plant(traits={"k_multiple": 512}, product=refuse)
-    assert failures_in(verify().out)["whole tiles"] == "ValueError: no such tile"
+    plant(product=refuse)
+    assert failures_in(verify().out)["1x1x1"] == "ValueError: no such tile"
 
 
 def test_a_plugins_kernel_is_checked(verify, install):

@@ -105,6 +105,11 @@ def _lines(problem: Record) -> Iterator[str]:
         return
     yield from _choice_lines(problem["default"], problem["tuned"], problem["gain"])
     yield from _fault_lines(problem["faults"])
+    first = problem["default"]
+    if first["status"] == "wrong" and all(
+        w["kernel"] != first["kernel"] for w in problem["kernels"]
+    ):
+        yield f"  warning  no table stops {first['kernel']} from running; mend it or switch it off"
 
 
 def _choice_lines(default: Record, tuned: Record | None, gain: float | None) -> Iterator[str]:

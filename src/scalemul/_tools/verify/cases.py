@@ -19,7 +19,7 @@ View = Literal["whole", "slice", "odd", "step", "transposed", "expanded"]
 Values = Literal["random", "every code", "extreme scales", "zeros", "not finite"]
 
 OTHER_TOKEN_COUNTS = (8, 1, 256)
-ROUND_SIZE = 256
+ROUND_SIZE, LARGE_SIZE = 256, 4096
 
 
 @dataclass(frozen=True)
@@ -105,9 +105,18 @@ def resized(case: Case) -> Iterator[Case]:
         "n": [ceil_div(case.n, ROUND_SIZE) * ROUND_SIZE],
         "k": [ceil_div(case.k, ROUND_SIZE) * ROUND_SIZE],
     }
-    choices = (
+    choices = [
         dict.fromkeys([getattr(case, name), *(others if name in case.free else ())])
         for name, others in sizes.items()
+    ]
+    usual = list(itertools.product(*choices))
+    large = itertools.product(
+        *(
+            [*own, *[LARGE_SIZE] * (name in case.free)]
+            for name, own in zip("mnk", choices, strict=True)
+        )
     )
-    for m, n, k in itertools.product(*choices):
+    for m, n, k in dict.fromkeys(
+        [*usual, *sorted(large, key=lambda sizes: sizes.count(LARGE_SIZE))]
+    ):
         yield replace(case, m=m, n=n, k=k)

@@ -109,6 +109,15 @@ def faults_of(report: Report, named: Sequence[str]) -> list[str]:
     if not checked:
         return [*faults, "nothing was checked"]
     faults += [f"{name} was not checked" for name in dict.fromkeys(named) if name not in checked]
+    if not report["instruction"]:  # which rules out some signatures on purpose
+        faults += [
+            f"{each['name']} was checked on {each['signatures_checked']} of its "
+            f"{each['signatures']} signatures"
+            for each in kernels
+            if each["name"] in named
+            and each["status"] == "passed"
+            and each["signatures_checked"] < each["signatures"]
+        ]
     return faults
 
 
