@@ -49,6 +49,17 @@ def test_it_ends_with_an_error_too():
     assert who_ran() == "reference"
 
 
+def test_one_can_be_entered_again_and_is_no_decorator():
+    override = sm.kernel_override("ones")
+    with override:
+        with override:
+            assert who_ran() == "ones"
+        assert who_ran() == "ones"
+    assert who_ran() == "reference"
+    with pytest.raises(TypeError, match="not callable"):
+        override(asyncio.sleep)
+
+
 def test_another_thread_is_left_alone():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()

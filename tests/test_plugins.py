@@ -244,3 +244,23 @@ def test_a_plugins_prints_stay_out_of_json(install, capsys, line):
     out, err = capsys.readouterr()
     assert '"one"' in json.dumps(json.loads(out))
     assert err == "hello\n"
+
+
+def test_a_plugin_that_the_program_imports_first_may_ask_as_it_loads(install):
+    install("asks", f"sm.explain('matmul', **{CALL})\nSPEC = spec('mine')", ":SPEC")
+    importlib.import_module("asks_kernels")
+    assert chosen() == "mine"
+
+
+@pytest.mark.parametrize("hook", ["build=lambda *_: None", "instruction=lambda *_: 'mma'"])
+def test_a_hook_that_gives_nonsense_warns_and_the_next_kernel_runs(install, hook):
+    install("odd", f"SPEC = spec('mine', {hook})", ":SPEC")
+    with pytest.warns(RuntimeWarning, match=r"mine's \w+ gave .*; expected"):
+        assert_calls_work()
+    assert chosen() == "reference"
+
+
+def test_rejects_may_answer_with_a_bool(install):
+    install("terse", "SPEC = spec('mine', rejects=lambda problem: problem.m > 8)", ":SPEC")
+    assert chosen() == "mine"
+    assert sm.explain("matmul", **CALL | {"m": 9}).rejected["mine"] == "its rejects gave True"

@@ -155,3 +155,17 @@ def test_this_card_agrees_with_the_table():
     assert found.lanes == torch.cuda.get_device_properties(0).warp_size
     assert triton.__version__.startswith("{}.{}.".format(*found.triton))
     assert torch.version.hip or found.cublaslt[0] == found.cuda[0]
+
+
+def test_too_little_shared_memory_is_a_reason_or_an_error():
+    call = {"a": "bf16", "b": "fp8_block", "m": 4096, "n": 4096, "k": 4096}
+    choice = sm.explain("matmul", target=sm.Target("sm_90", shared_memory=48 << 10), **call)
+    assert choice.kernel == "triton"
+    assert choice.rejected["cuda_tiled"] == "its tiles need 227 KiB of shared memory, not 48"
+    with pytest.raises(sm.FormatError, match="shared_memory is 227; expected bytes"):
+        sm.Target("sm_90", shared_memory=227)
+
+
+def test_hip_is_no_target():
+    with pytest.raises(sm.FormatError, match=r"target is 'hip'; expected .*gfx942"):
+        sm.supports("matmul", target="hip", a="bf16", b="bf16")

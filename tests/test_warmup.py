@@ -71,7 +71,7 @@ def test_builds_overlap(scratch_registry, monkeypatch):
     meeting = threading.Barrier(2, timeout=30)
     signatures = sm.format_signatures(a="bf16", b="fp8_block")
     spec = sm.KernelSpec(
-        name="k", op="matmul", signatures=signatures, build=lambda *_: meeting.wait()
+        name="k", op="matmul", signatures=signatures, build=lambda *_: (meeting.wait(), print)[1]
     )
     sm.register_kernel(spec)
     assert len(sm.warmup([CALL | {"m": 1}, CALL | {"m": 2}])) == 2
@@ -126,6 +126,7 @@ def test_it_follows_an_override_and_refuses_before_it_builds(builds):
         (7, {}, "problems holds a int"),
         ([CALL], {}, "m is None"),
         ([CALL], {"tokens": 1}, "tokens or dtype is given beside problems"),
+        ([CALL | {"m": 1}], {"device": "xla"}, "expected a device of this machine"),
         ([CALL | {"m": 1, "target": "sm_90"}], {}, "expected a device of this machine"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

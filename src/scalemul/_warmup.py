@@ -15,7 +15,7 @@ from scalemul._formats.tensor_format import DENSE_FORMATS, dense_format
 from scalemul._ops.matmul_problem import Operand, layout_of
 from scalemul._ops.queries import problem_asked
 from scalemul._selection.overrides import check_kernel_type, requested_kernel
-from scalemul._selection.plan import Plan, build_launch, plan_for
+from scalemul._selection.plan import Plan, build_launch, fresh_plan_for, plan_for
 from scalemul._selection.problem import Layout, Problem, checked_size
 from scalemul._selection.shapes_file import read_shapes
 from scalemul._targets import as_target
@@ -102,7 +102,7 @@ def _jobs_of_model(
     for layer in distinct.values():
         problems = problems_of_layer(layer, counts, dtype)
         if tokens is None:  # token counts that share a configuration share its compiled code
-            plans = (plan_for.__wrapped__(problem, kernel) for problem in reversed(problems))
+            plans = (fresh_plan_for(problem, kernel) for problem in reversed(problems))
             problems = list({(p.kernel, repr(p.config)): p.problem for p in plans}.values())
         yield from (_Job(problem, kernel, layer.weight.device) for problem in problems)
 
@@ -133,4 +133,7 @@ def _device(device: Any) -> torch.device:
     except (RuntimeError, TypeError):
         raise FormatError(f"device is {device!r}; expected a device of this machine") from None
     as_target(named)
-    return torch.empty(0, device=named).device
+    try:
+        return torch.empty(0, device=named).device
+    except (RuntimeError, AssertionError, ImportError):  # torch's backends differ in how they fail
+        raise FormatError(f"device is {device!r}; expected a device of this machine") from None

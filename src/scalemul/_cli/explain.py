@@ -45,7 +45,7 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     add("--out-dtype", metavar="DTYPE", help="such as float32 (default: that of the activations)")
     add("--kernel", metavar="NAME", help="ask for this kernel")
     add("--instruction", metavar="FAMILY", help=f"ask for one of {', '.join(FAMILIES)}")
-    add("--card", metavar="NAME", help="use this card's tuned table, such as 'NVIDIA H100 PCIe'")
+    add("--card", metavar="NAME", help="use this card's tuned table, such as 'NVIDIA H200'")
     add(
         "--processors",
         type=count,

@@ -1,23 +1,37 @@
 """Asking for a kernel without touching the call: for a block of code, or for a whole process."""
 
-import contextlib
 import os
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
 
 from scalemul._errors import FormatError, NoKernelFoundError
 from scalemul._selection import registry
 
 VARIABLE = "SCALEMUL_KERNEL"
 
-_scoped: ContextVar[tuple[str | None] | None] = ContextVar("scalemul_kernel", default=None)
+# The innermost override's kernel, and the value that it replaced.
+_scoped: ContextVar[tuple[Any, ...]] = ContextVar("scalemul_kernel", default=())
 # Every call looks the variable up, and through os.environ a miss would cost a microsecond.
 _raw_environment = vars(os.environ)["_data"]
 _RAW_VARIABLE = os.environ.encodekey(VARIABLE)
 
 
-@contextlib.contextmanager
-def kernel_override(kernel: str | None) -> Iterator[None]:
+@dataclass(frozen=True)
+class _Override:
+    """Not made by contextlib, whose decorators end before a coroutine or generator has run."""
+
+    kernel: str | None
+
+    def __enter__(self) -> None:
+        _scoped.set((self.kernel, _scoped.get()))
+
+    def __exit__(self, *error: object) -> None:
+        _scoped.set(_scoped.get()[1])
+
+
+def kernel_override(kernel: str | None) -> AbstractContextManager[None]:
     """Inside it, calls from this thread or task that name no kernel run `kernel`.
 
     A call that the kernel cannot take is refused with its reason. None restores the free choice.
@@ -26,11 +40,7 @@ def kernel_override(kernel: str | None) -> Iterator[None]:
     names = [spec.name for spec in registry.all_kernels()]
     if kernel not in (None, *names):
         raise NoKernelFoundError(f"kernel is {kernel!r}; expected one of {', '.join(names)}")
-    token = _scoped.set((kernel,))
-    try:
-        yield
-    finally:
-        _scoped.reset(token)
+    return _Override(kernel)
 
 
 def check_kernel_type(kernel: object) -> None:

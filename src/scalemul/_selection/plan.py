@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from scalemul._errors import KernelLoadError, NoKernelFoundError
+from scalemul._errors import FormatError, KernelLoadError, NoKernelFoundError
 from scalemul._selection import registry, tuned_table
 from scalemul._selection.overrides import override_behind
 from scalemul._selection.problem import Problem
@@ -56,8 +56,10 @@ def consider(spec: KernelSpec, problem: Problem) -> Plan | str:
         return f"could not load: {failure}"
     try:
         with _faults_of_a_plugin(spec):
-            reason = spec.rejects(problem)
-            return _plan_with(spec, problem, spec.configure(problem)) if reason is None else reason
+            objection: object = spec.rejects(problem)
+            if objection is None or objection is False:  # as `m > 8 and "too many"` gives
+                return _plan_with(spec, problem, spec.configure(problem))
+            return objection if isinstance(objection, str) else f"its rejects gave {objection!r}"
     except KernelLoadError as error:
         _retire(spec, problem, error)
         return f"could not load: {error}"
@@ -73,14 +75,22 @@ def _why_not_the_instruction(problem: Problem) -> str | None:
 
 def _plan_with(spec: KernelSpec, problem: Problem, config: Any, tuned: bool = False) -> Plan | str:
     instruction = spec.instruction(problem, config)
+    if not isinstance(instruction, Instruction | None):
+        raise FormatError(
+            f"{spec.name}'s instruction gave {instruction!r}; expected what infer_instruction gives"
+        )
     if problem.instruction is None or (instruction and instruction.family == problem.instruction):
         return Plan(problem, spec, config, instruction, tuned)
     runs = f"runs {instruction.family}" if instruction else "does not say which instruction it runs"
     return f"{runs}, and {problem.instruction} was asked for"
 
 
-@functools.lru_cache(maxsize=MAX_CACHED_PLANS)
 def plan_for(problem: Problem, kernel: str | None) -> Plan:
+    registry.load_plugins()  # which forgets any choice that was made without them
+    return _cached_plan_for(problem, kernel)
+
+
+def fresh_plan_for(problem: Problem, kernel: str | None) -> Plan:
     specs, rejected = candidates_for(problem.op, kernel), {}
     for spec in specs:
         verdict = consider(spec, problem)
@@ -88,6 +98,9 @@ def plan_for(problem: Problem, kernel: str | None) -> Plan:
             return _measured_plan(verdict, specs) or verdict
         rejected[spec.name] = verdict
     raise _refusal(problem, kernel, rejected)
+
+
+_cached_plan_for = functools.lru_cache(maxsize=MAX_CACHED_PLANS)(fresh_plan_for)
 
 
 def _measured_plan(untuned: Plan, specs: list[KernelSpec]) -> Plan | None:
@@ -122,14 +135,20 @@ def build_launch(problem: Problem, kernel: str | None, device: torch.device) -> 
         plan = plan_for(problem, kernel)
         try:
             with _faults_of_a_plugin(plan.spec):
-                return plan.spec.build(problem, plan.config, device)
+                return _checked_launch(plan, device)
         except KernelLoadError as error:
             if kernel is not None:
                 raise _refusal(problem, kernel, {kernel: f"could not load: {error}"}) from error
             _retire(plan.spec, problem, error)
 
 
-registry.clear_on_change(plan_for.cache_clear)
+def _checked_launch(plan: Plan, device: torch.device) -> Launch:
+    if not callable(launch := plan.spec.build(plan.problem, plan.config, device)):
+        raise FormatError(f"{plan.kernel}'s build gave {launch!r}; expected a function")
+    return launch
+
+
+registry.clear_on_change(_cached_plan_for.cache_clear)
 registry.clear_on_change(build_launch.cache_clear)
 
 

@@ -7,9 +7,9 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from scalemul._selection.spec import KernelSpec
@@ -42,13 +42,18 @@ def keep_for_the_plugin_being_loaded(spec: KernelSpec) -> bool:
 
 def _list_of_the_caller() -> list[KernelSpec]:
     """A plugin that imports another does not own its kernels, nor lose them for it by failing."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        module = frame.f_globals.get("__name__") if frame.f_code.co_name == "<module>" else None
+    for frame, module in _callers():
         if module == _loading.module or frame.f_code is _load.__code__:
             break
         if module in _registered_early:
             return _registered_early[module]
     return _loading.specs
+
+
+def _callers() -> Iterator[tuple[FrameType, Any]]:
+    """Innermost first, each with the name of the module if it is one that is being imported."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        yield frame, frame.f_globals.get("__name__") if frame.f_code.co_name == "<module>" else None
 
 
 def load_all() -> Found | None:
@@ -61,6 +66,9 @@ def load_all() -> Found | None:
     found = Found()
     with _lock:
         entries = sorted(metadata.entry_points(group=GROUP), key=lambda entry: entry.name)
+        # The program itself is importing a plugin, whose kernels may not be defined yet.
+        if {module for _, module in _callers()} & set(map(_module_of, entries)):
+            return None
         for entry in entries:
             _registered_early.setdefault(_module_of(entry), [])
         for entry in entries:

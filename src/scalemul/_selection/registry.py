@@ -59,6 +59,8 @@ def register_kernel(spec: KernelSpec | None = None, **fields: Any) -> Any:
 
 
 def _register_launch(launch: Launch, fields: dict[str, Any]) -> Launch:
+    if not callable(launch):
+        raise FormatError(f"launch is {launch!r}; expected a function")
     fields = {"name": getattr(launch, "__name__", None)} | fields
     register_kernel(KernelSpec(build=lambda problem, config, device: launch, **fields))
     return launch
@@ -72,7 +74,7 @@ def _check_name_is_free(
         raise ScalemulError(f"a kernel named {spec.name!r} is already registered{by}{advice}")
 
 
-def _load_plugins() -> None:
+def load_plugins() -> None:
     """All or none: a taken name raises, now and on every later call, until it is settled."""
     if _state.plugins_are_loaded or (found := plugins.load_all()) is None:
         return
@@ -93,7 +95,7 @@ def _load_plugins() -> None:
 
 def all_kernels() -> list[KernelSpec]:
     """Best first; among equals, the first registered. Plugins load here, not on import."""
-    _load_plugins()
+    load_plugins()
     with _lock:
         return sorted(_state.kernels.values(), key=lambda spec: -spec.priority)
 
@@ -108,7 +110,7 @@ def plugin_of(spec: KernelSpec) -> str | None:
 
 def broken_plugins() -> dict[str, str]:
     """Each plugin that was skipped, with its fault."""
-    _load_plugins()
+    load_plugins()
     return _state.broken_plugins
 
 

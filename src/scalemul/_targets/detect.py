@@ -27,9 +27,9 @@ def as_target(target: TargetLike | None) -> Target:
     try:
         device = torch.device(target)
     except (RuntimeError, TypeError):
-        raise FormatError(
-            f"target is {target!r}; expected a torch device or one of {VALID_NAMES}"
-        ) from None
+        device = None
+    if device is None or device.type == "hip":  # torch reads that word, but calls AMD GPUs cuda
+        raise FormatError(f"target is {target!r}; expected a torch device or one of {VALID_NAMES}")
     if device.type != "cuda":
         return Target(device.type, "other")
     if (device.index or 0) >= torch.cuda.device_count():

@@ -16,6 +16,7 @@ from scalemul._targets.table import (
 
 LIBRARIES = {"cuda": "CUDA", "cublaslt": "cuBLASLt", "triton": "Triton"}
 NOT_INSTALLED: Version = (0,)
+MIN_SHARED_MEMORY = 48 << 10  # which every GPU has, and every kernel but cuda_tiled fits in
 VALID_NAMES = f"cpu, {', '.join(GPUS)}, or an unlisted card's, such as sm_130 or gfx1201"
 
 VersionLike = str | Sequence[int]
@@ -60,6 +61,10 @@ class Target:
         for what, size in sizes.items():
             if not isinstance(size, int) or size < (backend != "other"):
                 raise FormatError(f"{what} is {size!r}; expected 1 or more on a GPU")
+        if backend != "other" and sizes["shared_memory"] < MIN_SHARED_MEMORY:
+            raise FormatError(
+                f"shared_memory is {shared_memory}; expected bytes, and {MIN_SHARED_MEMORY} or more"
+            )
         versions = {"cuda": cuda, "cublaslt": cublaslt, "triton": triton}
         vars(self).update(
             {what: None if v is None else as_version(v, what) for what, v in versions.items()},

@@ -15,6 +15,7 @@ from scalemul._qtensor import QTensor
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._targets.instruction import Instruction, infer_instruction
+from scalemul._targets.table import GPUS
 
 BAND = 8
 MIN_PREFETCH_K = 256
@@ -79,6 +80,12 @@ def _instruction(problem: Problem, config: TiledConfig) -> Instruction | None:
     return infer_instruction(problem.target, w, x, tile=sizes, warps=4 * tile.groups)
 
 
+def _rejects(problem: Problem) -> str | None:
+    if (found := problem.target.shared_memory) < (needed := GPUS["sm_90"].shared_memory):
+        return f"its tiles need {needed >> 10} KiB of shared memory, not {found >> 10}"
+    return product.rejects(problem)
+
+
 def _build(problem: Problem, config: TiledConfig, device: torch.device) -> Launch:
     driver = product.load_driver()
     tile, tiling = config.tile, tiling_for(problem, config)
@@ -130,7 +137,7 @@ SPEC = KernelSpec(
     op="matmul",
     signatures=signatures.HALF_BY_FP8_BLOCK,
     traits=product.TRAITS | {"features": ("wgmma", "tma")},
-    rejects=product.rejects,
+    rejects=_rejects,
     configure=tile_choice.choose,
     candidates=tile_choice.candidates_to_time,
     instruction=_instruction,

@@ -39,7 +39,8 @@ def explain(
             raise
         answer = refusal
     if expects_table and not (path := tuned_table.path_for(target)).exists():
-        print(f"scalemul: there is no tuned table at {path}", file=sys.stderr)
+        hint = "its name ends in the card's --processors"
+        print(f"scalemul: there is no tuned table at {path}; {hint}", file=sys.stderr)
     if as_json:
         problem = _problem_record(queries.problem_asked(op, **call), layout)
         print(json.dumps(problem | _answer_record(answer), indent=2))
