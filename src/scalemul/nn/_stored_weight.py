@@ -64,7 +64,8 @@ def as_twin(weight: QTensor, prefix: str) -> QTensor:
         return weight.to(twin_of(weight.format).dtype)
     except FormatError as error:
         raise CheckpointError(
-            f"{prefix}{DATA}: {error}, in a layer whose format is {spelled_out(weight.format)!r}"
+            f"{prefix}{DATA}: {error}: load it with assign=True, or into a layer whose format is "
+            f"{spelled_out(weight.format)!r}"
         ) from None
 
 

@@ -100,23 +100,14 @@ def _needs_scales(case: Case) -> bool:
 
 def resized(case: Case) -> Iterator[Case]:
     """The case itself, then the same at sizes that a choosier kernel may take."""
-    sizes = {
+    others = {
         "m": OTHER_TOKEN_COUNTS,
         "n": [ceil_div(case.n, ROUND_SIZE) * ROUND_SIZE],
         "k": [ceil_div(case.k, ROUND_SIZE) * ROUND_SIZE],
     }
-    choices = [
-        dict.fromkeys([getattr(case, name), *(others if name in case.free else ())])
-        for name, others in sizes.items()
-    ]
-    usual = list(itertools.product(*choices))
-    large = itertools.product(
-        *(
-            [*own, *[LARGE_SIZE] * (name in case.free)]
-            for name, own in zip("mnk", choices, strict=True)
-        )
+    choices = (
+        dict.fromkeys([getattr(case, name), *([*sizes, LARGE_SIZE] if name in case.free else ())])
+        for name, sizes in others.items()
     )
-    for m, n, k in dict.fromkeys(
-        [*usual, *sorted(large, key=lambda sizes: sizes.count(LARGE_SIZE))]
-    ):
+    for m, n, k in sorted(itertools.product(*choices), key=lambda sizes: sizes.count(LARGE_SIZE)):
         yield replace(case, m=m, n=n, k=k)
