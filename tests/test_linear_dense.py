@@ -85,3 +85,11 @@ def test_a_nan_row_leaves_the_others_alone(route):
 def test_matmul_takes_k_by_n(device):
     a, b = make_tensor((2, 7, K), device), make_tensor((K, N), device, seed=2)
     assert_product(sm.matmul(a, b), a, b.T)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("k", [48, 203, 576, 592, 4112])
+def test_a_row_that_is_not_finite_leaves_the_row_before_it_alone(k, dtype, device):
+    x, w = make_tensor((70, k), device, dtype), make_tensor((192, k), device, dtype, seed=2)
+    x[1::2, 0] = torch.inf
+    assert_product(sm.linear(x, w)[::2], x[::2], w)
