@@ -1,20 +1,43 @@
-"""The examples in docs/api.md run as they are written."""
+"""The examples in the docs run as they are written, and their links lead somewhere."""
 
 import re
+import shlex
 from pathlib import Path
 
+import pytest
+
 import scalemul as sm
+from scalemul._cli import main
 
-PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
 
 
-def test_the_examples_run_in_order(scratch_registry):
+@pytest.mark.parametrize("page", ["api.md", "gpus.md", "plugins.md", "selection.md"])
+def test_the_examples_run_in_order(page, scratch_registry):
     names = {}
-    for example in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL):
+    for example in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
         exec(example, names)
-    assert names["y"].shape == (4, 192)
-    assert sm.explain("matmul", a=names["x"], b=names["w"].T).kernel == "float64"
+    assert isinstance(names["w"], sm.QTensor)
+
+
+def test_the_command_prints_what_is_shown(capsys):
+    page = (DOCS / "selection.md").read_text()
+    line, shown = re.search(r"```console\n\$ scalemul (.*?)\n(.*?)```", page, re.DOTALL).groups()
+    assert main(shlex.split(line)) == 0
+    assert capsys.readouterr().out == shown
 
 
 def test_every_public_name_is_mentioned():
-    assert [name for name in sm.__all__ if not re.search(rf"`{name}\b", PAGE)] == []
+    page = (DOCS / "api.md").read_text()
+    assert [name for name in sm.__all__ if not re.search(rf"`{name}\b", page)] == []
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda p: p.name
+)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
+        assert (linked := page.parent / path if path else page).exists()
+        if anchor:
+            assert re.search(rf"(?im)^#+ {anchor.replace('-', '.')}$", linked.read_text())

@@ -11,7 +11,7 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         help="check every kernel, plugins too, against float64",
         description="Runs each kernel on each signature that it claims, over hard shapes, views "
         "and values, and holds it to the accuracy contract. Exits with 1 if a kernel fails, a "
-        "plugin is broken, or a named kernel or the whole run got no check.",
+        "plugin is broken, or a named kernel, one of its signatures or the whole run got no check.",
         epilog="example: scalemul verify --kernel triton --format fp8_block",
     )
     parser.set_defaults(run=_run)
