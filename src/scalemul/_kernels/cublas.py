@@ -31,7 +31,7 @@ def _multiply_padded(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> 
 
 
 def _build(problem: Problem, config: None, device: torch.device) -> Launch:
-    # On some CPUs torch reads a 16-bit K tail on into the next row and multiplies that by zero,
+    # On CPUs with AMX torch reads a K tail on into the next row and multiplies that by zero,
     # which hands one token's NaN or Inf to the token before it.
     is_16_bit = problem.signature["a"].dtype.itemsize == 2
     may_leak = device.type == "cpu" and is_16_bit and problem.m > 1 and problem.k % CPU_TILE_K
