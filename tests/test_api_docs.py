@@ -13,12 +13,21 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 
 
-@pytest.mark.parametrize("page", ["api.md", "gpus.md", "plugins.md", "selection.md"])
-def test_the_examples_run_in_order(page, scratch_registry):
+@pytest.mark.parametrize(
+    ("page", "name", "shape"),
+    [
+        ("api.md", "y", (4, 192)),
+        ("gpus.md", "w", (256, 256)),
+        ("plugins.md", "y", (4, 192)),
+        ("selection.md", "y", (4, 128)),
+    ],
+)
+def test_the_examples_run_in_order(page, name, shape, scratch_registry):
     names = {}
     for example in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
         exec(example, names)
     assert isinstance(names["w"], sm.QTensor)
+    assert names[name].shape == shape
 
 
 def test_the_command_prints_what_is_shown(capsys):

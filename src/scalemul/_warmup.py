@@ -130,10 +130,7 @@ def _device(device: Any) -> torch.device:
     """With its index, as a tensor's device has."""
     try:
         named = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except (RuntimeError, TypeError):
-        raise FormatError(f"device is {device!r}; expected a device of this machine") from None
-    as_target(named)
-    try:
+        as_target(named)
         return torch.empty(0, device=named).device
-    except (RuntimeError, AssertionError, ImportError):  # torch's backends differ in how they fail
+    except (RuntimeError, TypeError, AssertionError, ImportError):  # backends fail in many ways
         raise FormatError(f"device is {device!r}; expected a device of this machine") from None

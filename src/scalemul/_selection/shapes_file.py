@@ -84,22 +84,28 @@ def _rows(path: str | os.PathLike[str]) -> Iterator[tuple[int, Cells]]:
     lines = _lines(path)
     start, delimiter = _find_header(path, ["" if _COMMENT.match(text) else text for text in lines])
     while start < len(lines):
-        # A comment is one line, since a quote in it would run on into the rows.
-        is_comment = _COMMENT.match(lines[start])
-        own = map(lines.__getitem__, range(start, start + 1 if is_comment else len(lines)))
-        reader = csv.reader(own, delimiter=delimiter, skipinitialspace=True)
         try:
-            row = _cells_of(lines[start], delimiter) if is_comment else next(reader)
-            end = start + max(reader.line_num, 1)
-            if row and row[-1].endswith("\n") and end == len(lines):
-                raise csv.Error("a quote is never closed")
-            if any(_has_sizes(_cells_of(text, delimiter)) for text in lines[start + 1 : end]):
-                raise csv.Error("a quote runs on into the next rows")
+            cells, end = _row_at(lines, start, delimiter)
         except csv.Error as error:
             raise FormatError(f"{path}, line {start + 1}: {error}; expected a row of CSV") from None
-        if cells := _tidied(row):
+        if cells:
             yield start + 1, cells
         start = end
+
+
+def _row_at(lines: list[str], start: int, delimiter: str) -> tuple[Cells, int]:
+    """Its cells, and the index of the line after it."""
+    if _COMMENT.match(lines[start]):  # one line, since a quote in it would run on into the rows
+        return _cells_of(lines[start], delimiter), start + 1
+    rest = (lines[index] for index in range(start, len(lines)))
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True)
+    row = next(reader)
+    end = start + reader.line_num
+    if row and row[-1].endswith("\n") and end == len(lines):
+        raise csv.Error("a quote is never closed")
+    if any(_has_sizes(_cells_of(text, delimiter)) for text in lines[start + 1 : end]):
+        raise csv.Error("a quote runs on into the next rows")
+    return _tidied(row), end
 
 
 def _has_sizes(cells: Cells) -> bool:

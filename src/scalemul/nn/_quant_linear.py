@@ -134,6 +134,7 @@ class QuantLinear(torch.nn.Module):
                 f"{prefix}weight is not a QuantLinear's entry; expected {prefix}{DATA}, {SCALE} "
                 f"and {HEADER}. Load a dense checkpoint first and quantize afterwards"
             )
+        rest = {key: value for key, value in state_dict.items() if key != prefix + HEADER}
         if prefix + DATA in state_dict or prefix + SCALE in state_dict:
             weight = stored.read_weight(state_dict, prefix, self.weight, self._takes_either_e4m3)
             if self.bias is not None:
@@ -146,11 +147,9 @@ class QuantLinear(torch.nn.Module):
             if weight.format != self._format and not is_assigned:
                 # Earlier views and captured graphs go on reading the buffers as the old element.
                 weight = stored.as_twin(weight, prefix)
-                parts = {prefix + name: part for name, part in stored.to_parts(weight).items()}
-                state_dict = {**state_dict, **parts}
+                rest |= {prefix + name: part for name, part in stored.to_parts(weight).items()}
             self._format, self._offset = weight.format, weight._offset
             if weight.scale.shape != self.weight_scale.shape:  # an offset can add a block
                 self.weight_scale = self.weight_scale.new_zeros(weight.scale.shape)
         self._cached = None
-        rest = {key: value for key, value in state_dict.items() if key != prefix + HEADER}
         super()._load_from_state_dict(rest, prefix, local_metadata, *args)

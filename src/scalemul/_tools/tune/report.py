@@ -105,10 +105,8 @@ def _lines(problem: Record) -> Iterator[str]:
         return
     yield from _choice_lines(problem["default"], problem["tuned"], problem["gain"])
     yield from _fault_lines(problem["faults"])
-    first = problem["default"]
-    if first["status"] == "wrong" and all(
-        w["kernel"] != first["kernel"] for w in problem["kernels"]
-    ):
+    first, stored = problem["default"], [winner["kernel"] for winner in problem["kernels"]]
+    if first["status"] == "wrong" and first["kernel"] not in stored:
         yield f"  warning  no table stops {first['kernel']} from running; mend it or switch it off"
 
 
