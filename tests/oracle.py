@@ -16,8 +16,13 @@ FP8_DTYPES = {
     "e5m2fnuz": torch.float8_e5m2fnuz,
 }
 
+CODE_DTYPES = FP8_DTYPES | {"int8": torch.int8}
+GRANULARITIES = {"tensor": (None, None), "row": (1, None), "group": (1, 128), "block": (128, 128)}
+
 
 def _decode(element, code):
+    if element == "int8":
+        return code - 256 * (code > 127)
     is_fnuz, bits = element.endswith("fnuz"), int(element[3])
     bias = 2 ** (6 - bits) - 1 + is_fnuz
     exponent, mantissa = divmod(code & 127, 2**bits)
@@ -31,7 +36,7 @@ def _decode(element, code):
 
 VALUES = {
     element: torch.tensor([_decode(element, code) for code in range(256)], dtype=torch.float64)
-    for element in FP8_DTYPES
+    for element in CODE_DTYPES
 }
 
 
@@ -55,12 +60,15 @@ def make_tensor(shape, device="cpu", dtype=torch.bfloat16, seed=1):
 def make_weight(n, k, device="cpu", *, block=(128, 128), seed=0, element="e4m3"):
     """Codes of both signs. Neighbouring scales are far apart, and none is a power of two."""
     generator = torch.Generator().manual_seed(seed + 1000)  # not make_tensor's numbers
-    largest = min(448, torch.finfo(FP8_DTYPES[element]).max)
-    codes = (torch.randn(n, k, generator=generator) * 100).clamp(-largest, largest)
-    down, across = torch.arange(math.ceil(n / block[0])), torch.arange(math.ceil(k / block[1]))
+    finite = VALUES[element].nan_to_num(0, 0, 0).clamp(-448, 448)
+    codes = (torch.randn(n, k, generator=generator) * 100).clamp(finite.min(), finite.max())
+    down, across = (
+        torch.arange(math.ceil(size / side) if side else 1)
+        for size, side in zip((n, k), block, strict=True)
+    )
     exponents = (2 * down[:, None] + 3 * across + 3 + seed) % 7 - 13
     scale = 2.0**exponents * (1.05 + 0.4 * torch.rand(exponents.shape, generator=generator))
-    data = codes.to(FP8_DTYPES[element]).to(device)
+    data = codes.to(CODE_DTYPES[element]).to(device)
     return sm.QTensor(data, scale.to(device), block_format(*block, element))
 
 
@@ -70,12 +78,18 @@ def values_of(w):
         return w.detach().double()
     scale = w.scale.double()
     for dim, side, offset in zip((-2, -1), w.format.scale.block, w._offset, strict=True):
-        scale = scale.repeat_interleave(side, dim).narrow(dim, offset, w.shape[dim])
+        if side is not None:
+            scale = scale.repeat_interleave(side, dim).narrow(dim, offset, w.shape[dim])
     return VALUES[w.format.element].to(w.device)[w.data.view(torch.uint8).long()] * scale
 
 
+# FP8 tensor cores cut each of a run's 128 products to 13 bits below the largest sum so far. That
+# could lose 2^-6 of the magnitude, but only if every product but one were tiny and lost it all.
+FP8_SUMMING = 2.0**-9
+
+
 def assert_product(y, x, w, bias=None):
-    """Holds `y` to the accuracy contract for `x @ w.T + bias`. `w` is a QTensor or a Tensor."""
+    """Holds `y` to the accuracy contract for `x @ w.T + bias`. Each is a QTensor or a Tensor."""
     n, k = w.shape
     assert y.shape == (*x.shape[:-1], n)
     assert y.device == x.device
@@ -88,6 +102,8 @@ def assert_product(y, x, w, bias=None):
     # The worst case of K FP32 additions that truncate, as tensor cores do, and a few more for the
     # scales and the bias; then one rounding to the output's type.
     summing = (k + 16) * 2.0**-23 * magnitude
+    if y.is_cuda and all(isinstance(t, sm.QTensor) and t.format.element != "int8" for t in (x, w)):
+        summing += FP8_SUMMING * magnitude
     output = torch.finfo(y.dtype)
     bound = summing + (exact.abs() + summing).clamp_min(output.tiny) * output.eps / 2
     wrong = ~(error <= bound)  # true of a NaN too

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree
 
 from scalemul._errors import FormatError
-from scalemul._formats.blocks import block_count, block_indices, block_spans
+from scalemul._formats.blocks import WHOLE, block_count, block_indices, block_spans
 from scalemul._formats.fp8 import FP8_ELEMENTS, relabelled
 from scalemul._formats.tensor_format import (
     FormatLike,
@@ -39,8 +39,8 @@ class QTensor:
     """A matrix, or a stack of them, whose value is `data` times the `scale` of each block.
 
     `data` is wrapped without a copy. `scale` may be FP32, BF16, FP16, e8m0 or uint8 (an e8m0
-    exponent) and is held as FP32. Wrapping reads `data` once to refuse NaN and Inf codes, so wrap a
-    weight once and keep it.
+    exponent) and is held as FP32, with a dimension for each of `data`'s. Wrapping reads `data` once
+    to refuse NaN and Inf codes, so wrap a weight once and keep it.
     """
 
     data: Tensor
@@ -52,15 +52,13 @@ class QTensor:
         is_open, format = takes_either_e4m3(format), as_scaled_format(format)
         if is_open and isinstance(data, Tensor) and data.dtype == twin_of(format).dtype:
             format = twin_of(format)
-        _check_parts(data, scale, format)
-        if scale.dtype == torch.uint8:
-            scale = scale.view(torch.float8_e8m0fnu)
-        _fill(self, data.detach(), scale.detach().float().resolve_neg(), format, (0, 0))
+        _check_data(data, format)
+        _fill(self, data.detach(), held_scale(scale, data, format), format, (0, 0))
         refuse_non_finite_codes(self, "data")
 
     @property
     def global_scale(self) -> Tensor | None:
-        """A second scale for the whole tensor. No block-scaled FP8 format has one."""
+        """A second scale for the whole tensor. No 8-bit format has one."""
         return None
 
     @property
@@ -96,7 +94,7 @@ class QTensor:
             raise FormatError(f"device is {device!r}; expected a device")
         if dtype not in (None, self.format.dtype, twin := twin_of(self.format).dtype):
             raise FormatError(f"dtype is {dtype!r}; expected {twin}. For another, dequantize")
-        q = _as_twin(self) if dtype == twin else self
+        q = self if dtype in (None, self.format.dtype) else _as_twin(self)
         if device is None:
             return q
         data, scale = (t.to(device, non_blocking=non_blocking) for t in (q.data, q.scale))
@@ -120,6 +118,8 @@ class QTensor:
         if axis < 0:
             return assemble(data, self.scale.narrow(dim, first, length), self.format, self._offset)
         side = block_of(self.format)[axis]
+        if side == WHOLE:
+            return assemble(data, self.scale, self.format, self._offset)
         position = self._offset[axis] + first
         first_block, inside = position // side, position % side  # torch.compile has no divmod
         scale = self.scale.narrow(dim, first_block, block_count(length, side, inside))
@@ -137,6 +137,9 @@ class QTensor:
                 self.scale, self, rows
             )
         return values
+
+    def _codes(self, rows: slice, columns: slice) -> Tensor:
+        return self.data[..., rows, columns]
 
     @functools.cached_property
     def _key(self) -> str:
@@ -262,30 +265,55 @@ def check_intact(q: QTensor, operand: str) -> None:
     if q.scale.dtype != torch.float32:
         raise FormatError(f"{operand}.scale has dtype {q.scale.dtype}; expected torch.float32")
     try:
-        _check_parts(q.data, q.scale, q.format, q._offset)
+        _check_data(q.data, q.format)
+        _check_scale(q.scale, q.device)
+        _check_scale_shape(q.scale.shape, q.shape, q.format, q._offset)
     except FormatError as error:
         raise FormatError(f"{operand}.{error}") from None
 
 
-def _check_parts(
-    data: Tensor, scale: Tensor, format: TensorFormat, offset: tuple[int, int] = (0, 0)
-) -> None:
+def held_scale(scale: Tensor, data: Tensor, format: TensorFormat) -> Tensor:
+    """A caller's scale for `data`, checked, as FP32 and with a dimension for each of `data`'s."""
+    _check_scale(scale, data.device)
+    fits, block = scale_shape(data.shape, format), block_of(format)
+    if scale.dtype == torch.uint8:
+        scale = scale.view(torch.float8_e8m0fnu)
+    scale = scale.detach().float().resolve_neg()
+    if block == (WHOLE, WHOLE) and scale.numel() == 1 and scale.ndim <= data.ndim:
+        return scale.reshape(()).expand(fits)
+    # An axis that one block spans may be left out, as in a checkpoint's [N] for a scale a row.
+    kept = [count for count, side in zip(fits[-2:], block, strict=True) if side != WHOLE]
+    if scale.shape == (*fits[:-2], *kept):
+        return scale.reshape(fits)
+    _check_scale_shape(scale.shape, data.shape, format)
+    return scale
+
+
+def _check_data(data: Tensor, format: TensorFormat) -> None:
     check_tensor(data, "data")
-    check_tensor(scale, "scale")
     if data.dtype != format.dtype:
         name = spelled_out(format) if data.dtype == twin_of(format).dtype else format
         raise FormatError(f"data has dtype {data.dtype}; expected {format.dtype} for {name}")
     if data.ndim < 2:
         raise FormatError(f"data has shape {list(data.shape)}; expected [N, K] or a stack of them")
+
+
+def _check_scale(scale: Tensor, device: torch.device) -> None:
+    check_tensor(scale, "scale")
     if scale.dtype not in _SCALE_DTYPES:
         expected = ", ".join(map(str, _SCALE_DTYPES))
         raise FormatError(f"scale has dtype {scale.dtype}; expected one of {expected}")
-    if scale.device != data.device:
-        raise FormatError(f"scale is on {scale.device}; expected {data.device}, where data is")
-    if scale.shape != (fits := scale_shape(data.shape, format, offset)):
+    if scale.device != device:
+        raise FormatError(f"scale is on {scale.device}; expected {device}, where data is")
+
+
+def _check_scale_shape(
+    found: torch.Size, shape: torch.Size, format: TensorFormat, offset: tuple[int, int] = (0, 0)
+) -> None:
+    if found != (fits := scale_shape(shape, format, offset)):
         raise FormatError(
-            f"scale has shape {list(scale.shape)}; expected {list(fits)} for {format} data of "
-            f"shape {list(data.shape)}"
+            f"scale has shape {list(found)}; expected {list(fits)} for {format} data of "
+            f"shape {list(shape)}"
         )
 
 
@@ -294,10 +322,11 @@ def refuse_non_finite_codes(q: QTensor, operand: str) -> None:
 
     One under a scale that is not finite is let through, since its results are not finite anyway.
     """
-    element = FP8_ELEMENTS[q.format.element]
+    if (element := FP8_ELEMENTS.get(q.format.element)) is None:  # every INT8 code is a number
+        return
     count = torch.zeros((), dtype=torch.int64, device=q.device)
     for rows in row_slices(q.shape):
-        is_bad = element.is_not_finite(q.data[..., rows, :])
+        is_bad = element.is_not_finite(q._codes(rows, slice(0, q.shape[-1])))
         count += (is_bad & _spread(q.scale, q, rows).isfinite()).sum()
     _refuse_any(
         count,

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 import torch
 
+WHOLE = 1 << 62  # the side of a block that spans its axis, however long that is
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
 def block_count(size: int, side: int, offset: int = 0) -> int:
-    return ceil_div(size + offset, side)
+    return 1 if side == WHOLE else ceil_div(size + offset, side)
 
 
 def block_spans(size: int, side: int, offset: int = 0) -> Iterator[slice]:

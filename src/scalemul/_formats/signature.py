@@ -1,8 +1,9 @@
 """One format for each operand role: what a kernel claims and what a call asks for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 from scalemul._formats.tensor_format import FormatLike, TensorFormat, as_format
 
@@ -22,6 +23,32 @@ class FormatSignature:
 
     def __str__(self) -> str:
         return ", ".join(f"{role}={format}" for role, format in self.roles)
+
+
+class SignatureGrids(Set[FormatSignature]):
+    """Every pair of an `a` and a `b` from any one of some grids, which must not overlap.
+
+    A kernel that takes any two formats claims tens of thousands, too many to list on import.
+    """
+
+    def __init__(self, *grids: tuple[Iterable[TensorFormat], Iterable[TensorFormat]]) -> None:
+        self.grids = tuple((dict.fromkeys(a), dict.fromkeys(b)) for a, b in grids)
+
+    def __contains__(self, signature: object) -> bool:
+        return isinstance(signature, FormatSignature) and any(
+            signature["a"] in a and signature["b"] in b for a, b in self.grids
+        )
+
+    def __iter__(self) -> Iterator[FormatSignature]:
+        for grid in self.grids:
+            yield from (FormatSignature((("a", a), ("b", b))) for a, b in product(*grid))
+
+    def __len__(self) -> int:
+        return sum(len(a) * len(b) for a, b in self.grids)
+
+    @classmethod
+    def _from_iterable(cls, signatures: Iterable[Any]) -> frozenset[Any]:
+        return frozenset(signatures)
 
 
 def format_signature(**roles: FormatLike) -> FormatSignature:

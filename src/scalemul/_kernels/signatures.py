@@ -1,15 +1,29 @@
 """The sets of signatures that more than one kernel claims."""
 
-from scalemul._formats.signature import format_signature, format_signatures
+from collections.abc import Iterable
+
+from scalemul._formats.signature import SignatureGrids
 from scalemul._formats.tensor_format import (
-    DENSE_ELEMENTS,
+    DENSE_FORMATS,
+    GRANULARITIES,
     SCALED_ELEMENTS,
     SCALED_FORMATS,
+    TensorFormat,
     scaled_format,
 )
 
-DENSE = frozenset(format_signature(a=name, b=name) for name in DENSE_ELEMENTS)
-WEIGHT_ONLY = format_signatures(a=DENSE_ELEMENTS, b=SCALED_FORMATS)
-HALF_BY_FP8_BLOCK = format_signatures(
-    a=("bf16", "fp16"), b=[scaled_format(element, 128, 128) for element in SCALED_ELEMENTS]
+
+def at_every_granularity(elements: Iterable[str]) -> list[TensorFormat]:
+    """By tensor, row, group and block."""
+    return [scaled_format(each, *block) for each in elements for block in GRANULARITIES.values()]
+
+
+_DENSE = tuple(DENSE_FORMATS.values())
+HALVES = [format for format in _DENSE if format.dtype.itemsize == 2]
+
+DENSE = SignatureGrids(*(([format], [format]) for format in _DENSE))
+WEIGHT_ONLY = SignatureGrids((_DENSE, SCALED_FORMATS))
+EVERY = SignatureGrids(*DENSE.grids, *WEIGHT_ONLY.grids, (SCALED_FORMATS, _DENSE + SCALED_FORMATS))
+HALF_BY_FP8_BLOCK = SignatureGrids(
+    (HALVES, [scaled_format(each, 128, 128) for each in SCALED_ELEMENTS if each != "int8"])
 )

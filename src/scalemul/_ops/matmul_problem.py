@@ -7,12 +7,13 @@ from torch import Tensor
 
 from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
-from scalemul._formats.tensor_format import dense_format
+from scalemul._formats.tensor_format import TensorFormat, dense_format
 from scalemul._qtensor import QTensor, check_tensor
 from scalemul._selection.overrides import check_kernel_type
 from scalemul._selection.problem import Layout, Problem, alignment_of
 from scalemul._targets import Target
 from scalemul._targets.instruction import check_family
+from scalemul._tiled_qtensor import TILE_SIDE, TiledQTensor
 
 Operand = Tensor | QTensor
 
@@ -110,6 +111,9 @@ def destination_of(out: Tensor | None, m: int, n: int) -> Tensor | None:
 def layout_of(matrix: Operand) -> Layout:
     data = matrix.data if isinstance(matrix, QTensor) else matrix
     offset = matrix._offset if isinstance(matrix, QTensor) else (0, 0)
+    if isinstance(matrix, TiledQTensor):
+        row_stride = data.stride(0) // TILE_SIDE if len(data) > 1 else matrix.shape[1]
+        return Layout((row_stride, 1), alignment_of(data.data_ptr()), offset, is_tiled=True)
     rows, columns = data.shape
     # The stride of a dimension of size 1 is arbitrary, and must not sway the choice of kernel.
     column_stride = data.stride(1) if columns > 1 else 1
@@ -117,8 +121,12 @@ def layout_of(matrix: Operand) -> Layout:
     return Layout((row_stride, column_stride), alignment_of(data.data_ptr()), offset)
 
 
+def format_of(operand: Operand, name: str) -> TensorFormat:
+    return operand.format if isinstance(operand, QTensor) else dense_format(operand.dtype, name)
+
+
 def problem_of(
-    a: Tensor,
+    a: Operand,
     b: Operand,
     bias: Tensor | None,
     out: Tensor | None,
@@ -127,11 +135,10 @@ def problem_of(
     instruction: str | None = None,
 ) -> Problem:
     """For checked matrices. With no `out`, the result will be new and contiguous."""
-    b_format = b.format if isinstance(b, QTensor) else dense_format(b.dtype, "b")
     (m, k), n = a.shape, b.shape[0]
     return Problem(
         op="matmul",
-        signature=format_signature(a=dense_format(a.dtype, "a"), b=b_format),
+        signature=format_signature(a=format_of(a, "a"), b=format_of(b, "b")),
         target=target,
         m=m,
         n=n,

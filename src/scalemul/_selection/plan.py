@@ -50,6 +50,8 @@ def consider(spec: KernelSpec, problem: Problem) -> Plan | str:
     """The kernel's own plan, or why it has none. Every reason that users see comes from here."""
     if problem.signature not in spec.signatures:
         return f"does not take {problem.signature}"
+    if problem.b.is_tiled and not spec._reads_tiles:
+        return "does not read a preshuffled weight"
     if reason := unmet_trait(spec.traits, problem) or _why_not_the_instruction(problem):
         return reason
     if failure := registry.load_failure(spec, problem.target):

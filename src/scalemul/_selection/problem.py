@@ -31,6 +31,7 @@ class Layout:
     strides: tuple[int, int]  # in elements
     alignment: int = MAX_ALIGNMENT  # the power of two, up to 16, that divides its address
     block_offset: tuple[int, int] = (0, 0)  # where it starts inside its first scale block
+    is_tiled: bool = False  # as a TiledQTensor is, whose bands of 16 rows are 16 strides apart
 
     def row_alignment(self, itemsize: int) -> int:
         """The alignment that every row has."""
@@ -84,6 +85,8 @@ def checked_size(name: str, size: object) -> int:
 
 def layout_name(problem: Problem) -> str:
     """One of LAYOUTS, or "other"."""
+    if problem.b.is_tiled:
+        return "other"
     along_k = problem.a.strides[1] == 1, problem.b.strides[1] == 1
     return next((name for name, each in LAYOUTS.items() if each == along_k), "other")
 
@@ -114,7 +117,7 @@ def described_problem(
         Layout((k, 1) if along_k or 1 in (rows, k) else (1, rows))
         for rows, along_k in zip((m, n), LAYOUTS[layout], strict=True)
     )
-    is_dense = signature["a"].scale is None
+    dense_dtypes = (format.dtype for _, format in signature.roles if format.scale is None)
     return Problem(
         op=op,
         signature=signature,
@@ -125,7 +128,7 @@ def described_problem(
         a=a_layout,
         b=b_layout,
         out=Layout((n, 1)),
-        out_dtype=out_dtype or (signature["a"].dtype if is_dense else torch.bfloat16),
+        out_dtype=out_dtype or next(dense_dtypes, torch.bfloat16),
         bias_dtype=bias_dtype,
         instruction=instruction,
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from scalemul._errors import FormatError
-from scalemul._formats.signature import FormatSignature
+from scalemul._formats.signature import FormatSignature, SignatureGrids
 from scalemul._selection.problem import Problem, check_op, check_roles
 from scalemul._selection.traits import checked_traits
 from scalemul._targets.instruction import Instruction
@@ -16,8 +16,8 @@ from scalemul._targets.instruction import Instruction
 REFERENCE, PORTABLE, TUNED, PLUGIN = 0, 100, 200, 300
 BANDS = {"reference": REFERENCE, "portable": PORTABLE, "tuned": TUNED, "plugin": PLUGIN}
 
-# (a, b, bias, out). `b` is a QTensor or a Tensor, as the signature says.
-Launch = Callable[[Tensor, Any, Tensor | None, Tensor], None]
+# (a, b, bias, out). Each of `a` and `b` is a QTensor or a Tensor, as the signature says.
+Launch = Callable[[Any, Any, Tensor | None, Tensor], None]
 
 _FIELD_KINDS: dict[str, Any] = {
     "name": str,
@@ -52,6 +52,7 @@ class KernelSpec:
     candidates: Callable[[Problem], Iterable[Any]] = lambda problem: ()
     instruction: Callable[[Problem, Any], Instruction | None] = lambda problem, config: None
     priority: int = PLUGIN  # a band's name stands for its number
+    _reads_tiles: bool = False  # it takes a `b` that is a TiledQTensor
 
     def __post_init__(self) -> None:
         # One unsound entry in the registry would break every later call, whatever its operands.
@@ -63,14 +64,19 @@ class KernelSpec:
                 f"priority is {priority!r}; expected int or one of {', '.join(BANDS)}"
             )
         check_op(self.op)
-        signatures = tuple(self.signatures)
-        for signature in signatures:
-            if not isinstance(signature, FormatSignature):
-                raise FormatError(f"signatures holds {signature!r}; expected FormatSignature")
-            check_roles(self.op, dict(signature.roles))
-        object.__setattr__(self, "signatures", frozenset(signatures))
+        if not isinstance(self.signatures, SignatureGrids):
+            object.__setattr__(self, "signatures", _checked_signatures(self.op, self.signatures))
         object.__setattr__(self, "traits", checked_traits(self.traits))
         object.__setattr__(self, "priority", priority)
+
+
+def _checked_signatures(op: str, given: Iterable[FormatSignature]) -> frozenset[FormatSignature]:
+    signatures = tuple(given)
+    for signature in signatures:
+        if not isinstance(signature, FormatSignature):
+            raise FormatError(f"signatures holds {signature!r}; expected FormatSignature")
+        check_roles(op, dict(signature.roles))
+    return frozenset(signatures)
 
 
 def band_of(spec: KernelSpec) -> str:

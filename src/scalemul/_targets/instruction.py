@@ -6,7 +6,7 @@ import torch
 
 from scalemul._errors import FormatError
 from scalemul._formats.fp8 import FP8_ELEMENTS
-from scalemul._formats.tensor_format import ELEMENTS, FormatLike
+from scalemul._formats.tensor_format import ELEMENTS, SCALED_ELEMENTS, FormatLike
 from scalemul._targets.detect import TargetLike, as_target
 from scalemul._targets.fp8_types import format_on
 from scalemul._targets.target import Target
@@ -20,8 +20,12 @@ _HOMES = {
     "wmma": "an AMD card from gfx11 on",
 }
 _ELEMENT_OF = {dtype: name for name, dtype in ELEMENTS.items()}
-_PTX_TYPES = {"fp16": "f16", "fp32": "f32"}
-_AMD_TYPES = _PTX_TYPES | {name: "fp8" if "e4m3" in name else "bf8" for name in FP8_ELEMENTS}
+_PTX_TYPES = {"fp16": "f16", "fp32": "f32", "int8": "s8"}
+_AMD_TYPES = (
+    _PTX_TYPES
+    | {"int8": "i8"}
+    | {name: "fp8" if "e4m3" in name else "bf8" for name in FP8_ELEMENTS}
+)
 
 Shape = tuple[int, int, int]
 ElementLike = FormatLike | torch.dtype
@@ -50,7 +54,7 @@ class _Product:
 
     @property
     def is_8_bit(self) -> bool:
-        return self.types[0] in FP8_ELEMENTS
+        return self.types[0] in SCALED_ELEMENTS
 
     @property
     def step_k(self) -> int:
@@ -119,9 +123,9 @@ def _element(operand: ElementLike, target: Target, name: str) -> str:
 
 
 def _multiplied_as(a: str, b: str, target: Target) -> tuple[str, str]:
-    """A pair of the card's own FP8 types stays. Any other is widened to a type that holds both."""
-    wide = {a, b} - set(FP8_ELEMENTS)
-    if not wide and {a, b} <= target.features:
+    """The card's own FP8 or INT8 pair stays. Any other is widened to a type that holds both."""
+    wide = {a, b} - set(SCALED_ELEMENTS)
+    if not wide and {a, b} <= target.features and (a == "int8") == (b == "int8"):
         return a, b
     common = "fp32" if len(wide) == 2 else next(iter(wide), "fp16")
     return common, common

@@ -32,7 +32,7 @@ def _amd(features: str, processors: int, shared_kib: int, lanes: int = 64) -> Ar
 
 # A feature is a number type that the hardware has, a matrix instruction, or one of: "tma" (tensor
 # copies) and "early_start" (programmatic dependent launch).
-_AMPERE = "bf16 mma"
+_AMPERE = "bf16 int8 mma"
 _ADA = f"{_AMPERE} e4m3 e5m2"
 _HOPPER = f"{_ADA} tma early_start"
 _BLACKWELL = f"{_HOPPER} mx nvfp4"
@@ -46,8 +46,8 @@ GPUS = {
     "sm_103": _nvidia(f"{_BLACKWELL} tcgen05", 148, 227, (12, 9)),  # B300
     "sm_120": _nvidia(_BLACKWELL, 170, 99, (12, 8)),  # RTX 5090
     "sm_121": _nvidia(_BLACKWELL, 48, 99, (12, 9)),  # GB10
-    "gfx942": _amd("bf16 mfma e4m3fnuz e5m2fnuz", 304, 64),  # MI300X
-    "gfx950": _amd("bf16 mfma e4m3 e5m2 mx", 256, 160),  # MI350X
+    "gfx942": _amd("bf16 int8 mfma e4m3fnuz e5m2fnuz", 304, 64),  # MI300X
+    "gfx950": _amd("bf16 int8 mfma e4m3 e5m2 mx", 256, 160),  # MI350X
 }
 FEATURES = frozenset({"wmma"}).union(*(gpu.features for gpu in GPUS.values()))
 NO_GPU = Architecture("other", frozenset({"fp32", "fp16", "bf16"}))

@@ -8,6 +8,7 @@ from torch import Tensor
 from scalemul._errors import KernelLoadError
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.fp8 import FP8_ELEMENTS
+from scalemul._formats.signature import SignatureGrids
 from scalemul._kernels import signatures
 from scalemul._kernels.triton import compiler, tile_choice
 from scalemul._kernels.triton.compiler import Value, Variant
@@ -133,7 +134,7 @@ def _log2(power: int) -> int:
 SPEC = KernelSpec(
     name="triton",
     op="matmul",
-    signatures=signatures.WEIGHT_ONLY | signatures.DENSE,
+    signatures=SignatureGrids(*signatures.WEIGHT_ONLY.grids, *signatures.DENSE.grids),
     traits={"backends": ("cuda", "hip"), "versions": {"triton": "3.6"}},
     rejects=_rejects,
     configure=tile_choice.choose,

@@ -1,0 +1,38 @@
+"""A weight that is stored as contiguous 16x16 tiles, as AITER preshuffles it.
+
+Only `compat.aiter` makes one, and only a product's `b` can be one. Users never hold it.
+"""
+
+import torch
+from torch import Tensor
+
+from scalemul._formats.blocks import ceil_div
+from scalemul._formats.tensor_format import TensorFormat
+from scalemul._qtensor import QTensor, _fill
+
+TILE_SIDE = 16
+
+
+class TiledQTensor(QTensor):
+    """`data` is [N / 16, K / 16, 16, 16], and only its first stride is free."""
+
+    def __init__(
+        self, data: Tensor, scale: Tensor, format: TensorFormat, offset: tuple[int, int] = (0, 0)
+    ) -> None:
+        _fill(self, data, scale, format, offset)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self.data.shape[0] * TILE_SIDE, self.data.shape[1] * TILE_SIDE))
+
+    def _codes(self, rows: slice, columns: slice) -> Tensor:
+        (down, kept_rows), (across, kept_columns) = _tiles_over(rows), _tiles_over(columns)
+        matrix = self.data[down, across].transpose(1, 2).flatten(2).flatten(0, 1)
+        return matrix[kept_rows, kept_columns]
+
+
+def _tiles_over(span: slice) -> tuple[slice, slice]:
+    """The tiles that hold `span`, and where it lies within them."""
+    first = span.start // TILE_SIDE
+    within = slice(span.start - first * TILE_SIDE, span.stop - first * TILE_SIDE)
+    return slice(first, ceil_div(span.stop, TILE_SIDE)), within
