@@ -17,6 +17,8 @@ from scalemul._targets import Target
 
 _TYPE_NAMES = {
     torch.int8: "i8",
+    torch.uint8: "u8",
+    torch.int32: "i32",
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
     torch.float32: "fp32",
