@@ -19,6 +19,7 @@ from scalemul._formats.tensor_format import (
     as_scaled_format,
     block_of,
     dense_format,
+    scaled_format,
     spelled_out,
     takes_either_e4m3,
     transposed,
@@ -148,7 +149,8 @@ class QTensor:
             (type(t), t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16)
             for t in (self.data, self.scale)
         ]
-        return _as_text((self.format.element, block_of(self.format), self._offset, *parts))
+        format = self.format.element, block_of(self.format)
+        return _as_text((type(self), format, self._offset, *parts))
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy may land on another device or address, so it works out its own key.
@@ -174,6 +176,24 @@ def assemble(
     q = object.__new__(QTensor)
     _fill(q, data, scale, format, offset)
     return q
+
+
+def flattened(q: QTensor) -> QTensor:
+    """A stack's matrices, one under the other. Blocks that would not line up are cut into rows."""
+    if q.data.ndim == 2:
+        return q
+    assert q.format.scale is not None
+    data, side, rows = q.data.flatten(0, -2), block_of(q.format)[0], q.shape[-2]
+    if side == 1 or (side != WHOLE and q._offset[0] == 0 and rows % side == 0):
+        return assemble(data, q.scale.flatten(0, -2), q.format, q._offset)
+    if side == WHOLE:
+        scale = q.scale.expand(*q.shape[:-1], -1)
+    else:
+        scale = q.scale.index_select(
+            -2, block_indices(slice(0, rows), side, q._offset[0], q.device)
+        )
+    format = scaled_format(q.format.element, 1, q.format.scale.block[1])
+    return assemble(data, scale.flatten(0, -2), format, (0, q._offset[1]))
 
 
 def scale_shape(

@@ -28,7 +28,7 @@ _any_autocast = torch._C._is_any_autocast_enabled
 
 
 def linear(
-    x: Tensor,
+    x: Operand,
     w: Operand,
     bias: Tensor | None = None,
     *,
@@ -39,15 +39,15 @@ def linear(
 ) -> Tensor:
     """`x[..., K] @ w[N, K].T + bias`, like `torch.nn.functional.linear`, summed in FP32.
 
-    The result has `out_dtype`, else `out`'s dtype, else `x`'s. `kernel` names the kernel to use and
-    `instruction` the family of matrix instruction; a choice that cannot be met is refused with the
-    reason.
+    The result has `out_dtype`, else `out`'s dtype, else a dense operand's, else BF16. `kernel`
+    names the kernel to use and `instruction` the family of matrix instruction; a choice that cannot
+    be met is refused with the reason.
     """
     return _multiply(x, w, bias, out, out_dtype, kernel, instruction, LINEAR)
 
 
 def matmul(
-    a: Tensor,
+    a: Operand,
     b: Operand,
     *,
     bias: Tensor | None = None,
@@ -62,7 +62,7 @@ def matmul(
 
 
 def _multiply(
-    a: Tensor,
+    a: Operand,
     b: Operand,
     bias: Tensor | None,
     out: Tensor | None,
@@ -82,7 +82,10 @@ def _multiply(
     check_choice(kernel, instruction)
     dtype = _autocast_dtype(a) if out is None else None  # as in torch, `out` turns autocast off
     if dtype is not None:
-        a = _autocast(a, dtype)
+        if isinstance(a, Tensor):
+            a = _autocast(a, dtype)
+        elif out_dtype is None:
+            out_dtype = dtype
         if isinstance(b, Tensor):
             b, bias = _autocast(b, dtype), None if bias is None else _autocast(bias, dtype)
     out_dtype = check_operands(a, b, bias, out, out_dtype, names)
@@ -104,16 +107,21 @@ def ops_are_intercepted() -> bool:
     return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
 
 
-def _is_plain_call(a: Tensor, b: Operand, bias: Tensor | None, out: Tensor | None) -> bool:
+def _is_plain_call(a: Operand, b: Operand, bias: Tensor | None, out: Tensor | None) -> bool:
     """Whether PyTorch's dispatcher would add nothing, so that the call may go around it."""
     return (
-        _is_plain(a)
-        and (type(b) is QTensor or _is_plain(b))
+        (_is_plain(a) or isinstance(a, QTensor))
+        and (isinstance(b, QTensor) or _is_plain(b))
         and (bias is None or _is_plain(bias))
         and (out is None or _is_plain(out))
         and not ops_are_intercepted()
-        and (not _any_autocast() or (type(b) is QTensor and _autocast_dtype(a) in (None, a.dtype)))
+        and (not _any_autocast() or _autocast_changes_nothing(a, b))
     )
+
+
+def _autocast_changes_nothing(a: Operand, b: Operand) -> bool:
+    dtype = a.dtype if isinstance(a, Tensor) else torch.bfloat16
+    return isinstance(b, QTensor) and _autocast_dtype(a) in (None, dtype)
 
 
 def _is_plain(t: Any) -> bool:
@@ -125,7 +133,7 @@ def _is_plain(t: Any) -> bool:
     )
 
 
-def _autocast_dtype(t: Tensor) -> torch.dtype | None:
+def _autocast_dtype(t: Operand) -> torch.dtype | None:
     kind = t.device.type
     is_on = kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None

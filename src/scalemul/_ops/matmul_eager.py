@@ -14,6 +14,7 @@ from scalemul._ops.matmul_problem import (
     check_operands,
     check_writable,
     destination_of,
+    matrix_of,
     problem_of,
 )
 from scalemul._qtensor import QTensor, check_intact
@@ -45,7 +46,7 @@ def _key(t: Tensor) -> Hashable:
 
 
 def multiply(
-    a: Tensor,
+    a: Operand,
     b: Operand,
     bias: Tensor | None,
     out: Tensor | None,
@@ -56,8 +57,9 @@ def multiply(
 ) -> Tensor:
     """a[..., K] @ b[N, K].T + bias."""
     try:
+        a_key, elements = (a._key, a.data) if isinstance(a, QTensor) else (_key(a), a)
         key = (
-            _key(a),
+            a_key,
             b._key if isinstance(b, QTensor) else _key(b),
             None if bias is None else _key(bias),
             None if out is None else _key(out),
@@ -81,20 +83,23 @@ def multiply(
     if profiler._is_profiler_enabled:
         launch = profiler.record_function(label)(launch)
     is_matrix = len(shape) == 2
-    matrix = a if is_matrix else a.reshape(*a_matrix)
+    matrix = a if is_matrix else matrix_of(a, *a_matrix)
     if out is not None and extents:
         if _may_overlap(out, _inputs(a, b, bias), extents):  # it would overwrite what it must read
             return out.copy_(multiply(a, b, bias, None, dtype, kernel, instruction, names))
         launch(matrix, b, bias, out if is_matrix else out.view(*out_matrix))
         torch.autograd.graph.increment_version(out)
         return out
-    result = a.new_empty(*shape) if dtype is a.dtype else a.new_empty(*shape, dtype=dtype)
+    if dtype is elements.dtype:
+        result = elements.new_empty(*shape)
+    else:
+        result = elements.new_empty(*shape, dtype=dtype)
     launch(matrix, b, bias, result if is_matrix else result.view(*out_matrix))
     return result if out is None else out.copy_(result)
 
 
 def _prepare(
-    a: Tensor,
+    a: Operand,
     b: Operand,
     bias: Tensor | None,
     out: Tensor | None,
@@ -104,8 +109,9 @@ def _prepare(
     names: Names,
 ) -> _Call:
     out_dtype = check_operands(a, b, bias, out, out_dtype, names)
-    if isinstance(b, QTensor):
-        check_intact(b, names.b)
+    for name, operand in ((names.a, a), (names.b, b)):
+        if isinstance(operand, QTensor):
+            check_intact(operand, name)
     check_choice(kernel, instruction)
     candidates_for("matmul", kernel)  # a wrong name is an error even with nothing to multiply
     m, (n, k) = a.shape[:-1].numel(), b.shape
@@ -117,16 +123,18 @@ def _prepare(
     )
     launch: Launch = _write_bias
     label = "scalemul::empty"
-    if m and n and k and not a.is_meta:
+    if m and n and k and a.device.type != "meta":
         target = as_target(a.device)
-        problem = problem_of(a.reshape(m, k), b, bias, destination, out_dtype, target, instruction)
+        problem = problem_of(
+            matrix_of(a, m, k), b, bias, destination, out_dtype, target, instruction
+        )
         launch = build_launch(problem, kernel, a.device)
         label = f"scalemul::{plan_for(problem, kernel).kernel} {problem}"
         capture(problem)
     return _Call(launch, label, (m, k), (m, n), (*a.shape[:-1], n), out_dtype, extents)
 
 
-def _write_bias(a: Tensor, b: Operand, bias: Tensor | None, out: Tensor) -> None:
+def _write_bias(a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:
     """The product when there is nothing to sum."""
     if bias is None:
         out.zero_()
@@ -134,8 +142,9 @@ def _write_bias(a: Tensor, b: Operand, bias: Tensor | None, out: Tensor) -> None
         out.copy_(bias)
 
 
-def _inputs(a: Tensor, b: Operand, bias: Tensor | None) -> tuple[Tensor, ...]:
-    operands = (a, b.data, b.scale) if isinstance(b, QTensor) else (a, b)
+def _inputs(a: Operand, b: Operand, bias: Tensor | None) -> tuple[Tensor, ...]:
+    left = (a.data, a.scale) if isinstance(a, QTensor) else (a,)
+    operands = (*left, b.data, b.scale) if isinstance(b, QTensor) else (*left, b)
     return operands if bias is None else (*operands, bias)
 
 

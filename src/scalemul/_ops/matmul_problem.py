@@ -8,7 +8,7 @@ from torch import Tensor
 from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import TensorFormat, dense_format
-from scalemul._qtensor import QTensor, check_tensor
+from scalemul._qtensor import QTensor, check_tensor, flattened
 from scalemul._selection.overrides import check_kernel_type
 from scalemul._selection.problem import Layout, Problem, alignment_of
 from scalemul._targets import Target
@@ -30,9 +30,9 @@ LINEAR, MATMUL = Names("x", "w", "[N, K]"), Names("a", "b", "[K, N]")
 
 
 def check_types(a: object, b: Operand, bias: object, out: object, names: Names) -> None:
-    check_tensor(a, names.a)
-    if not isinstance(b, QTensor):
-        check_tensor(b, names.b, "a QTensor or a torch.Tensor")
+    for name, operand in ((names.a, a), (names.b, b)):
+        if not isinstance(operand, QTensor):
+            check_tensor(operand, name, "a QTensor or a torch.Tensor")
     if len(b.shape) != 2:
         raise FormatError(f"{names.b} has shape {list(b.shape)}; expected {names.b_shape}")
     for name, optional in (("bias", bias), ("out", out)):
@@ -46,7 +46,7 @@ def check_choice(kernel: object, instruction: object) -> None:
 
 
 def check_operands(
-    a: Tensor,
+    a: Operand,
     b: Operand,
     bias: Tensor | None,
     out: Tensor | None,
@@ -56,7 +56,7 @@ def check_operands(
     """Checks a[..., K] against b[N, K] and returns the dtype of the result."""
     check_types(a, b, bias, out, names)
     n, k = b.shape
-    if a.ndim == 0 or a.shape[-1] != k:
+    if not a.shape or a.shape[-1] != k:
         raise FormatError(
             f"{names.a} has shape {list(a.shape)}; expected [..., {k}], since {names.b} has K = {k}"
         )
@@ -67,22 +67,23 @@ def check_operands(
             raise FormatError(
                 f"{name} is on {operand.device}; expected {a.device}, where {names.a} is"
             )
-    if isinstance(b, Tensor) and b.dtype != a.dtype:
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and b.dtype != a.dtype:
         raise FormatError(f"{names.b} has dtype {b.dtype}; expected {a.dtype}, as {names.a} has")
     if bias is not None and bias.shape != (n,):
         raise FormatError(f"bias has shape {list(bias.shape)}; expected [{n}]")
-    return _result_dtype(a, n, out, out_dtype)
+    return _result_dtype(a, b, out, out_dtype)
 
 
 def _result_dtype(
-    a: Tensor, n: int, out: Tensor | None, out_dtype: torch.dtype | None
+    a: Operand, b: Operand, out: Tensor | None, out_dtype: torch.dtype | None
 ) -> torch.dtype:
     if out_dtype is not None:
         dense_format(out_dtype, "the result (out_dtype)")
     if out is None:
-        return out_dtype or a.dtype
-    if out.shape != (*a.shape[:-1], n):
-        raise FormatError(f"out has shape {list(out.shape)}; expected {[*a.shape[:-1], n]}")
+        dense = a if isinstance(a, Tensor) else b
+        return out_dtype or (dense.dtype if isinstance(dense, Tensor) else torch.bfloat16)
+    if out.shape != (shape := (*a.shape[:-1], b.shape[0])):
+        raise FormatError(f"out has shape {list(out.shape)}; expected {list(shape)}")
     if out_dtype not in (None, out.dtype):
         raise FormatError(f"out has dtype {out.dtype}; expected out_dtype, {out_dtype}")
     return out.dtype
@@ -98,6 +99,10 @@ def check_writable(out: Tensor) -> None:
                 "elements that do not overlap"
             )
         reach += stride * (size - 1)
+
+
+def matrix_of(a: Operand, m: int, k: int) -> Operand:
+    return flattened(a) if isinstance(a, QTensor) else a.reshape(m, k)
 
 
 def destination_of(out: Tensor | None, m: int, n: int) -> Tensor | None:

@@ -14,6 +14,7 @@ from scalemul._ops.matmul_problem import (
     check_operands,
     check_types,
     destination_of,
+    matrix_of,
     problem_of,
 )
 from scalemul._selection.explanation import Explanation, explain_plan
@@ -135,9 +136,8 @@ def _problem_of_operands(
     instruction: str | None,
 ) -> Problem:
     check_types(a, b, bias, out, MATMUL)
-    assert isinstance(a, Tensor)
     out_dtype = check_operands(a, b.T, bias, out, out_dtype, MATMUL)
     m, k, n = map(checked_size, "mkn", (a.shape[:-1].numel(), *b.shape))
     resolved = as_target(a.device if target is None else target)
     destination = destination_of(out, m, n)
-    return problem_of(a.reshape(m, k), b.T, bias, destination, out_dtype, resolved, instruction)
+    return problem_of(matrix_of(a, m, k), b.T, bias, destination, out_dtype, resolved, instruction)
