@@ -1,23 +1,59 @@
-"""Quantizes a tensor in PyTorch, a slice at a time, with the same bits on every device."""
+"""The public quantizer, and the one that a product uses for its activations."""
+
+from collections.abc import Sequence
+from typing import overload
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch._subclasses.fake_tensor import is_fake
 
 from scalemul._errors import FormatError
-from scalemul._formats.blocks import ceil_div
-from scalemul._formats.fp8 import FP8_ELEMENTS, Fp8, relabelled
-from scalemul._formats.tensor_format import FormatLike, as_scaled_format, block_of, dense_format
-from scalemul._qtensor import QTensor, assemble, check_tensor, row_slices, scale_shape
+from scalemul._formats.tensor_format import FormatLike, TensorFormat, as_scaled_format, dense_format
+from scalemul._kernels.quantize import reference
+from scalemul._kernels.quantize.recipe import Recipe, with_row_scales
+from scalemul._ops import quantize_eager, quantize_library
+from scalemul._qtensor import QTensor, check_tensor, held_scale, scale_shape
 from scalemul._targets.fp8_types import format_on_device
 
+Scale = Tensor | float
+_LARGEST_FP32 = torch.finfo(torch.float32).max
 
-def quantize(t: Tensor, format: FormatLike, *, dim: int = -1) -> QTensor:
+
+@overload
+def quantize(
+    t: Tensor,
+    format: FormatLike,
+    *,
+    dim: int = -1,
+    scale: Scale | None = None,
+    power_of_two: bool = False,
+) -> QTensor: ...
+
+
+@overload
+def quantize(
+    t: Tensor,
+    format: FormatLike,
+    *,
+    dim: tuple[int, int],
+    scale: Scale | tuple[Scale, Scale] | None = None,
+    power_of_two: bool = False,
+) -> tuple[QTensor, QTensor]: ...
+
+
+def quantize(
+    t: Tensor,
+    format: FormatLike,
+    *,
+    dim: int | tuple[int, int] = -1,
+    scale: Scale | tuple[Scale, Scale] | None = None,
+    power_of_two: bool = False,
+) -> QTensor | tuple[QTensor, ...]:
     """Quantizes a matrix or a stack of them. `dim` is the axis that a product will sum over.
 
-    Each block's scale maps its largest magnitude to the element's largest, and values round to
-    nearest even. A block with a NaN or an Inf gets a scale that is not finite. A fnuz element gets
-    the same values as its OCP twin, so that either moves to the other exactly.
+    Each block's scale maps its largest magnitude to the element's largest, unless `scale` gives it.
+    `power_of_two` rounds scales up. Values saturate and round to nearest even, and a block with a
+    NaN or an Inf gets a NaN scale. `dim=(-1, -2)` returns a result for each axis.
     """
     as_scaled_format(format)
     check_tensor(t, "t")
@@ -25,32 +61,89 @@ def quantize(t: Tensor, format: FormatLike, *, dim: int = -1) -> QTensor:
     dense_format(t.dtype, "t")
     if t.ndim < 2:
         raise FormatError(f"t has shape {list(t.shape)}; expected [N, K] or a stack of them")
-    if dim in (-2, t.ndim - 2):
-        return quantize(t.mT, format).T
-    if dim not in (-1, t.ndim - 1):
-        raise FormatError(f"dim is {dim!r}; expected one of t's last two dimensions")
-
-    t, block, element = t.detach(), block_of(format), FP8_ELEMENTS[format.element]
-    data = t.new_empty(t.shape, dtype=format.dtype)
-    scale = t.new_empty(scale_shape(t.shape, format), dtype=torch.float32)
-    for rows in row_slices(t.shape, block[0]):
-        blocks = slice(rows.start // block[0], ceil_div(rows.stop, block[0]))
-        data[..., rows, :], scale[..., blocks, :] = _encode(t[..., rows, :], block, element)
-    return assemble(data, scale, format)
+    if not isinstance(power_of_two, bool):
+        raise FormatError(f"power_of_two is {power_of_two!r}; expected True or False")
+    recipe = Recipe(format, _dims(dim, t.ndim), power_of_two)
+    results = _run(t, recipe, () if scale is None else _static_scales(scale, t, recipe))
+    return results[0] if len(results) == 1 else tuple(results)
 
 
-def _encode(t: Tensor, block: tuple[int, int], element: Fp8) -> tuple[Tensor, Tensor]:
-    if element.is_fnuz:
-        twin = FP8_ELEMENTS[element.twin]
-        codes, scale = _encode(t, block, twin)
-        return relabelled(codes, twin), scale * 2
-    rows, columns = t.shape[-2:]
-    padded = pad(t.float(), (0, -columns % block[1], 0, -rows % block[0]))
-    blocks = padded.unflatten(-1, (ceil_div(columns, block[1]), block[1]))
-    blocks = blocks.unflatten(-3, (ceil_div(rows, block[0]), block[0]))
-    largest = torch.finfo(element.dtype).max
-    peak = blocks.abs().amax((-3, -1), keepdim=True)
-    # On a GPU, dividing by a Python number multiplies by its reciprocal, which rounds differently.
-    scale = (peak / torch.full_like(peak, largest)).clamp_min(torch.finfo(torch.float32).tiny)
-    codes = (blocks / scale).clamp_(-largest, largest).to(element.dtype).reshape(padded.shape)
-    return codes[..., :rows, :columns], scale.squeeze((-3, -1))
+def activation_format(format: FormatLike) -> TensorFormat:
+    """The format of `quantize_activations`' result, in which no two rows share a scale."""
+    return with_row_scales(as_scaled_format(format))
+
+
+def quantize_activations(x: Tensor, format: FormatLike) -> QTensor:
+    """`quantize`'s values for x[M, K], but a NaN or an Inf spoils only its own row."""
+    format = format_on_device(format, x.device)
+    return _run(x, _activation_recipe(format), ())[0]
+
+
+def warm_activations(
+    m: int, k: int, dtype: torch.dtype, format: FormatLike, device: torch.device
+) -> None:
+    """Compiles and loads what `quantize_activations` needs for a contiguous x[m, k]."""
+
+
+def _activation_recipe(format: TensorFormat) -> Recipe:
+    assert format.scale is not None
+    return Recipe(format, isolates_rows=format.scale.block[0] != 1)
+
+
+def _run(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> list[QTensor]:
+    if torch.compiler.is_compiling() or _is_traced():
+        return quantize_library.run(t, recipe, given)
+    if all(map(_is_plain, (t, *given))):
+        return quantize_eager.run(t, recipe, given)
+    if t.is_meta or is_fake(t):
+        return quantize_library.run(t, recipe, given)
+    results = quantize_eager.allocate(t, quantize_eager.storages_of(t.shape, recipe))
+    reference.launch(recipe, t, given, results)
+    return results
+
+
+def _is_traced() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
+
+
+def _is_plain(t: Tensor) -> bool:
+    """Whether its values are in its own memory. Any other tensor only knows PyTorch's ops."""
+    return (
+        type(t).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not (t.is_meta or t.is_neg())
+        and not torch._C._functorch.is_functorch_wrapped_tensor(t)
+    )
+
+
+def _dims(dim: int | Sequence[int], ndim: int) -> tuple[int, ...]:
+    axes = tuple(dim) if isinstance(dim, tuple | list) else (dim,)
+    dims = tuple(
+        -1 if axis in (-1, ndim - 1) else -2 if axis in (-2, ndim - 2) else 0 for axis in axes
+    )
+    if dims not in (((-1, -2), (-2, -1)) if isinstance(dim, tuple | list) else ((-1,), (-2,))):
+        raise FormatError(f"dim is {dim!r}; expected one of t's last two dimensions, or both")
+    return dims
+
+
+def _static_scales(scale: Scale | Sequence[Scale], t: Tensor, recipe: Recipe) -> list[Tensor]:
+    is_pair = isinstance(scale, tuple | list) and len(scale) == len(recipe.dims) == 2
+    scales = scale if is_pair and isinstance(scale, Sequence) else [scale] * len(recipe.dims)
+    return [
+        _static_scale(each, t, recipe.result_format(dim))
+        for each, dim in zip(scales, recipe.dims, strict=True)
+    ]
+
+
+def _static_scale(scale: object, t: Tensor, format: TensorFormat) -> Tensor:
+    if isinstance(scale, Tensor):
+        if scale.device != t.device:
+            raise FormatError(f"scale is on {scale.device}; expected {t.device}, where t is")
+        return held_scale(scale, t, format)
+    if isinstance(scale, bool) or not isinstance(scale, int | float):
+        raise FormatError(
+            f"scale is a {type(scale).__name__}; expected a number or a torch.Tensor, or a pair of "
+            "them for two dims"
+        )
+    if not 0 < scale <= _LARGEST_FP32:
+        raise FormatError(f"scale is {scale!r}; expected a positive number that is finite in FP32")
+    return t.new_full((), float(scale), dtype=torch.float32).expand(scale_shape(t.shape, format))

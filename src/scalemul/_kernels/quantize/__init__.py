@@ -1,0 +1,1 @@
+"""The quantizers: one definition in PyTorch, and Triton kernels that give the same bits."""

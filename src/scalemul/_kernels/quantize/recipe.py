@@ -1,0 +1,81 @@
+"""What a quantizer is asked for, and how its results lie in memory."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from scalemul._formats.blocks import WHOLE
+from scalemul._formats.fp8 import FP8_ELEMENTS
+from scalemul._formats.tensor_format import TensorFormat, block_of, scaled_format, transposed
+from scalemul._qtensor import QTensor, scale_shape
+
+SMALLEST_SCALE = 2.0**-126
+Strides = tuple[int, ...]
+
+# Fills one result for each of a recipe's dims, from the tensor and the static scales, if any.
+Launch = Callable[[Tensor, Sequence[Tensor], Sequence[QTensor]], None]
+
+
+class Recipe(NamedTuple):
+    format: TensorFormat
+    dims: tuple[int, ...] = (-1,)  # a result for each: -1 or -2, the axis that will be summed
+    power_of_two: bool = False
+    isolates_rows: bool = False  # a NaN or an Inf spoils its own row, not the rest of its block
+
+    def peak_block(self, dim: int) -> tuple[int, int]:
+        """The elements that share a divisor, in the tensor's own orientation."""
+        rows, columns = block_of(self.format)
+        return (rows, columns) if dim == -1 else (columns, rows)
+
+    def result_format(self, dim: int) -> TensorFormat:
+        format = with_row_scales(self.format) if self.isolates_rows else self.format
+        return format if dim == -1 else transposed(format)
+
+
+class Storage(NamedTuple):
+    """How one result is allocated, in the tensor's own orientation."""
+
+    format: TensorFormat
+    data_strides: Strides
+    scale_shape: tuple[int, ...]
+    scale_strides: Strides
+
+
+def with_row_scales(format: TensorFormat) -> TensorFormat:
+    assert format.scale is not None
+    rows, columns = format.scale.block
+    return format if rows == 1 else scaled_format(format.element, 1, columns)
+
+
+def storage_of(shape: tuple[int, ...], recipe: Recipe, dim: int) -> Storage:
+    """Codes run along the summed axis. A group's scales run along the other, in 16-byte lines."""
+    format = recipe.result_format(dim)
+    scales = scale_shape(shape, format)
+    other, summed = block_of(format) if dim == -1 else block_of(format)[::-1]
+    is_group = other == 1 and summed != WHOLE
+    scale_strides = _strides(scales, -3 - dim, 4) if is_group else _strides(scales, dim)
+    return Storage(format, _strides(shape, dim), scales, scale_strides)
+
+
+def _strides(shape: tuple[int, ...], along: int, multiple: int = 1) -> Strides:
+    line = (torch.sym_max(shape[along], 1) + multiple - 1) // multiple * multiple
+    strides, step = [line, 1] if along == -1 else [1, line], line
+    for size in (shape[-3 - along], *shape[-3:0:-1])[: len(shape) - 2]:
+        step = step * torch.sym_max(size, 1)
+        strides.insert(0, step)
+    return tuple(strides)
+
+
+def largest_value(element: str) -> float:
+    return torch.finfo(FP8_ELEMENTS[element].dtype).max if element in FP8_ELEMENTS else 127.0
+
+
+def peak_rule(element: str) -> tuple[float, float]:
+    """A scale is max(peak / the first, 2^-126) times the second.
+
+    A fnuz element gets its OCP twin's bytes under twice the scale, so either moves to the other.
+    """
+    fp8 = FP8_ELEMENTS.get(element)
+    return (largest_value(fp8.twin), 2.0) if fp8 and fp8.is_fnuz else (largest_value(element), 1.0)
