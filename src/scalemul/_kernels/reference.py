@@ -53,13 +53,14 @@ def _add_span(
     total: Tensor, x: tuple[Tensor, Tensor | None], w: tuple[Tensor, Tensor | None]
 ) -> None:
     (x_values, x_scale), (w_values, w_scale) = x, w
-    part = x_values @ w_values.T
-    if x_scale is not None:
-        part.mul_(x_scale[:, None])
-    if w_scale is None:
+    part = torch.mm(x_values, w_values.T, out=torch.empty_like(total))  # `out` keeps autocast off
+    scale = w_scale
+    if x_scale is not None:  # the scales meet first, since one may undo the other
+        scale = x_scale[:, None] if w_scale is None else x_scale[:, None] * w_scale
+    if scale is None:
         total.add_(part)
     else:
-        total.addcmul_(part, w_scale)
+        total.addcmul_(part, scale)
 
 
 def _multiply(a: QTensor | Tensor, b: QTensor | Tensor, bias: Tensor | None, out: Tensor) -> None:
