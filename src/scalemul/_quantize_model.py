@@ -10,6 +10,7 @@ from torch.nn import Linear, Module, Parameter
 
 from scalemul._errors import FormatError, ScalemulError
 from scalemul._formats.tensor_format import FormatLike, as_scaled_format, dense_format
+from scalemul._ops.act import act_name
 from scalemul.nn._quant_linear import QuantLinear
 from scalemul.nn._weight_reads import weights_read_by
 
@@ -27,14 +28,22 @@ _HOOKS = (
 )
 
 
-def quantize_model(model: _Model, format: FormatLike, *, skip: Iterable[str] | str = ()) -> _Model:
+def quantize_model(
+    model: _Model,
+    format: FormatLike,
+    *,
+    act: FormatLike | None = None,
+    skip: Iterable[str] | str = (),
+) -> _Model:
     """Replaces each `torch.nn.Linear` with a `QuantLinear`, in place, and returns `model`.
 
+    `act` is each new layer's: a format for its activations, "auto", or None to leave them wide.
     An entry of `skip` is a run of whole name components, each of which may be a glob: "lm_head",
     "mlp.gate", "layers.0", "*_proj". Also left as it is: a layer whose weight is tied to another
     module's, one whose weight a parent reads, and one that is not a plain Linear.
     """
     as_scaled_format(format)  # a name stays a name, since its e4m3 depends on each layer's device
+    act_name(act)
     if not isinstance(model, Module):
         raise FormatError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
     if isinstance(model, Linear):
@@ -46,7 +55,7 @@ def quantize_model(model: _Model, format: FormatLike, *, skip: Iterable[str] | s
     for names in layers_to_quantize(model, [skip] if isinstance(skip, str) else list(skip)):
         dense = model.get_submodule(names[0])
         assert isinstance(dense, Linear)
-        layer = QuantLinear.from_linear(dense, format)
+        layer = QuantLinear.from_linear(dense, format, act=act)
         for hooks in _HOOKS:  # the same dicts, so that the hooks' handles still work
             setattr(layer, hooks, getattr(dense, hooks))
         for name in names:

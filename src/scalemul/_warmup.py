@@ -1,7 +1,7 @@
 """Compiling ahead of the first call, many kernels at a time."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,8 +12,10 @@ from torch.nn import Module
 from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import DENSE_FORMATS, dense_format
+from scalemul._ops.act import ActChoice, act_name, choose_act
 from scalemul._ops.matmul_problem import Operand, layout_of
-from scalemul._ops.queries import problem_asked
+from scalemul._ops.quantize import warm_activations
+from scalemul._ops.queries import choice_asked
 from scalemul._selection.overrides import check_kernel_type, requested_kernel
 from scalemul._selection.plan import Plan, build_launch, fresh_plan_for, plan_for
 from scalemul._selection.problem import Layout, Problem, checked_size
@@ -25,9 +27,20 @@ EVERY_TOKEN_COUNT = range(1, 4097)
 
 
 class _Job(NamedTuple):
-    problem: Problem
+    choice: ActChoice
     kernel: str | None
     device: torch.device
+
+    def plan(self) -> Plan:
+        return plan_for(self.choice.problem, self.kernel)
+
+    def build_product(self) -> None:
+        build_launch(self.choice.problem, self.kernel, self.device)
+
+    def build_quantizer(self) -> None:
+        asked, format, _ = self.choice
+        if format is not None:
+            warm_activations(asked.m, asked.k, asked.signature["a"].dtype, format, self.device)
 
 
 def warmup(
@@ -41,6 +54,7 @@ def warmup(
 
     `problems` is a model, a shapes file, or dicts of `select_kernel`'s arguments. A model is warmed
     where it lies, for each count in `tokens` (by default 1 to 4096) and activations of `dtype`.
+    Where `act` quantizes them, the quantizer is compiled too.
     """
     if isinstance(problems, Module):
         if device is not None:
@@ -53,22 +67,23 @@ def warmup(
     elif isinstance(problems, str | os.PathLike):
         where = _device(device)
         shapes = read_shapes(problems, as_target(where))
-        jobs = [_Job(problem, requested_kernel(None), where) for problem in shapes]
+        jobs = [_Job(ActChoice(problem), requested_kernel(None), where) for problem in shapes]
     else:
         is_many = isinstance(problems, Iterable) and not isinstance(problems, Mapping)
         jobs = [_job_of_call(call, device) for call in (problems if is_many else [problems])]
     jobs = list(dict.fromkeys(jobs))
     for job in jobs:  # every refusal comes before any compile
-        plan_for(job.problem, job.kernel)
+        job.plan()
+    builds = [build for job in jobs for build in (job.build_product, job.build_quantizer)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda job: build_launch(*job), jobs))
-    return [plan_for(job.problem, job.kernel) for job in jobs]
+        list(pool.map(lambda build: build(), builds))
+    return [job.plan() for job in jobs]
 
 
 def problems_of_layer(
     layer: QuantLinear, tokens: Iterable[int], dtype: torch.dtype
 ) -> list[Problem]:
-    """For contiguous activations."""
+    """For contiguous activations, before the layer's `act` has its say."""
     weight = layer.weight
     n, k = weight.shape
     problem = Problem(
@@ -98,13 +113,23 @@ def _jobs_of_model(
     dtype, kernel = dtype or _activation_dtype(model), requested_kernel(None)
     given = tokens if isinstance(tokens, Iterable) else [tokens]
     counts = EVERY_TOKEN_COUNT if tokens is None else [checked_size("tokens", m) for m in given]
-    distinct = {(*problems_of_layer(each, [1], dtype), each.weight.device): each for each in layers}
-    for layer in distinct.values():
-        problems = problems_of_layer(layer, counts, dtype)
-        if tokens is None:  # token counts that share a configuration share its compiled code
-            plans = (fresh_plan_for(problem, kernel) for problem in reversed(problems))
-            problems = list({(p.kernel, repr(p.config)): p.problem for p in plans}.values())
-        yield from (_Job(problem, kernel, layer.weight.device) for problem in problems)
+    distinct = {
+        (act_name(layer.act), layer.weight.device, *problems_of_layer(layer, [1], dtype)): layer
+        for layer in layers
+    }
+    for (act, device, *_), layer in distinct.items():
+        choices = [
+            choose_act(each, act, kernel) for each in problems_of_layer(layer, counts, dtype)
+        ]
+        if tokens is None:
+            choices = list({_code_of(each, kernel): each for each in reversed(choices)}.values())
+        yield from (_Job(choice, kernel, device) for choice in choices)
+
+
+def _code_of(choice: ActChoice, kernel: str | None) -> Hashable:
+    """Equal for token counts that share their compiled code."""
+    plan = fresh_plan_for(choice.problem, kernel)
+    return plan.kernel, repr(plan.config), choice.format
 
 
 def _activation_dtype(model: Module) -> torch.dtype:
@@ -123,7 +148,8 @@ def _job_of_call(call: Any, device: torch.device | str | None) -> _Job:
     check_kernel_type(kernel := arguments.pop("kernel", None))
     operands = (value.device for value in call.values() if isinstance(value, Operand))
     where = _device(arguments.pop("target", None) or device or next(operands, None))
-    return _Job(problem_asked(target=where, **arguments), requested_kernel(kernel), where)
+    choice = choice_asked(target=where, kernel=kernel, **arguments)
+    return _Job(choice, requested_kernel(kernel), where)
 
 
 def _device(device: Any) -> torch.device:

@@ -18,6 +18,12 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     add("--prompt", required=True, metavar="TEXT", help="the text that the model is given")
     add_format(parser)
     add(
+        "--act",
+        metavar="FORMAT",
+        help="quantize the activations too: a format such as fp8_group, or auto for only where "
+        "that is faster (default: leave them as they are)",
+    )
+    add(
         "--max-new-tokens",
         type=count,
         default=64,
@@ -34,6 +40,7 @@ def _run(arguments: argparse.Namespace) -> int:
         arguments.model,
         arguments.format,
         arguments.prompt,
+        act=arguments.act,
         max_new_tokens=arguments.max_new_tokens,
         device=arguments.device,
     )

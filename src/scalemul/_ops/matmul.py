@@ -8,8 +8,9 @@ from torch.autograd import forward_ad
 
 import scalemul._kernels  # noqa: F401 - registers the built-in kernels
 from scalemul._errors import FormatError
-from scalemul._formats.tensor_format import DENSE_FORMATS
+from scalemul._formats.tensor_format import DENSE_FORMATS, FormatLike
 from scalemul._ops import matmul_eager, matmul_library
+from scalemul._ops.act import checked_act
 from scalemul._ops.matmul_problem import (
     LINEAR,
     MATMUL,
@@ -32,6 +33,7 @@ def linear(
     w: Operand,
     bias: Tensor | None = None,
     *,
+    act: FormatLike | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     kernel: str | None = None,
@@ -39,11 +41,12 @@ def linear(
 ) -> Tensor:
     """`x[..., K] @ w[N, K].T + bias`, like `torch.nn.functional.linear`, summed in FP32.
 
+    `act` is a format to quantize `x` to first, or "auto" to do so only where that is faster.
     The result has `out_dtype`, else `out`'s dtype, else a dense operand's, else BF16. `kernel`
     names the kernel to use and `instruction` the family of matrix instruction; a choice that cannot
     be met is refused with the reason.
     """
-    return _multiply(x, w, bias, out, out_dtype, kernel, instruction, LINEAR)
+    return _multiply(x, w, bias, out, out_dtype, kernel, instruction, LINEAR, act)
 
 
 def matmul(
@@ -58,7 +61,7 @@ def matmul(
 ) -> Tensor:
     """`a[..., K] @ b[K, N] + bias`. `matmul(x, w.T)` is `linear(x, w)`."""
     check_types(a, b, bias, out, MATMUL)
-    return _multiply(a, b.T, bias, out, out_dtype, kernel, instruction, MATMUL)
+    return _multiply(a, b.T, bias, out, out_dtype, kernel, instruction, MATMUL, None)
 
 
 def _multiply(
@@ -70,16 +73,20 @@ def _multiply(
     kernel: str | None,
     instruction: str | None,
     names: Names,
+    act: FormatLike | None,
 ) -> Tensor:
     if not torch.compiler.is_compiling():
         if forward_ad._current_level >= 0:
             _refuse_tangents({names.a: a, names.b: b, "bias": bias})
         if _is_plain_call(a, b, bias, out):
             kernel = requested_kernel(kernel)
-            return matmul_eager.multiply(a, b, bias, out, out_dtype, kernel, instruction, names)
+            return matmul_eager.multiply(
+                a, b, bias, out, out_dtype, kernel, instruction, names, act
+            )
 
     check_types(a, b, bias, out, names)
     check_choice(kernel, instruction)
+    act = checked_act(act, isinstance(a, QTensor), names.a)
     dtype = _autocast_dtype(a) if out is None else None  # as in torch, `out` turns autocast off
     if dtype is not None:
         if isinstance(a, Tensor):
@@ -91,7 +98,7 @@ def _multiply(
     out_dtype = check_operands(a, b, bias, out, out_dtype, names)
     if out is not None and not torch.compiler.is_compiling():
         check_writable(out)
-    result = matmul_library.multiply(a, b, bias, out_dtype, kernel, instruction)
+    result = matmul_library.multiply(a, b, bias, out_dtype, kernel, instruction, act)
     return result if out is None else out.copy_(result)
 
 

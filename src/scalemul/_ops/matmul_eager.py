@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import profiler
 
+from scalemul._formats.tensor_format import FormatLike
+from scalemul._ops.act import AUTO, act_name, checked_act, choose_act
 from scalemul._ops.matmul_problem import (
     Names,
     Operand,
@@ -17,10 +19,12 @@ from scalemul._ops.matmul_problem import (
     matrix_of,
     problem_of,
 )
+from scalemul._ops.quantize import quantize_activations
 from scalemul._qtensor import QTensor, check_intact
 from scalemul._selection import registry
 from scalemul._selection.capture import capture
 from scalemul._selection.plan import MAX_CACHED_PLANS, build_launch, candidates_for, plan_for
+from scalemul._selection.problem import Problem
 from scalemul._selection.spec import Launch
 from scalemul._targets import as_target
 
@@ -54,6 +58,7 @@ def multiply(
     kernel: str | None,
     instruction: str | None,
     names: Names,
+    act: FormatLike | None = None,
 ) -> Tensor:
     """a[..., K] @ b[N, K].T + bias."""
     try:
@@ -66,14 +71,16 @@ def multiply(
             out_dtype,
             kernel,
             instruction,
+            act,
         )
         call = _calls.get(key)
     except (RuntimeError, TypeError):  # a tensor with no strides, or an option with no hash
         check_choice(kernel, instruction)
+        act_name(act)
         check_operands(a, b, bias, out, out_dtype, names)
         raise
     if call is None:
-        call = _prepare(a, b, bias, out, out_dtype, kernel, instruction, names)
+        call = _prepare(a, b, bias, out, out_dtype, kernel, instruction, names, act)
         if len(_calls) >= MAX_CACHED_PLANS:
             _calls.clear()  # atomic, and a call is quick to prepare again
         _calls[key] = call
@@ -86,7 +93,7 @@ def multiply(
     matrix = a if is_matrix else matrix_of(a, *a_matrix)
     if out is not None and extents:
         if _may_overlap(out, _inputs(a, b, bias), extents):  # it would overwrite what it must read
-            return out.copy_(multiply(a, b, bias, None, dtype, kernel, instruction, names))
+            return out.copy_(multiply(a, b, bias, None, dtype, kernel, instruction, names, act))
         launch(matrix, b, bias, out if is_matrix else out.view(*out_matrix))
         torch.autograd.graph.increment_version(out)
         return out
@@ -107,12 +114,14 @@ def _prepare(
     kernel: str | None,
     instruction: str | None,
     names: Names,
+    act: FormatLike | None,
 ) -> _Call:
     out_dtype = check_operands(a, b, bias, out, out_dtype, names)
     for name, operand in ((names.a, a), (names.b, b)):
         if isinstance(operand, QTensor):
             check_intact(operand, name)
     check_choice(kernel, instruction)
+    act = checked_act(act, isinstance(a, QTensor), names.a)
     candidates_for("matmul", kernel)  # a wrong name is an error even with nothing to multiply
     m, (n, k) = a.shape[:-1].numel(), b.shape
     if out is not None:
@@ -128,10 +137,28 @@ def _prepare(
         problem = problem_of(
             matrix_of(a, m, k), b, bias, destination, out_dtype, target, instruction
         )
-        launch = build_launch(problem, kernel, a.device)
+        problem, launch = _build(problem, act, kernel, a.device)
         label = f"scalemul::{plan_for(problem, kernel).kernel} {problem}"
         capture(problem)
     return _Call(launch, label, (m, k), (m, n), (*a.shape[:-1], n), out_dtype, extents)
+
+
+def _build(
+    asked: Problem, act: str | None, kernel: str | None, device: torch.device
+) -> tuple[Problem, Launch]:
+    """The problem that the kernel gets, and a launch that first quantizes x if it should."""
+    choice = choose_act(asked, act, kernel)
+    problem, format = choice.problem, choice.format
+    product = build_launch(problem, kernel, device)
+    if format is None:
+        return problem, product
+    if act == AUTO and choose_act(asked, act, kernel).format is None:  # its kernel did not load
+        return asked, build_launch(asked, kernel, device)
+
+    def launch(a: Tensor, b: Operand, bias: Tensor | None, out: Tensor) -> None:
+        product(quantize_activations(a, format), b, bias, out)
+
+    return problem, launch
 
 
 def _write_bias(a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:

@@ -7,9 +7,12 @@ from torch import Tensor
 
 from scalemul._formats.tensor_format import SCALED_FORMATS, block_of
 from scalemul._ops import matmul_eager
+from scalemul._ops.act import AUTO
 from scalemul._ops.matmul_problem import LINEAR, Operand
+from scalemul._ops.quantize import quantize_activations
 from scalemul._qtensor import QTensor, assemble, flattened
 from scalemul._selection.overrides import requested_kernel
+from scalemul._targets.fp8_types import format_on_device
 from scalemul._tiled_qtensor import TILE_SIDE, TiledQTensor
 
 _FORMATS = {(format.dtype, *block_of(format)): format for format in SCALED_FORMATS}
@@ -20,9 +23,10 @@ _library = torch.library.Library("scalemul", "DEF")
 _library.define(
     "_linear(Tensor a, Tensor b, Tensor? scale, SymInt[] blocks, Tensor? bias, "
     "ScalarType out_dtype, str? kernel, str? instruction=None, bool is_gradient=False, "
-    "Tensor? a_scale=None, SymInt[]? a_blocks=None) -> Tensor",
+    "Tensor? a_scale=None, SymInt[]? a_blocks=None, str? act=None) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
+_library.define("_rounded(Tensor a, str act) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 
 
 def multiply(
@@ -32,11 +36,12 @@ def multiply(
     out_dtype: torch.dtype,
     kernel: str | None,
     instruction: str | None,
+    act: str | None = None,
 ) -> Tensor:
     """a[..., K] @ b[N, K].T + bias, for operands that have been checked."""
     rest = *_parts(b), bias, out_dtype, kernel, instruction
     if isinstance(a, Tensor):
-        return torch.ops.scalemul._linear(a, *rest)
+        return torch.ops.scalemul._linear(a, *rest, act=act)
     data, scale, blocks = _parts(flattened(a))
     result = torch.ops.scalemul._linear(data, *rest, False, scale, blocks)
     return result if len(a.shape) == 2 else result.view(*a.shape[:-1], b.shape[0])
@@ -71,11 +76,12 @@ def _run(
     is_gradient: bool = False,
     a_scale: Tensor | None = None,
     a_blocks: list[int] | None = None,
+    act: str | None = None,
 ) -> Tensor:
     x, weight = _operand(a, a_scale, a_blocks), _operand(b, scale, blocks)
     # Read here, so that compiled code obeys an override. Like `kernel=`, it leaves gradients alone.
     kernel = kernel if is_gradient else requested_kernel(kernel)
-    return matmul_eager.multiply(x, weight, bias, None, out_dtype, kernel, instruction, LINEAR)
+    return matmul_eager.multiply(x, weight, bias, None, out_dtype, kernel, instruction, LINEAR, act)
 
 
 def _fake(
@@ -93,7 +99,7 @@ def _fake(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, scale, ctx.blocks, bias = inputs[:5]
-    a_scale, ctx.a_blocks = inputs[9:11]
+    a_scale, ctx.a_blocks, ctx.act = inputs[9:]
     ctx.a_dtype, ctx.bias_dtype = a.dtype, None if bias is None else bias.dtype
     ctx.save_for_backward(*((a, a_scale) if b.requires_grad else (None, None)), b, scale)
 
@@ -111,6 +117,7 @@ def _times(
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Straight through: the gradients take the quantizing of `a` for the identity."""
     a, a_scale, b, scale = ctx.saved_tensors
     grad_a = grad_b = grad_bias = None
     flat = grad.unsqueeze(0).flatten(0, -2)
@@ -121,12 +128,25 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if a_scale is not None:
         grad_b = _times(flat.T, a, a_scale, ctx.a_blocks, b.dtype)
     elif a is not None:
-        grad_b = flat.to(a.dtype).T @ a.unsqueeze(0).flatten(0, -2)
+        a = a.unsqueeze(0).flatten(0, -2)
+        if ctx.act not in (None, AUTO):  # "auto" leaves alone what meets a dense weight
+            a = torch.ops.scalemul._rounded(a, ctx.act)
+        grad_b = flat.to(a.dtype).T @ a
     if ctx.bias_dtype is not None and ctx.needs_input_grad[4]:
         grad_bias = flat.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
     return grad_a, grad_b, None, None, grad_bias, *[None] * (len(ctx.needs_input_grad) - 5)
 
 
+def _rounded(a: Tensor, act: str) -> Tensor:
+    """The values that the product saw."""
+    if not a.numel():
+        return a.new_empty(a.shape)
+    return quantize_activations(a, format_on_device(act, a.device)).dequantize(a.dtype)
+
+
+_library.impl("_rounded", _rounded, "CompositeExplicitAutograd")
+torch.library.register_fake("scalemul::_rounded", lambda a, act: a.new_empty(a.shape), lib=_library)
+torch.library.register_autograd("scalemul::_rounded", lambda ctx, grad: (grad, None), lib=_library)
 _library.impl("_linear", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("scalemul::_linear", _fake, lib=_library)
 torch.library.register_autograd("scalemul::_linear", _backward, setup_context=_save, lib=_library)

@@ -1,5 +1,6 @@
 """Asking which kernel a call would get, from its operands or from their description."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 import scalemul._kernels  # noqa: F401 - registers the built-in kernels
 from scalemul._errors import FormatError
-from scalemul._formats.tensor_format import FormatLike
+from scalemul._formats.tensor_format import FormatLike, TensorFormat
+from scalemul._ops.act import ActChoice, checked_act, choose_act
 from scalemul._ops.matmul_problem import (
     MATMUL,
     Operand,
@@ -28,6 +30,21 @@ from scalemul._targets.instruction import check_family
 ROUND_SIZE = 4096  # what `supports` takes for a size that is not given
 
 
+@dataclass(frozen=True, repr=False)
+class CallExplanation(Explanation):
+    """With the format that `act` quantizes to, if any, and the reason if "auto" decided."""
+
+    act: TensorFormat | None
+    act_reason: str | None
+
+    def __repr__(self) -> str:
+        if self.act is None and self.act_reason is None:
+            return super().__repr__()
+        done = f"quantized to {self.act} first" if self.act else "left as they are"
+        why = f": {self.act_reason}" if self.act_reason else ""
+        return f"{super().__repr__()}\nThe activations are {done}{why}"
+
+
 def select_kernel(
     op: str,
     *,
@@ -37,6 +54,7 @@ def select_kernel(
     k: int | None = None,
     layout: str | None = None,
     bias: Tensor | None = None,
+    act: FormatLike | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     kernel: str | None = None,
@@ -47,9 +65,8 @@ def select_kernel(
 
     Give each role a format, with `m`, `n`, `k` and perhaps a `layout`; or give the operands
     themselves as the op takes them (`a=x, b=w.T`, and any `bias` and `out`), so that their strides
-    count too.
+    count too. With `act`, as `linear` takes it, the plan is for the product that then runs.
     """
-    check_kernel_type(kernel)
     problem = problem_asked(
         op,
         target=target,
@@ -58,6 +75,8 @@ def select_kernel(
         k=k,
         layout=layout,
         bias=bias,
+        act=act,
+        kernel=kernel,
         out_dtype=out_dtype,
         out=out,
         instruction=instruction,
@@ -66,10 +85,12 @@ def select_kernel(
     return plan_for(problem, requested_kernel(kernel))
 
 
-def explain(op: str, *, kernel: str | None = None, **call: Any) -> Explanation:
+def explain(op: str, *, kernel: str | None = None, **call: Any) -> CallExplanation:
     """What `select_kernel` chooses for the same arguments, and why each other kernel lost."""
-    plan = select_kernel(op, kernel=kernel, **call)
-    return explain_plan(plan, forced=requested_kernel(kernel) is not None)
+    choice = choice_asked(op, kernel=kernel, **call)
+    kernel = requested_kernel(kernel)
+    explanation = explain_plan(plan_for(choice.problem, kernel), forced=kernel is not None)
+    return CallExplanation(**vars(explanation), act=choice.format, act_reason=choice.reason)
 
 
 def supports(op: str, *, kernel: str | None = None, **call: Any) -> Support:
@@ -77,15 +98,29 @@ def supports(op: str, *, kernel: str | None = None, **call: Any) -> Support:
 
     With formats the sizes may be left out, which asks about a round weight and any M.
     """
-    check_kernel_type(kernel)
     calls = [call]
     if not any(isinstance(value, Operand) for value in call.values()):
         given = {name: value for name, value in call.items() if value is not None}
         calls = [{"m": m, "n": ROUND_SIZE, "k": ROUND_SIZE} | given for m in (ROUND_SIZE, 1)]
-    return support_for([problem_asked(op, **each) for each in calls], requested_kernel(kernel))
+    problems = [problem_asked(op, kernel=kernel, **each) for each in calls]
+    return support_for(problems, requested_kernel(kernel))
 
 
-def problem_asked(
+def problem_asked(op: str, **call: Any) -> Problem:
+    """What a kernel gets for `select_kernel`'s arguments."""
+    return choice_asked(op, **call).problem
+
+
+def choice_asked(
+    op: str, *, act: FormatLike | None = None, kernel: str | None = None, **call: Any
+) -> ActChoice:
+    check_kernel_type(kernel)
+    problem = _problem_given(op, **call)
+    act = checked_act(act, problem.signature["a"].scale is not None, "a")
+    return choose_act(problem, act, requested_kernel(kernel))
+
+
+def _problem_given(
     op: str,
     *,
     target: TargetLike | None = None,

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import as_scaled_format
+from scalemul._ops.act import act_name
 from scalemul._ops.queries import explain
 from scalemul._quantize_model import quantize_model
 from scalemul._targets import as_target
@@ -28,10 +29,17 @@ _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 
 
 def generate(
-    model: str, format: str, prompt: str, *, max_new_tokens: int = 64, device: str | None = None
+    model: str,
+    format: str,
+    prompt: str,
+    *,
+    act: str | None = None,
+    max_new_tokens: int = 64,
+    device: str | None = None,
 ) -> None:
     """Prints the greedy continuation of `prompt`, then the memory, speed and kernels."""
     as_scaled_format(format)
+    act_name(act)
     if max_new_tokens < 1:
         raise FormatError(f"max_new_tokens is {max_new_tokens}; expected 1 or more")
     if not prompt:
@@ -42,7 +50,8 @@ def generate(
     prompt_length = tokens.shape[1]
     _check_length(network.config, prompt_length, max_new_tokens)
     dense_bytes = _weight_bytes(network)
-    quantize_model(network, format).to(where)  # in this order the GPU never holds dense weights
+    # In this order the GPU never holds dense weights.
+    quantize_model(network, format, act=act).to(where)
 
     # The warm-up meets every shape of product that the timed run will, so all compiles are in it.
     with _recording_kernels(network) as passes:
@@ -55,8 +64,9 @@ def generate(
     layers = sum(isinstance(module, QuantLinear) for module in network.modules())
     quantized_bytes = _weight_bytes(network)
     saved = dense_bytes - quantized_bytes
+    formats = format if act is None else f"{format} with act={act}"
     print(
-        f"\nModel    {model}: {layers} layers in {format}, on {as_target(where)}"
+        f"\nModel    {model}: {layers} layers in {formats}, on {as_target(where)}"
         f"\nMemory   {dense_bytes / MIB:.1f} MiB -> {quantized_bytes / MIB:.1f} MiB of weights: "
         f"{saved / MIB:.1f} MiB saved ({saved / dense_bytes:.0%})"
         f"\nSpeed    {count / seconds:.1f} tokens a second: {count} in {seconds:.2f} s, counting "
@@ -114,7 +124,8 @@ def _recording_kernels(network: Module) -> Iterator[list[Counter[str]]]:
     # After the call, by when a kernel that failed to load has been passed over.
     def record(layer: QuantLinear, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         if output.numel():  # an expert may get no tokens
-            passes[-1][explain("matmul", a=inputs[0], b=layer.weight.T).kernel] += 1
+            call = explain("matmul", a=inputs[0], b=layer.weight.T, act=layer.act)
+            passes[-1][call.kernel if call.act is None else f"{call.kernel} ({call.act})"] += 1
 
     with contextlib.ExitStack() as hooks:
         hooks.enter_context(network.register_forward_pre_hook(lambda *_: passes.append(Counter())))

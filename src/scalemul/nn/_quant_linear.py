@@ -8,6 +8,7 @@ from torch import Tensor
 
 from scalemul._errors import CheckpointError, FormatError
 from scalemul._formats.tensor_format import FormatLike, takes_either_e4m3
+from scalemul._ops.act import act_name
 from scalemul._ops.matmul import linear, ops_are_intercepted
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor, assemble, scale_shape
@@ -16,15 +17,22 @@ from scalemul.nn import _stored_weight as stored
 from scalemul.nn._stored_weight import DATA, HEADER, PART_DTYPES, SCALE
 
 
+def _contiguous(q: QTensor) -> QTensor:
+    """As safetensors needs the buffers to be."""
+    return assemble(q.data.contiguous(), q.scale.contiguous(), q.format, q._offset)
+
+
 class QuantLinear(torch.nn.Module):
     """`torch.nn.Linear` with a quantized, frozen weight. `dtype` is the bias's.
 
     A new layer is all zeros: load a state dict, assign a QTensor to `weight`, or use `from_linear`.
+    `act` is passed to `linear`. It says how to run, not what is stored, so no state dict holds it.
     """
 
     weight_data: Tensor
     weight_scale: Tensor
     bias: torch.nn.Parameter | None
+    act: FormatLike | None = None  # here too, for layers that were pickled without one
 
     # The QTensor over the buffers, with their identities and addresses when it was made. Keeping
     # it keeps its plan key, which takes longer to work out than a small product takes to run.
@@ -38,6 +46,7 @@ class QuantLinear(torch.nn.Module):
         bias: bool = True,
         *,
         format: FormatLike = "fp8_block",
+        act: FormatLike | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -46,6 +55,7 @@ class QuantLinear(torch.nn.Module):
             if not isinstance(size, int) or size < 0:
                 raise FormatError(f"{name} is {size!r}; expected a size of 0 or more")
         self.in_features, self.out_features = in_features, out_features
+        self.act = act_name(act)
         self._takes_either_e4m3 = takes_either_e4m3(format)
         shape = out_features, in_features
         codes = torch.zeros(shape, dtype=torch.uint8, device=device)
@@ -56,13 +66,19 @@ class QuantLinear(torch.nn.Module):
         self.register_parameter("bias", torch.nn.Parameter(zeros) if bias else None)
 
     @classmethod
-    def from_linear(cls, linear: torch.nn.Linear, format: FormatLike = "fp8_block") -> Self:
+    def from_linear(
+        cls,
+        linear: torch.nn.Linear,
+        format: FormatLike = "fp8_block",
+        *,
+        act: FormatLike | None = None,
+    ) -> Self:
         """A layer with `linear`'s weight quantized. The two share their bias."""
         if not isinstance(linear, torch.nn.Linear):
             raise FormatError(f"linear is a {type(linear).__name__}; expected a torch.nn.Linear")
         out_features, in_features = linear.weight.shape
-        layer = cls(in_features, out_features, bias=False, format=format, device="meta")
-        layer._hold(quantize(linear.weight, format))
+        layer = cls(in_features, out_features, bias=False, format=format, act=act, device="meta")
+        layer._hold(_contiguous(quantize(linear.weight, format)))
         layer.bias = linear.bias
         return layer.train(linear.training)
 
@@ -95,13 +111,13 @@ class QuantLinear(torch.nn.Module):
         self._hold(assemble(data, scale, weight.format, weight._offset))
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        return linear(input, self.weight, self.bias, act=self.act)
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, format={self._format}"
-        )
+        ) + f", act={self.act}" * (self.act is not None)
 
     def _hold(self, weight: QTensor) -> None:
         self._format, self._offset, self._cached = weight.format, weight._offset, None

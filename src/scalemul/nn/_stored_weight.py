@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from scalemul._errors import CheckpointError, FormatError
+from scalemul._formats.blocks import WHOLE
 from scalemul._formats.tensor_format import TensorFormat, block_of, spelled_out, twin_of
 from scalemul._qtensor import QTensor, assemble, refuse_non_finite_codes, scale_shape
 
@@ -89,7 +90,7 @@ def _layout_of(weight: QTensor) -> dict[str, Any]:
     """Spelled out, so that a format needs no name and a new one needs no new version."""
     return {
         "element": weight.format.element,
-        "block": list(block_of(weight.format)),
+        "block": [None if side == WHOLE else side for side in block_of(weight.format)],
         "scale": "fp32",
         "shape": list(weight.shape),
     }
@@ -115,7 +116,9 @@ def _read_header(
             raise CheckpointError(
                 f"{key} has {name} {found!r}; expected {expected!r} for this {like.format} layer"
             )
-    offset, (rows, columns) = fields.pop("offset", None), block_of(like.format)
+    offset = fields.pop("offset", None)
+    # A block that spans an axis starts where the weight does.
+    rows, columns = (1 if side == WHOLE else side for side in block_of(like.format))
     if fields:  # a field that is not understood may change what the bytes mean
         raise CheckpointError(f"{key} has {sorted(fields)}; expected no such field")
     match offset:

@@ -1,0 +1,105 @@
+"""`act=`: checks it, and turns a product with dense activations into the one that will run."""
+
+import operator
+from dataclasses import replace
+from typing import NamedTuple
+
+from scalemul._errors import FormatError, NoKernelFoundError
+from scalemul._formats.signature import format_signature
+from scalemul._formats.tensor_format import (
+    NAMED_FORMATS,
+    FormatLike,
+    TensorFormat,
+    as_format,
+    scaled_format,
+    spelled_out,
+)
+from scalemul._ops.act_auto import faster_format
+from scalemul._ops.quantize import activation_format
+from scalemul._selection.plan import Plan, fresh_plan_for
+from scalemul._selection.problem import Layout, Problem
+from scalemul._selection.spec import PORTABLE, TUNED
+from scalemul._targets.fp8_types import format_on
+
+AUTO = "auto"
+_SCALED_NAMES = ", ".join(name for name, format in NAMED_FORMATS.items() if format.scale)
+_WIDE_TYPES = ("bf16", "f16", "f32")  # as an Instruction names them
+
+
+class ActChoice(NamedTuple):
+    """What was `asked`, and the `format` that x is first quantized to, if any."""
+
+    asked: Problem
+    format: TensorFormat | None = None
+    reason: str | None = None  # for what "auto" decided
+
+    @property
+    def problem(self) -> Problem:
+        """What the kernel gets. The quantizer's codes are new and contiguous, however x lies."""
+        if self.format is None:
+            return self.asked
+        signature = format_signature(a=activation_format(self.format), b=self.asked.signature["b"])
+        return replace(self.asked, signature=signature, a=Layout((self.asked.k, 1)))
+
+
+def act_name(act: FormatLike | None) -> str | None:
+    """`act`, checked, as a string that means the same."""
+    if act is None or (isinstance(act, str) and act == AUTO):
+        return act
+    try:
+        scale = as_format(act).scale
+    except FormatError:
+        scale = None
+    if scale is None:
+        raise FormatError(
+            f"act is {act!r}; expected None, 'auto' or a format with scales, such as "
+            + _SCALED_NAMES
+        )
+    if isinstance(act, str):
+        return act
+    # torch.compile can make the sides symbolic, and then cannot spell them.
+    sides = (None if side is None else operator.index(side) for side in scale.block)
+    return spelled_out(scaled_format(act.element, *sides))
+
+
+def checked_act(act: FormatLike | None, is_quantized: bool, operand: str) -> str | None:
+    """The same, for activations that may be quantized already, which "auto" leaves as they are."""
+    name = act_name(act)
+    if is_quantized and name is not None and name != AUTO:
+        raise FormatError(
+            f"act is {name!r} and {operand} is quantized already; expected None or 'auto'"
+        )
+    return name
+
+
+def choose_act(problem: Problem, act: str | None, kernel: str | None) -> ActChoice:
+    if act is None:
+        return ActChoice(problem)
+    if act != AUTO:
+        return ActChoice(problem, format_on(act, problem.target))
+    if problem.signature["a"].scale is not None:
+        return ActChoice(problem, reason="they are quantized already")
+    if isinstance(faster := faster_format(problem), str):
+        return ActChoice(problem, reason=faster)
+    choice = ActChoice(problem, faster, f"at M = {problem.m} the 8-bit product repays quantizing")
+    reason = _why_no_kernel_gains(problem, choice.problem, kernel)
+    return ActChoice(problem, reason=reason) if reason else choice
+
+
+def _why_no_kernel_gains(dense: Problem, quantized: Problem, kernel: str | None) -> str | None:
+    if (plan := _plan_or_none(quantized, kernel)) is None:
+        return f"{kernel or 'every kernel'} would refuse {quantized.signature}"
+    is_widened = plan.instruction is not None and plan.instruction.a in _WIDE_TYPES
+    if plan.spec.priority < PORTABLE or is_widened:
+        return f"{plan.kernel} would widen them again"
+    rival = _plan_or_none(dense, kernel) if plan.spec.priority < TUNED and not plan.tuned else None
+    if rival is not None and rival.spec.priority >= TUNED:
+        return f"they would go to {plan.kernel} in place of {rival.kernel}"
+    return None
+
+
+def _plan_or_none(problem: Problem, kernel: str | None) -> Plan | None:
+    try:
+        return fresh_plan_for(problem, kernel)
+    except NoKernelFoundError:
+        return None
