@@ -99,3 +99,28 @@ def test_quantizing_makes_no_wide_copy_of_the_weight(device):
     assert (
         dense.numel() <= peak_bytes(device, lambda: sm.quantize(dense, "fp8_block")) < dense.nbytes
     )
+
+
+@pytest.mark.gpu
+def test_quantized_operands_of_over_2_to_the_31_elements(gpu):
+    """The long one is x, from the quantizer, and then the weight."""
+    k = 4096
+    short, ends = make_weight(13, k, gpu, block=(1, 128)), make_tensor((2, 70, k), gpu)
+    x = torch.zeros(ELEMENTS // k + 70, k, dtype=torch.bfloat16, device=gpu)
+    x[:70], x[-70:] = ends
+    first, last = (sm.quantize(end, "fp8_group") for end in ends)
+
+    def check(y):
+        assert_product(y[:70], first, short)
+        assert_product(y[-70:], last, short)
+        assert not y[70:-70].any()
+
+    check(sm.linear(x, short, act="fp8_group"))
+    long = sm.quantize(x, "fp8_group")
+    del x
+    for kernel in kernels_taking(long, short):
+        if kernel != "reference":  # which would take thousands of launches
+            check(sm.linear(long, short, kernel=kernel))
+    for kernel in kernels_taking(short, long):
+        if kernel != "reference":
+            check(sm.linear(short, long, kernel=kernel).T)
