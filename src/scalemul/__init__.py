@@ -1,6 +1,6 @@
 """Low-precision matrix products for PyTorch. Only the names in `__all__` are public."""
 
-from scalemul import nn
+from scalemul import compat, nn
 from scalemul._errors import CheckpointError, FormatError, NoKernelFoundError, ScalemulError
 from scalemul._formats.signature import FormatSignature, format_signature, format_signatures
 from scalemul._formats.tensor_format import ScaleFormat, TensorFormat
@@ -28,6 +28,7 @@ __all__ = [
     "ScalemulError",
     "Target",
     "TensorFormat",
+    "compat",
     "explain",
     "format_signature",
     "format_signatures",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.tensor_format import TensorFormat
-from scalemul._qtensor import QTensor, _fill
+from scalemul._qtensor import QTensor, _fill, assemble
 
 TILE_SIDE = 16
 
@@ -24,6 +24,14 @@ class TiledQTensor(QTensor):
     @property
     def shape(self) -> torch.Size:
         return torch.Size((self.data.shape[0] * TILE_SIDE, self.data.shape[1] * TILE_SIDE))
+
+    def narrow(self, dim: int, start: int, length: int) -> "TiledQTensor":
+        """A view of whole tiles."""
+        assert start % TILE_SIDE == length % TILE_SIDE == 0
+        stand_in = self.data.as_strided(self.shape, (0, 0))  # to have the scales narrowed
+        q = assemble(stand_in, self.scale, self.format, self._offset).narrow(dim, start, length)
+        data = self.data.narrow(dim % 2, start // TILE_SIDE, length // TILE_SIDE)
+        return TiledQTensor(data, q.scale, self.format, q._offset)
 
     def _codes(self, rows: slice, columns: slice) -> Tensor:
         (down, kept_rows), (across, kept_columns) = _tiles_over(rows), _tiles_over(columns)
