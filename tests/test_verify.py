@@ -10,11 +10,20 @@ import pytest
 import torch
 
 import scalemul as sm
+from oracle import CODE_DTYPES, GRANULARITIES
 from scalemul._cli import main
 from scalemul._selection import plugins, registry
+from scalemul._tools.verify import quantizers, schedule
+from scalemul._tools.verify.cases import Case, Depth
+from scalemul._tools.verify.claims import Scope, claims_in, depths_for
 from scalemul._tools.verify.codes import code_values
+from scalemul._tools.verify.inputs import inputs_for
+from scalemul._tools.verify.oracle import KernelFaultError, Oracle
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
+
+DENSE = ("bf16", "fp16", "fp32")
+CASES = 39  # for BF16 by FP8 on a CPU
 
 
 class Sound:
@@ -26,21 +35,29 @@ class Sound:
         self.afterwards(a, b, bias, out)
 
     def activations(self, a):
-        return a.float()
+        return a.float() if isinstance(a, torch.Tensor) else self.values(a)
 
     def weight(self, b):
+        return self.values(b)
+
+    def values(self, q):
+        block = q.format.scale.block
         rows, columns = (
-            (torch.arange(size, device=b.device) + start) // side
-            for size, start, side in zip(b.shape, self.offset(b), b.format.scale.block, strict=True)
+            (torch.arange(size, device=q.device) + start) // (side or 2**62)
+            for size, start, side in zip(q.shape, self.offset(q), block, strict=True)
         )
-        return self.codes(b) * self.scales(b)[rows][:, columns]
+        return self.codes(q) * self.scales(q)[rows][:, columns]
 
     def offset(self, b):
         return b._offset
 
     def codes(self, b):
         values = torch.arange(256, dtype=torch.uint8).view(self.element(b)).float()
-        return values.to(b.device).take(b.data.view(torch.uint8).long())
+        return values.to(b.device).take(self.bytes(b).long())
+
+    def bytes(self, b):
+        data = b.data.view(torch.uint8)
+        return data if data.ndim == 2 else data.transpose(1, 2).reshape(b.shape)
 
     def element(self, b):
         return b.data.dtype
@@ -61,11 +78,12 @@ class Sound:
         pass
 
 
-def plant(name="planted", *, a="bf16", b="fp8_block", traits=None, **steps):
+def plant(name="planted", *, a="bf16", b="fp8_block", traits=None, tiles=False, **steps):
     kernel = Sound()
     vars(kernel).update(steps)
     signatures = sm.format_signatures(a=a, b=b)
-    sm.register_kernel(name=name, op="matmul", signatures=signatures, traits=traits or {})(kernel)
+    fields = {"signatures": signatures, "traits": traits or {}, "_reads_tiles": tiles}
+    sm.register_kernel(name=name, op="matmul", **fields)(kernel)
 
 
 def spec_with(**fields):
@@ -86,6 +104,19 @@ def verify(capsys):
         return result
 
     return run
+
+
+@pytest.fixture
+def keep_cases(monkeypatch):
+    """Drops all other cases from those that a signature gets, which saves their time."""
+
+    def keep(*names):
+        every = schedule.cases_for
+        monkeypatch.setattr(
+            schedule, "cases_for", lambda *call: [c for c in every(*call) if c.name in names]
+        )
+
+    return keep
 
 
 @pytest.fixture
@@ -253,32 +284,282 @@ FAULTS = {
         "afterwards",
         lambda a, b, bias, out: beside(b.scale, -1).zero_(),
         "3x5x2",
-        "wrote in or around its input `scale`",
+        "wrote in or around its input `b.scale`",
     ),
     "other bits each time": ("store", unsteady, "whole tiles", "a second call gave other bits"),
     "an exception": ("product", refuse, "1x1x1", "ValueError: no such tile"),
 }
 
 
-def test_the_sound_twin_passes_every_case(verify):
-    plant()
+def of_a(step, fault):
+    """A fault in a step that both operands take, for the activations alone."""
+    sound = getattr(Sound(), step)
+    return step, lambda q: (fault if q.format.scale.block[0] == 1 else sound)(q)
+
+
+def cut_to_14_bits(a, w):
+    """As a tensor core sums if nothing moves its sum into FP32."""
+    total = a.new_zeros(len(a), len(w))
+    for a_part, w_part in zip(a.split(32, 1), w.split(32, 1), strict=True):
+        total = ((total + a_part @ w_part.T).view(torch.int32) & -1024).view(torch.float32)
+    return total
+
+
+def by_ratio_of_scales(q):
+    return q.scale / q.scale[:, :1] * q.scale[:, :1]
+
+
+def as_if_unshuffled(q):
+    data = q.data.view(torch.uint8)
+    return data.reshape(q.shape)
+
+
+def as_if_bands_touched(q):
+    data = q.data.view(torch.uint8)
+    if data.ndim == 2:
+        return data
+    tiles = data.as_strided(data.shape, (data.shape[1] * 256, 256, 16, 1))
+    return tiles.transpose(1, 2).reshape(q.shape)
+
+
+# The same for `fp8_group` by `fp8_block`, in a kernel that reads preshuffled weights.
+QUANTIZED_FAULTS = {
+    "one row's scales for all": (
+        *of_a("scales", lambda q: q.scale[:1].expand_as(q.scale)),
+        "several blocks",
+        WRONG,
+    ),
+    "flushed subnormal codes": (*of_a("codes", without_subnormals), "every code of a", WRONG),
+    "swallowed NaN scale": (
+        "activations",
+        lambda a: Sound().values(a).nan_to_num(0, 0, 0),
+        "NaN and Inf scales",
+        "finite in rows where `a` has NaN or Inf",
+    ),
+    "NaN scale spread to a tile": (
+        *of_a("scales", lambda q: q.scale + 0 * q.scale.roll(1, 0)),
+        "NaN and Inf scales",
+        "is nan",
+    ),
+    "division by a zero scale": (*of_a("scales", by_ratio_of_scales), "zero blocks", "is nan"),
+    "scales held in FP16": (
+        *of_a("scales", lambda q: q.scale.half().float()),
+        "extreme scales",
+        WRONG,
+    ),
+    "ignored offset": (*of_a("offset", lambda q: (0, 0)), "shards in step", WRONG),
+    "offset rounded to 16": (
+        *of_a("offset", lambda q: (0, q._offset[1] // 16 * 16)),
+        "odd shard of a",
+        WRONG,
+    ),
+    "ignored strides of the scales": (
+        *of_a("scales", lambda q: as_if_contiguous(q.scale)),
+        "transposed scales",
+        WRONG,
+    ),
+    "ignored strides of the codes": (
+        *of_a("bytes", lambda q: as_if_contiguous(q.data.view(torch.uint8))),
+        "transposed a",
+        WRONG,
+    ),
+    "write before the scales": (
+        "afterwards",
+        lambda a, b, bias, out: beside(a.scale, -1).zero_(),
+        "3x5x2",
+        "wrote in or around its input `a.scale`",
+    ),
+    "drifting sums": ("product", cut_to_14_bits, "all positive", "expected"),
+    "drifting sums in FP32": ("product", cut_to_14_bits, "all positive in FP32", "expected"),
+    "tiles read as rows": ("bytes", as_if_unshuffled, "preshuffled", WRONG),
+    "ignored stride of the tiles": ("bytes", as_if_bands_touched, "preshuffled slice", WRONG),
+    "ignored offset of the tiles": (
+        "offset",
+        lambda q: q._offset if q.data.ndim == 2 else (0, 0),
+        "preshuffled shard",
+        WRONG,
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "tiles", "cases"),
+    [
+        ("bf16", "fp8_block", False, CASES),
+        ("fp8_group", "fp8_block", True, CASES + 11),
+    ],
+)
+def test_the_sound_twin_passes_every_case(verify, a, b, tiles, cases):
+    plant(a=a, b=b, tiles=tiles)
     run = verify()
     assert (run.code, run.err) == (0, "")  # no progress bar either, as this is no terminal
-    assert re.search(r"planted +1 of 1 +36 +0 +0 +0\.\d\d +passed$", run.out)
+    assert re.search(rf"planted +1 of 1 +{cases} +0 +0 +0\.\d\d +passed$", run.out)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_caught(verify, fault):
-    step, replacement, case, reason = FAULTS[fault]
-    plant(**{step: replacement})
+@pytest.mark.parametrize(
+    ("a", "fault"),
+    [("bf16", fault) for fault in FAULTS] + [("fp8_group", fault) for fault in QUANTIZED_FAULTS],
+)
+def test_a_planted_fault_is_caught(verify, keep_cases, a, fault):
+    step, replacement, case, reason = (FAULTS if a == "bf16" else QUANTIZED_FAULTS)[fault]
+    plant(a=a, tiles=True, **{step: replacement})
+    keep_cases(case)
     run = verify("--kernel planted --json")
     assert (run.code, run.kernels["planted"]["status"]) == (1, "failed")
-    assert re.fullmatch(r"scalemul: error: planted failed \d+ of 36 checks\n", run.err)
-    reasons = {each["case"]: each["reason"] for each in run.kernels["planted"]["failures"]}
-    assert re.search(reason, reasons[case])
+    assert run.err == "scalemul: error: planted failed 1 of 1 checks\n"
+    assert re.search(reason, run.kernels["planted"]["failures"][0]["reason"])
 
 
-def test_the_text_names_the_kernel_and_case_and_blames_no_other_kernel(verify, device):
+@pytest.mark.parametrize(
+    ("a", "on_gpu", "is_allowed"),
+    [("fp8_row", True, True), ("fp8_row", False, False), ("int8_row", True, False)],
+)
+def test_only_fp8_tensor_cores_may_lose_more_and_never_by_norm(a, on_gpu, is_allowed):
+    case, signature = Case("long", 32, 32, 4096), sm.format_signature(a=a, b="fp8_row")
+    inputs = inputs_for(signature, case)
+    x, w = (
+        code_values(each.format.element)[each.data.long()] * each.scale
+        for each in (inputs.a, inputs.b)
+    )
+    oracle, result = Oracle(inputs, case, on_gpu), (x @ w.T).float()
+    loss = (x.abs() @ w.abs().T / 2**10).float()
+    with pytest.raises(KernelFaultError):
+        oracle.check(result + loss)
+    result[2, 2] += loss[2, 2]
+    if is_allowed:
+        assert oracle.check(result) < 1
+    else:
+        with pytest.raises(KernelFaultError, match=r"^1 of 1024 values are wrong; out\[2, 2\]"):
+            oracle.check(result)
+
+
+def with_one_code_off(t, q, options):
+    q.data.view(torch.uint8)[200, 200] ^= 1
+
+
+def with_one_scale_off(t, q, options):
+    q.scale.view(torch.int32)[1, 0] ^= 1
+
+
+def spoil_second(t, q, options):
+    if isinstance(q, tuple):
+        with_one_code_off(t, q[1], options)
+
+
+# What is done to a result, which calls get that, a case that must catch it, and what it must say.
+QUANTIZER_FAULTS = {
+    "code": (with_one_code_off, lambda o: o["dim"] == -2, "along columns", r"^1 of .* code\[200"),
+    "scale": (with_one_scale_off, lambda o: o["power_of_two"], "power of two", r"scale\[1, 0\]"),
+    "static": (with_one_code_off, lambda o: o["scale"] is not None, "static scale", "codes differ"),
+    "second": (spoil_second, lambda o: True, "both orientations", "codes differ"),
+    "NaN": (
+        lambda t, q, options: q.scale.nan_to_num_(1),
+        lambda o: o["dim"] == -1,
+        "NaN and Inf",
+        "is 1.0; expected nan",
+    ),
+    "write": (
+        lambda t, q, options: just_past(t).zero_(),
+        lambda o: o["power_of_two"],
+        "power of two",
+        "wrote in or around its input",
+    ),
+    "exception": (refuse, lambda o: o["dim"] == -2, "along columns", "ValueError: no such tile"),
+}
+
+
+@pytest.mark.parametrize("fault", QUANTIZER_FAULTS)
+def test_a_planted_fault_in_a_quantizer_is_caught(verify, monkeypatch, fault):
+    spoil, applies, case, reason = QUANTIZER_FAULTS[fault]
+
+    def quantize(t, format, **options):
+        result = sm.quantize(t, format, **options)
+        if t.storage_offset() and applies(options):  # only the device's input lies in a buffer
+            spoil(t, result, options)
+        return result
+
+    monkeypatch.setattr(quantizers, "quantize", quantize)
+    run = verify("--op quantize --format int8_group")
+    assert run.err == "scalemul: error: the quantizers failed 1 of 6 checks\n"
+    (line,) = section(run.out, "Quantizers of 1 format: 5 checks passed, 1 failed")
+    assert re.search(reason, line.removeprefix(f"  int8_group, {case}: "))
+    assert line.startswith(f"  int8_group, {case}: ")
+
+
+def test_the_quantizers_of_every_named_format_pass(verify):
+    run = verify("--op quantize --json")
+    checked = run.report["quantizers"]
+    assert (run.code, run.kernels, checked["failures"]) == (0, {}, [])
+    named = {f"{family}_{name}" for family in ("fp8", "int8") for name in GRANULARITIES}
+    assert set(checked["formats"]) > named
+    assert checked["passed"] == 6 * len(checked["formats"])
+
+
+def chosen_for(kernel, target="sm_90", **scope):
+    scope = Scope(kernels=[kernel], **scope)
+    (claim,) = claims_in(scope).values()
+    return claim, depths_for(claim, scope, sm.Target(target))
+
+
+def test_the_sample_of_a_large_claim_is_small_and_covers_it():
+    claim, depths = chosen_for("reference")
+    assert len(claim) > 39_000
+    assert len(depths) < 130
+    assert all(signature in claim for signature in depths)
+    assert list(depths.items()) == list(chosen_for("reference")[1].items())
+    elements = {(each["a"].element, each["b"].element) for each in depths}
+    assert len(elements) == 3 + 2 * 3 * len(CODE_DTYPES) + len(CODE_DTYPES) ** 2
+    scales = [[each[role].scale and each[role].scale.block for role in "ab"] for each in depths]
+    assert [len(set(side)) for side in zip(*scales, strict=True)] == [1 + 6 * 6 + 3] * 2
+    assert set(map(tuple, scales)) >= set(itertools.product(GRANULARITIES.values(), repeat=2))
+    for role, family, name in itertools.product("ab", ("fp8", "int8"), GRANULARITIES):
+        assert f"{family}_{name}" in {each[role].name for each in depths}
+
+
+@pytest.mark.parametrize(("target", "element"), [("sm_90", "e4m3"), ("gfx942", "e4m3fnuz")])
+def test_the_pairs_that_models_run_get_more_cases(target, element):
+    _, depths = chosen_for("reference", target)
+    for a, b, depth in (
+        ("1x128", "128x128", Depth.THOROUGH),
+        ("1x128", "1x128", Depth.CORE),
+        ("row", "row", Depth.CORE),
+        ("tensor", "tensor", Depth.CORE),
+    ):
+        assert depths[sm.format_signature(a=f"{element}[{a}]", b=f"{element}[{b}]")] == depth
+
+
+def test_a_sample_has_every_format_where_those_are_few():
+    formats = [f"{element}[{side}x64]" for element in CODE_DTYPES for side in (1, 16, 32)]
+    plant(a=formats, b=formats)
+    _, depths = chosen_for("planted")
+    assert len(depths) < 15 * 15 / 4
+    assert [len({each[role] for each in depths}) for role in "ab"] == [15, 15]
+    assert Depth.THOROUGH in depths.values()
+
+
+def test_a_sample_is_called_one_and_what_it_leaves_out_can_be_asked_for(verify, keep_cases):
+    formats = [f"{element}[{side}x64]" for element in ("e5m2", "int8") for side in (1, 16, 32, 64)]
+    plant(a=[*formats, "fp8_row"], b=formats, traits={"max_m": 1})
+    claim, depths = chosen_for("planted")
+    missed = next(each for each in claim if each not in depths)
+
+    def spoil(a, b, bias, out):
+        if (a.format, b.format) == (missed["a"], missed["b"]):
+            out.zero_()
+
+    plant("spoilt", a=[*formats, "fp8_row"], b=formats, traits={"max_m": 1}, afterwards=spoil)
+    keep_cases("several blocks")
+    run = verify("--kernel spoilt")
+    assert run.code == 0
+    assert f" {len(depths)} of 72 " in run.out
+    assert "Only a sample of the signatures was checked for spoilt." in run.out
+    for options, checked in (("--all", 72), (f"--a {missed['a']} --b {missed['b']}", 1)):
+        spoilt = verify(f"--kernel spoilt {options} --json").kernels["spoilt"]
+        assert (spoilt["signatures_checked"], spoilt["failed"]) == (checked, 1)
+
+
+def test_the_text_names_the_kernel_and_case_and_blames_no_other_kernel(verify, device, keep_cases):
+    keep_cases("1x1x1", "3x5x2", "K of 128")
     plant(afterwards=lambda a, b, bias, out: a.shape == (3, 2) and a.zero_())
     plant("twin")
     run = verify("--kernel planted --kernel twin", device)
@@ -292,17 +573,24 @@ def test_the_text_names_the_kernel_and_case_and_blames_no_other_kernel(verify, d
 def test_the_text_cuts_a_long_list_of_failures_short(verify):
     plant(product=refuse)
     *shown, last = section(verify().out, "planted failed")
-    assert (len(shown), last) == (10, "  and 26 more, which --json lists")
+    assert (len(shown), last) == (10, f"  and {CASES - 10} more, which --json lists")
 
 
-def test_fp16_has_the_tighter_bound(verify):
-    plant(a=["bf16", "fp16"], product=lambda a, w: a @ w.T * 1.002, traits={"k_multiple": 512})
+def test_the_reference_passes_on_scales_that_span_an_axis(verify, keep_cases):
+    keep_cases("several blocks", "every code of a", "NaN and Inf scales", "shards in step", "zeros")
+    run = verify("--kernel reference --a int8_tensor --a e5m2[column] --b e5m2[row] --json")
+    assert (run.code, run.kernels["reference"]["passed"]) == (0, 10)
+
+
+def test_fp16_has_the_tighter_bound(verify, keep_cases):
+    keep_cases("several blocks")
+    plant(a=["bf16", "fp16"], product=lambda a, w: a @ w.T * 1.002)
     planted = verify("--kernel planted --json").kernels["planted"]
     assert {each["signature"] for each in planted["failures"]} == {"a=fp16, b=fp8_block"}
     assert planted["signatures_checked"] == 2
 
 
-@pytest.mark.parametrize("element", ["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"])
+@pytest.mark.parametrize("element", CODE_DTYPES)
 def test_the_oracle_and_torch_agree_on_every_code(element):
     dtype = sm.TensorFormat(element, sm.ScaleFormat((16, 16))).dtype
     values = torch.arange(256, dtype=torch.uint8).view(dtype).double()
@@ -310,22 +598,23 @@ def test_the_oracle_and_torch_agree_on_every_code(element):
     torch.testing.assert_close(code_values(element), expected, rtol=0, atol=0, equal_nan=True)
 
 
-def test_every_signature_is_checked_and_exhaustive_gives_each_every_case(verify):
-    formats = [f"e5m2[{side}x16]" for side in (16, 32, 64, 128, 256)]
+def test_few_signatures_are_all_checked_and_exhaustive_gives_each_every_case(verify, keep_cases):
+    formats = [f"{element}[{side}x16]" for element in CODE_DTYPES for side in (1, 64, 128, 256)]
 
     def spoil_the_tallest(a, b, bias, out):
-        if b.format.scale.block == (256, 16):
+        if b.format.name == "e5m2[256x16]":
             out.zero_()
 
     def failed_cases(line):
         planted = verify(line).kernels["planted"]
-        assert planted["signatures_checked"] == 5
+        assert planted["signatures_checked"] == 20
         assert {each["signature"] for each in planted["failures"]} == {"a=bf16, b=e5m2[256x16]"}
         return {each["case"] for each in planted["failures"]}
 
     plant(b=formats, afterwards=spoil_the_tallest, traits={"max_m": 1})
-    usual = failed_cases("--kernel planted --json")
-    assert "bias" in failed_cases("--kernel planted --json --exhaustive") - usual
+    keep_cases("several blocks", "bias")
+    assert failed_cases("--kernel planted --json") == {"several blocks"}
+    assert failed_cases("--kernel planted --json --exhaustive") == {"several blocks", "bias"}
 
 
 def test_a_choosy_kernel_gets_other_sizes_and_its_skips_have_reasons(verify):
@@ -336,10 +625,12 @@ def test_a_choosy_kernel_gets_other_sizes_and_its_skips_have_reasons(verify):
     reasons = {skip["case"]: skip["reason"] for skip in planted["skips"]}
     assert reasons["odd K tail"] == "K is 203, and it needs a multiple of 128"
     assert reasons["17 tokens"] == "M is 17, and it takes at most 8"
-    assert planted["skipped"] == len(reasons) == 36 - planted["passed"] - planted["failed"]
+    assert planted["skipped"] == len(reasons) == CASES - planted["passed"] - planted["failed"]
 
 
-def test_a_kernel_that_takes_only_large_weights_is_checked(verify):
+def test_a_kernel_that_takes_only_large_weights_is_checked(verify, keep_cases):
+    keep_cases("K of 128")
+
     def rejects(problem):
         return "it is small" if problem.n < 1024 or problem.k != 128 else None
 
@@ -348,7 +639,9 @@ def test_a_kernel_that_takes_only_large_weights_is_checked(verify):
     assert failure["n"] == 4096
 
 
-def test_a_named_kernel_must_get_a_check_on_every_signature(verify):
+def test_a_named_kernel_must_get_a_check_on_every_signature(verify, keep_cases):
+    keep_cases("K of 640")
+
     def rejects(problem):
         return "not today" if problem.signature["a"].element == "fp16" or problem.m > 1 else None
 
@@ -357,7 +650,8 @@ def test_a_named_kernel_must_get_a_check_on_every_signature(verify):
     assert verify().err == "scalemul: error: planted was checked on 1 of its 2 signatures\n"
 
 
-def test_skips_that_differ_only_in_a_dtype_share_a_line(verify):
+def test_skips_that_differ_only_in_a_dtype_share_a_line(verify, keep_cases):
+    keep_cases("odd K tail", *map(" ".join, itertools.product(DENSE, ("bias", "output"))))
     run = verify("--kernel torch_mm")
     assert run.code == 0
     assert section(run.out, "torch_mm skipped") == [
@@ -367,7 +661,8 @@ def test_skips_that_differ_only_in_a_dtype_share_a_line(verify):
     ]
 
 
-def test_skips_that_differ_only_in_a_size_share_a_line(verify):
+def test_skips_that_differ_only_in_a_size_share_a_line(verify, keep_cases):
+    keep_cases("odd shard", "one token", "16 tokens", "17 tokens", "300 tokens")
     plant(traits={"max_m": 8, "block_offset_multiple": 16})
     assert section(verify().out, "planted skipped") == [
         "  odd shard: b starts at (101, 59) in a scale block; it needs multiples of 16",
@@ -376,12 +671,11 @@ def test_skips_that_differ_only_in_a_size_share_a_line(verify):
 
 
 def test_a_signature_that_no_call_can_reach_is_named(verify):
-    plant(a=["fp8_block", "bf16"], b="fp16")
+    plant(a="bf16", b="fp16")
     run = verify()
     assert run.code == 1
     assert section(run.out, "planted skipped") == [
         "  (a=bf16, b=fp16): no call can reach it, since a dense `b` must have the dtype of `a`",
-        "  (a=fp8_block, b=fp16): no call can reach it, since `a` must be bf16, fp16 or fp32",
     ]
 
 
@@ -394,25 +688,30 @@ def test_a_signature_that_no_call_can_reach_is_named(verify):
         ("--kernel torch_mm --instruction wgmma", "wgmma "),
     ],
 )
-def test_a_run_that_checks_nothing_fails(verify, line, reason):
+def test_a_run_that_checks_nothing_fails(verify, keep_cases, line, reason):
+    keep_cases("3x5x2", "bias")
     plant(traits={"k_multiple": 1000})
     run = verify(line)
     assert (run.code, run.err) == (1, "scalemul: error: nothing was checked\n")
     assert f"not run: {reason}" in run.out.splitlines()[-1]
 
 
-def test_a_kernel_that_is_named_must_get_a_check(verify):
-    plant(traits={"k_multiple": 512})
+def test_a_kernel_that_is_named_must_get_a_check(verify, keep_cases):
+    keep_cases("K of 640")
+    plant()
     run = verify("--kernel planted --kernel cuda_decode")
     assert (run.code, run.err) == (1, "scalemul: error: cuda_decode was not checked\n")
 
 
-def test_filters_leave_out_a_faulty_signature_and_kernels_for_other_devices_are_no_fault(verify):
+def test_filters_leave_out_a_faulty_signature_and_kernels_for_other_devices_are_no_fault(
+    verify, keep_cases
+):
+    keep_cases("several blocks")
     plant(b=["fp8_block", "e5m2[64x32]"], element=lambda b: torch.float8_e5m2)
-    run = verify("--op matmul --format e5m2[64x32] --json")
+    run = verify("--op matmul --a bf16 --a fp32 --format e5m2[64x32] --json")
     assert run.code == 0
     checked = {name: kernel["signatures_checked"] for name, kernel in run.kernels.items()}
-    assert {name: n for name, n in checked.items() if n} == {"planted": 1, "reference": 3}
+    assert {name: n for name, n in checked.items() if n} == {"planted": 1, "reference": 2}
     assert run.kernels["triton"]["reason"] == "needs a GPU, not cpu"
 
 
@@ -427,7 +726,8 @@ def test_a_format_name_covers_both_e4m3_elements_and_filters_add_up(verify):
     ("line", "valid"),
     [
         ("--kernel nope", ["planted", "cuda_tiled", "reference"]),
-        ("--op nope", ["matmul"]),
+        ("--op nope", ["matmul", "quantize"]),
+        ("--a nope", ["bf16", "fp8_group"]),
         ("--format nope", ["bf16", "fp8_block", "e5m2fnuz"]),
         ("--instruction nope", ["wgmma", "mfma"]),
         ("--device nope", ["cpu"]),
@@ -441,8 +741,9 @@ def test_an_unknown_name_lists_the_valid_ones(verify, line, valid):
     assert [name for name in valid if name not in run.err] == []
 
 
-def test_json_has_its_documented_fields_and_none_of_a_kernels_prints(verify):
-    plant(traits={"k_multiple": 512}, store=lambda total, out: print("hello"))
+def test_json_has_its_documented_fields_and_none_of_a_kernels_prints(verify, keep_cases):
+    keep_cases("3x5x2", "K of 640")
+    plant(traits={"k_multiple": 128}, store=lambda total, out: print("hello"))
     run = verify("--kernel planted --json")
     assert "hello" in run.err
     planted = run.kernels["planted"]
@@ -453,44 +754,49 @@ def test_json_has_its_documented_fields_and_none_of_a_kernels_prints(verify):
         "libraries": run.report["libraries"],
         "instruction": None,
         "kernels": [planted],
+        "quantizers": None,
         "broken_plugins": {},
         "stopped": None,
         "faults": [f"planted failed {planted['failed']} of {planted['failed']} checks"],
     }
     assert " ".join(planted) == (
-        "name op plugin status reason signatures signatures_checked passed failed skipped "
-        "worst_error failures skips"
+        "name op plugin status reason signatures signatures_chosen signatures_checked passed "
+        "failed skipped worst_error failures skips"
     )
     assert " ".join(planted["failures"][0]) == "signature case m n k reason"
     assert " ".join(planted["skips"][0]) == "case reason signatures"
 
 
-def test_an_override_does_not_hide_a_fault(verify, monkeypatch):
+def test_an_override_does_not_hide_a_fault(verify, monkeypatch, keep_cases):
+    keep_cases("1x1x1")
     monkeypatch.setenv("SCALEMUL_KERNEL", "reference")
     plant(product=refuse)
     assert failures_in(verify().out)["1x1x1"] == "ValueError: no such tile"
 
 
-def test_a_plugins_kernel_is_checked(verify, install):
+def test_a_plugins_kernel_is_checked(verify, install, keep_cases):
+    keep_cases("3x5x2", "bias")
     install(lambda: spec_with(build=lambda *_: lambda a, b, bias, out: out.zero_()))
     run = verify("--kernel planted --json")
     assert (run.code, run.kernels["planted"]["plugin"]) == (1, "acme")
-    assert run.kernels["planted"]["failed"] == 36
+    assert run.kernels["planted"]["failed"] == 2
 
 
 @pytest.mark.filterwarnings("ignore:scalemul cannot load")
 @pytest.mark.parametrize("hook", ["rejects", "configure", "build"])
 @pytest.mark.parametrize("is_plugin", [False, True])
-def test_a_hook_that_raises_is_a_failure_and_no_skip(verify, install, hook, is_plugin):
+def test_a_hook_that_raises_is_a_failure_and_no_skip(verify, install, keep_cases, hook, is_plugin):
+    keep_cases("1x1x1", "3x5x2")
     spec = spec_with(**{hook: refuse})
     install(lambda: spec) if is_plugin else sm.register_kernel(spec)
     run = verify()
-    assert run.err == "scalemul: error: planted failed 36 of 36 checks\n"
+    assert run.err == "scalemul: error: planted failed 2 of 2 checks\n"
     assert failures_in(run.out)["1x1x1"].endswith("ValueError: no such tile")
 
 
-def test_a_broken_plugin_fails_the_run(verify, install):
-    plant(traits={"k_multiple": 512})
+def test_a_broken_plugin_fails_the_run(verify, install, keep_cases):
+    keep_cases("K of 640")
+    plant()
     install(refuse)
     with pytest.warns(RuntimeWarning, match="skips the plugin"):
         run = verify()
@@ -514,10 +820,10 @@ def test_the_run_stops_once_the_device_is_unusable(verify, monkeypatch):
     assert (run.kernels["planted"]["failed"], run.kernels["twin"]["status"]) == (1, "unfinished")
 
 
-def test_reduced_precision_sums_are_off_during_the_run_and_restored_after(verify):
+def test_reduced_precision_sums_are_off_during_the_run_and_restored_after(verify, keep_cases):
+    keep_cases("K of 640")
     settings, seen = torch.backends.cuda.matmul, set()
     plant(
-        traits={"k_multiple": 512},
         afterwards=lambda *_: seen.add(settings.allow_bf16_reduced_precision_reduction),
     )
     verify()
@@ -531,8 +837,8 @@ def test_reduced_precision_sums_are_off_during_the_run_and_restored_after(verify
 def test_the_cuda_kernels_pass(verify, line):
     if torch.cuda.get_device_capability() != (9, 0) or torch.version.hip:
         pytest.skip("needs a Hopper card")
-    run = verify(f"{line} --format e4m3[128x128] --json", "cuda")
+    run = verify(f"{line} --a bf16 --b e4m3[128x128] --json", "cuda")
     assert run.code == 0, [kernel["failures"] for kernel in run.kernels.values()]
     for kernel in run.kernels.values():
-        assert kernel["signatures_checked"] == 2
+        assert kernel["signatures_checked"] == 1
         assert kernel["passed"] > kernel["skipped"]

@@ -9,40 +9,44 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser(
         "verify",
         help="check every kernel, plugins too, against float64",
-        description="Runs each kernel on each signature that it claims, over hard shapes, views "
-        "and values, and holds it to the accuracy contract. Exits with 1 if a kernel fails, a "
+        description="Runs each kernel on the signatures that it claims, or on a fixed sample if "
+        "they are many, over hard shapes, views and values, and holds it to the accuracy contract. "
+        "It also compares the device's quantizers with the CPU's. Exits with 1 if a check fails, a "
         "plugin is broken, or a named kernel, one of its signatures or the whole run got no check.",
         epilog="example: scalemul verify --kernel triton --format fp8_block",
     )
     parser.set_defaults(run=_run)
     add = parser.add_argument
     add("--kernel", action="append", metavar="NAME", help="only this kernel; repeatable")
-    add("--op", action="append", help="only kernels of this op, such as matmul; repeatable")
+    add("--op", action="append", help="only this op, matmul or quantize; repeatable")
     add(
         "--format",
         action="append",
         help="only signatures with this format, such as fp8_block or e5m2[64x64]; repeatable",
     )
+    for role, operand in (("a", "the activations"), ("b", "the weight")):
+        meaning = f"only signatures with this format for {operand}; repeatable"
+        add(f"--{role}", action="append", metavar="FORMAT", help=meaning)
     add("--instruction", metavar="FAMILY", help=f"force one of {', '.join(FAMILIES)}")
-    add(
-        "--exhaustive",
-        action="store_true",
-        help="give every block shape every case, not only those that depend on it",
-    )
+    add("--all", action="store_true", help="check every signature, and not a sample")
+    add("--exhaustive", action="store_true", help="give every signature every case")
     add("--device", help="such as cuda:1 or cpu (default: the GPU, if there is one)")
     add("--json", action="store_true", help="print JSON, with every failure, instead of the table")
 
 
 def _run(arguments: argparse.Namespace) -> int:
     from scalemul._tools.verify import verify
+    from scalemul._tools.verify.claims import Scope
 
-    verify(
+    scope = Scope(
         kernels=arguments.kernel or (),
         ops=arguments.op or (),
         formats=arguments.format or (),
+        a=arguments.a or (),
+        b=arguments.b or (),
         instruction=arguments.instruction,
+        every_signature=arguments.all,
         exhaustive=arguments.exhaustive,
-        device=arguments.device,
-        as_json=arguments.json,
     )
+    verify(scope, device=arguments.device, as_json=arguments.json)
     return 0

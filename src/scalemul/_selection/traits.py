@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from scalemul._errors import FormatError
-from scalemul._selection.problem import MAX_ALIGNMENT, Problem
+from scalemul._selection.problem import MAX_ALIGNMENT, Problem, described_problem
 from scalemul._targets.table import FEATURES
-from scalemul._targets.target import LIBRARIES, as_version, why_too_old
+from scalemul._targets.target import LIBRARIES, Target, as_version, why_too_old
 
 Reasons = Iterator[str]
 _BACKENDS = {"cuda": "an NVIDIA GPU", "hip": "an AMD GPU", "other": "a device that is no GPU"}
@@ -120,3 +120,9 @@ def checked_traits(traits: Mapping[str, Any]) -> dict[str, Any]:
 def unmet_trait(traits: Mapping[str, Any], problem: Problem) -> str | None:
     reasons = (why for name, value in traits.items() for why in _TRAITS[name][1](problem, value))
     return next(reasons, None)
+
+
+def unmet_on(traits: Mapping[str, Any], op: str, target: Target) -> str | None:
+    """What they say of the device, whatever the operands."""
+    own = {name: traits[name] for name in ("backends", "features", "versions") if name in traits}
+    return unmet_trait(own, described_problem(op, target, a="fp32", b="fp32", m=1, n=1, k=1))

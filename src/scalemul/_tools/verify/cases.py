@@ -4,6 +4,7 @@ A compiler makes a variant for each token tile, alignment and raggedness, so cas
 only where that is their point.
 """
 
+import enum
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,10 +17,26 @@ from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tensor_format import DENSE_ELEMENTS
 
 View = Literal["whole", "slice", "odd", "step", "transposed", "expanded"]
-Values = Literal["random", "every code", "extreme scales", "zeros", "not finite"]
+Values = Literal[
+    "random",
+    "positive",
+    "every code of a",
+    "every code of b",
+    "extreme scales",
+    "zeros",
+    "not finite",
+]
 
 OTHER_TOKEN_COUNTS = (8, 1, 256)
 ROUND_SIZE, LARGE_SIZE = 256, 4096
+
+
+class Depth(enum.IntEnum):
+    """How many of the cases a signature gets."""
+
+    BRIEF = enum.auto()
+    CORE = enum.auto()
+    THOROUGH = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -33,12 +50,27 @@ class Case:
     free: str = "mnk"
     values: Values = "random"
     views: tuple[View, View, View] = ("whole", "whole", "whole")  # of a, b and the output
-    shard_start: tuple[int, int] = (0, 0)  # where `b` starts in a larger weight
+    scale_view: View | None = None  # None is the view of their operand
+    a_start: tuple[int, int] = (0, 0)  # where each starts in a larger operand
+    b_start: tuple[int, int] = (0, 0)
+    is_tiled: bool = False  # `b` is preshuffled
+    scaled: str = ""  # the operands that must have scales, if the case is to apply
     bias_dtype: torch.dtype | None = None
     bias_view: View = "whole"
-    out_dtype: torch.dtype | None = None  # None is the dtype of `a`
+    out_dtype: torch.dtype | None = None  # None is the signature's usual one
 
 
+_FP32 = torch.float32
+_B_SLICE: tuple[View, View, View] = ("whole", "slice", "whole")
+
+# One shape, and so one compile. Even blocks of 256 end inside it, on every axis.
+_BLOCKS = Case("several blocks", 270, 272, 336)
+_BRIEF = (
+    _BLOCKS,
+    replace(_BLOCKS, name="every code", values="every code of b", scaled="b"),
+    replace(_BLOCKS, name="every code of a", values="every code of a", scaled="a"),
+    replace(_BLOCKS, name="NaN and Inf scales", values="not finite", scaled="a"),
+)
 # What a block's shape can break.
 _CORE = (
     Case("partial blocks", 13, 192, 576, free="m"),
@@ -49,9 +81,13 @@ _CORE = (
     Case("K of 4160", 13, 48, 4160, free="mn"),
     Case("K tail of 16", 70, 272, 336, free="mn"),
     Case("odd K tail", 13, 77, 203, free="mn"),
-    Case("aligned shard", 13, 192, 336, shard_start=(80, 48)),
-    Case("odd shard", 13, 203, 203, shard_start=(101, 59)),
-    Case("every code", 13, 256, 256, values="every code"),
+    Case("aligned shard", 13, 192, 336, b_start=(80, 48), scaled="b"),
+    Case("odd shard", 13, 203, 203, b_start=(101, 59), scaled="b"),
+    Case("shards in step", 13, 192, 336, a_start=(120, 48), b_start=(80, 48), scaled="ab"),
+    Case("all positive", 70, 48, 16384, free="mn", values="positive", scaled="a"),
+    replace(_BLOCKS, name="transposed scales", scale_view="transposed"),
+    replace(_BLOCKS, name="zero blocks", values="zeros"),
+    Case("preshuffled", 13, 272, 352, is_tiled=True, scaled="b"),
 )
 _FURTHER = (
     Case("one token", 1, 400, 768, free="nk"),
@@ -60,8 +96,8 @@ _FURTHER = (
     Case("300 tokens", 300, 400, 592, free="nk"),
     Case("whole tiles", 256, 512, 512, free="m"),
     Case("odd N", 70, 77, 592, free="mk"),
-    Case("shard of rows", 70, 192, 592, shard_start=(192, 0)),
-    Case("shard of columns", 70, 192, 592, shard_start=(0, 208)),
+    Case("shard of rows", 70, 192, 592, b_start=(192, 0), scaled="b"),
+    Case("shard of columns", 70, 192, 592, b_start=(0, 208), scaled="b"),
     Case("slices", 70, 192, 592, views=("slice", "slice", "slice")),
     Case("odd offsets", 13, 192, 592, views=("odd", "odd", "odd")),
     Case("odd output", 13, 192, 592, views=("whole", "whole", "odd")),
@@ -69,17 +105,33 @@ _FURTHER = (
     Case("transposed b", 70, 192, 592, views=("whole", "transposed", "whole")),
     Case("transposes", 13, 192, 592, views=("transposed", "transposed", "transposed")),
     Case("expanded row", 13, 192, 592, views=("expanded", "whole", "whole")),
-    Case("zeros", 70, 272, 592, values="zeros"),
+    Case("zeros", 13, 272, 592, values="zeros"),
     Case("NaN and Inf rows", 70, 192, 592, values="not finite"),
+    Case("shard of tokens", 70, 192, 592, a_start=(101, 0), scaled="a"),
+    Case("odd shard of a", 13, 203, 203, a_start=(123, 59), scaled="a"),
+    Case("transposed a", 70, 192, 592, views=("transposed", "whole", "whole"), scaled="a"),
+    Case("all positive in FP32", 13, 48, 16384, "mn", "positive", out_dtype=_FP32, scaled="a"),
+    Case("preshuffled slice", 70, 272, 352, views=_B_SLICE, is_tiled=True, scaled="b"),
+    Case("preshuffled shard", 13, 192, 352, b_start=(80, 48), is_tiled=True, scaled="b"),
 )
 _WAVES = Case("more tiles than processors", 2064, 2320, 144, free="nk")
 
 
-def cases_for(signature: FormatSignature, is_thorough: bool, on_gpu: bool) -> list[Case]:
-    cases = list(_CORE)
-    if is_thorough:
-        cases += [*_FURTHER, *_cases_by_dtype(signature["a"].dtype), *[_WAVES] * on_gpu]
-    return [case for case in cases if signature["b"].scale or not _needs_scales(case)]
+def cases_for(
+    signature: FormatSignature, depth: Depth, on_gpu: bool, reads_tiles: bool
+) -> list[Case]:
+    cases = list(_BRIEF)
+    if depth >= Depth.CORE:
+        cases += _CORE
+    if depth >= Depth.THOROUGH:
+        cases += [*_FURTHER, *_cases_by_dtype(usual_dtype(signature)), *[_WAVES] * on_gpu]
+    scaled = {role for role, format in signature.roles if format.scale}
+    return [case for case in cases if _applies(case, scaled) and (reads_tiles or not case.is_tiled)]
+
+
+def usual_dtype(signature: FormatSignature) -> torch.dtype:
+    """Of the result: a dense operand's, or else BF16."""
+    return next((each.dtype for _, each in signature.roles if not each.scale), torch.bfloat16)
 
 
 def _cases_by_dtype(own: torch.dtype) -> Iterator[Case]:
@@ -94,8 +146,9 @@ def _cases_by_dtype(own: torch.dtype) -> Iterator[Case]:
     yield Case("extreme scales", 13, 528, 592, values="extreme scales", out_dtype=roomy)
 
 
-def _needs_scales(case: Case) -> bool:
-    return case.values in ("every code", "extreme scales") or any(case.shard_start)
+def _applies(case: Case, scaled: set[str]) -> bool:
+    is_about_scales = case.values == "extreme scales" or case.scale_view is not None
+    return bool(scaled) if is_about_scales else scaled >= set(case.scaled)
 
 
 def resized(case: Case) -> Iterator[Case]:

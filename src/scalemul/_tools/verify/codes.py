@@ -1,4 +1,4 @@
-"""The value of each FP8 code, from the definitions and not from the tables that kernels use."""
+"""The value of each 8-bit code, from the definitions and not from the tables that kernels use."""
 
 import functools
 import math
@@ -27,11 +27,18 @@ def finite_codes(element: str) -> Tensor:
     return code_values(element).isfinite().nonzero().flatten()
 
 
-def nan_code(element: str) -> int:
-    return max(_ELEMENTS[element][2])
+def worst_code(element: str) -> int:
+    """The one that shows most where it is read by mistake: NaN, or INT8's -128."""
+    return SIGN if element == "int8" else max(_ELEMENTS[element][2])
+
+
+def code_of_one(element: str) -> int:
+    return int((code_values(element) == 1).nonzero())
 
 
 def _value(element: str, code: int) -> float:
+    if element == "int8":
+        return code - 2 * (code & SIGN)
     mantissa_bits, bias, not_finite = _ELEMENTS[element]
     if code in not_finite:
         return math.nan

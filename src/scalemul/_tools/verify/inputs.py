@@ -9,61 +9,78 @@ from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tensor_format import TensorFormat, block_of
 from scalemul._tools.verify.cases import Case
-from scalemul._tools.verify.codes import code_values, finite_codes
+from scalemul._tools.verify.codes import code_of_one, code_values, finite_codes, worst_code
 
-SHARD_MARGIN = 16  # rows or columns of the whole weight that follow a shard
+SHARD_MARGIN = 16  # rows or columns of the whole operand that follow a shard
+ACTIVATION_GAIN = 4  # which makes quantized activations about as large as dense ones
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A whole operand, before any shard is cut. With a `scale`, `data` holds codes as bytes."""
+
+    format: TensorFormat
+    data: Tensor
+    scale: Tensor | None
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """`b` is the whole weight, before any shard is cut. With a `scale`, it holds codes as bytes."""
-
-    a: Tensor
-    b: Tensor
-    scale: Tensor | None
+    a: Matrix
+    b: Matrix
     bias: Tensor | None
 
 
 def blank_inputs(signature: FormatSignature, case: Case) -> Inputs:
     """The shapes and dtypes, with no values yet."""
-    format, a = signature["b"], torch.empty(case.m, case.k, dtype=signature["a"].dtype)
-    bias = None if case.bias_dtype is None else torch.empty(case.n, dtype=case.bias_dtype)
+    return Inputs(
+        _blank(signature["a"], (case.m, case.k), case.a_start),
+        _blank(signature["b"], (case.n, case.k), case.b_start),
+        None if case.bias_dtype is None else torch.empty(case.n, dtype=case.bias_dtype),
+    )
+
+
+def _blank(format: TensorFormat, sizes: tuple[int, int], starts: tuple[int, int]) -> Matrix:
     shape = [
-        size + (start and start + SHARD_MARGIN)
-        for size, start in zip((case.n, case.k), case.shard_start, strict=True)
+        size + (start and start + SHARD_MARGIN) for size, start in zip(sizes, starts, strict=True)
     ]
     if format.scale is None:
-        return Inputs(a, torch.empty(shape, dtype=format.dtype), None, bias)
+        return Matrix(format, torch.empty(shape, dtype=format.dtype), None)
     scale = torch.empty(*map(ceil_div, shape, block_of(format)), dtype=torch.float32)
-    return Inputs(a, torch.empty(shape, dtype=torch.uint8), scale, bias)
+    return Matrix(format, torch.empty(shape, dtype=torch.uint8), scale)
 
 
 def inputs_for(signature: FormatSignature, case: Case) -> Inputs:
     inputs, generator = blank_inputs(signature, case), Generator().manual_seed(0)
-    inputs.a.normal_(generator=generator)
+    a, b = inputs.a, inputs.b
+    _draw(a, ACTIVATION_GAIN, case, generator)
+    _draw(b, 1, case, generator)
     if inputs.bias is not None:
         inputs.bias.normal_(std=4, generator=generator)  # about the size of the sums
-    if inputs.scale is None:
-        inputs.b.normal_(generator=generator)
-    else:
-        _draw_weight(inputs.b, inputs.scale, signature["b"], generator)
-    _HARD_VALUES[case.values](inputs, signature["b"])
+    _HARD_VALUES[case.values](a, b)
     if case.views[0] == "expanded":
-        return replace(inputs, a=inputs.a[:1].expand_as(inputs.a))
+        scale = None if a.scale is None else a.scale[:1].expand_as(a.scale)
+        return replace(inputs, a=Matrix(a.format, a.data[:1].expand_as(a.data), scale))
     return inputs
 
 
-def _draw_weight(codes: Tensor, scale: Tensor, format: TensorFormat, generator: Generator) -> None:
-    """Codes of both signs up to the largest, under scales that keep every result within FP16.
+def _draw(matrix: Matrix, gain: float, case: Case, generator: Generator) -> None:
+    """Codes up to the largest, under scales that keep every result within FP16.
 
     Neighbouring scales differ by about 4 or 8 times, and none is a power of two. The last block of
     the first row has the largest, so that a fault in K's tail cannot hide behind the other blocks.
     """
-    sizes = code_values(format.element).abs().nan_to_num(0)
+    data, scale, is_signed = matrix.data, matrix.scale, case.values != "positive"
+    if scale is None:
+        data.normal_(generator=generator)
+        data.copy_(data if is_signed else data.abs())
+        return
+    values = code_values(matrix.format.element).nan_to_num(0)
+    sizes = values.abs() if is_signed else values
     large = (sizes > sizes.max() / 16).nonzero().flatten().to(torch.uint8)
-    codes.copy_(large.take(torch.randint(len(large), codes.shape, generator=generator)))
+    data.copy_(large.take(torch.randint(len(large), data.shape, generator=generator)))
     down, across = _block_indices(scale)
-    scale.uniform_(1.05, 1.45, generator=generator)
+    scale.uniform_(1.05 * gain, 1.45 * gain, generator=generator)
     scale /= sizes.max() * 2 ** ((2 * down + 3 * across.flip(0)) % 5)
 
 
@@ -71,42 +88,58 @@ def _block_indices(scale: Tensor) -> tuple[Tensor, Tensor]:
     return torch.arange(scale.shape[0])[:, None], torch.arange(scale.shape[1])
 
 
-def _every_code(inputs: Inputs, format: TensorFormat) -> None:
-    """Each column holds them all and each token picks one column, so a result is one code."""
-    assert inputs.scale is not None
-    codes, (n, k) = finite_codes(format.element), inputs.b.shape
-    inputs.b.copy_(codes[(torch.arange(n)[:, None] + 3 * torch.arange(k)) % len(codes)])
-    inputs.scale.fill_(1)
-    tokens = torch.arange(len(inputs.a))
-    inputs.a.zero_()[tokens, 41 * tokens % k] = 1
+def _every_code(full: Matrix, picker: Matrix) -> None:
+    """Each row of `picker` picks one column of `full`, so a result is one code.
+
+    In any longer sum the small codes would be lost, above all on FP8 tensor cores.
+    """
+    codes, (rows, k) = finite_codes(full.format.element), full.data.shape
+    full.data.copy_(codes[(torch.arange(rows)[:, None] + 7 * torch.arange(k)) % len(codes)])
+    picks = torch.arange(len(picker.data))
+    one = 1 if picker.scale is None else code_of_one(picker.format.element)
+    picker.data.zero_()[picks, 41 * picks % k] = one
+    for scale in (full.scale, picker.scale):
+        if scale is not None:
+            scale.fill_(1)
 
 
-def _extreme_scales(inputs: Inputs, format: TensorFormat) -> None:
+def _extreme_scales(a: Matrix, b: Matrix) -> None:
     """Rows of blocks near 2^-30, rows near 2^20, and rows in which the two take turns."""
-    assert inputs.scale is not None
-    down, across = _block_indices(inputs.scale)
-    is_large = torch.where(down % 3 == 2, across % 2, down % 3) == 1
-    inputs.scale.copy_(inputs.scale.frexp().mantissa * torch.where(is_large, 2.0**20, 2.0**-30))
+    for first, scale in enumerate((b.scale, a.scale)):
+        if scale is not None:
+            down, across = _block_indices(scale)
+            kind = (down + first) % 3
+            is_large = torch.where(kind == 2, across % 2, kind) == 1
+            scale.copy_(scale.frexp().mantissa * torch.where(is_large, 2.0**20, 2.0**-30))
 
 
-def _zeros(inputs: Inputs, format: TensorFormat) -> None:
-    inputs.a[1::5] = 0
-    inputs.b[3::50] = 0
-    if inputs.scale is not None:
-        rows, columns = block_of(format)
-        inputs.b[:rows, :columns] = 0
-        inputs.scale[-1, 1::2] = 0
+def _zeros(a: Matrix, b: Matrix) -> None:
+    a.data[1::5] = 0
+    b.data[3::50] = 0
+    for matrix in (a, b):
+        if matrix.scale is not None:
+            rows, columns = block_of(matrix.format)
+            if matrix.scale.numel() > 1:
+                matrix.data[:rows, :columns] = 0
+            matrix.scale[-1, 1::2] = 0
+            matrix.scale[2::7] = 0
 
 
-def _not_finite(inputs: Inputs, format: TensorFormat) -> None:
+def _not_finite(a: Matrix, b: Matrix) -> None:
     """At the ends of their rows, where a read past a neighbouring row would meet them."""
-    inputs.a[0::5, -1] = torch.nan
-    inputs.a[2::5, 0] = torch.inf
+    marked = a.data if a.scale is None else a.scale
+    marked[0::5, -1] = torch.nan
+    marked[2::5, 0] = torch.inf
+    if a.scale is not None:  # under such a scale any code may stand
+        blocks = torch.arange(len(a.data)) // block_of(a.format)[0]
+        a.data[blocks % 5 == 2, 0] = worst_code(a.format.element)
 
 
 _HARD_VALUES = {
-    "random": lambda inputs, format: None,
-    "every code": _every_code,
+    "random": lambda a, b: None,
+    "positive": lambda a, b: None,
+    "every code of a": _every_code,
+    "every code of b": lambda a, b: _every_code(b, a),
     "extreme scales": _extreme_scales,
     "zeros": _zeros,
     "not finite": _not_finite,

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from scalemul._formats.signature import FormatSignature
-from scalemul._formats.tensor_format import TensorFormat
 from scalemul._ops.matmul_problem import Operand, problem_of
-from scalemul._qtensor import assemble
+from scalemul._qtensor import QTensor, assemble
 from scalemul._selection.problem import Problem
 from scalemul._targets import Target
-from scalemul._tools.verify.cases import Case, View
-from scalemul._tools.verify.codes import nan_code
+from scalemul._tiled_qtensor import TILE_SIDE, TiledQTensor
+from scalemul._tools.verify.cases import Case, View, usual_dtype
+from scalemul._tools.verify.codes import worst_code
 from scalemul._tools.verify.guarded import Guarded, guarded
 from scalemul._tools.verify.inputs import Inputs, blank_inputs
 
@@ -23,7 +23,7 @@ AROUND_INPUTS, UNWRITTEN = -1, -2
 
 @dataclass(frozen=True)
 class Operands:
-    format: TensorFormat  # of `b`
+    signature: FormatSignature
     case: Case
     inputs: dict[str, Guarded]
     out: Guarded
@@ -32,23 +32,37 @@ class Operands:
         inputs = {name: each.copied_to(device) for name, each in self.inputs.items()}
         return replace(self, inputs=inputs, out=self.out.copied_to(device))
 
-    def arguments(self) -> tuple[Tensor, Operand, Tensor | None]:
+    def arguments(self) -> tuple[Operand, Operand, Tensor | None]:
         """`a`, `b` and the bias."""
-        matrices = {name: each.matrix for name, each in self.inputs.items()}
-        b: Operand = matrices["b"]
-        if "scale" in matrices:
-            whole = assemble(matrices["b"], matrices["scale"], self.format)
-            row, column = self.case.shard_start
-            b = whole.narrow(0, row, self.case.n).narrow(1, column, self.case.k)
-        return matrices["a"], b, matrices["bias"][0] if "bias" in matrices else None
+        case = self.case
+        a, b = self._operand("a", case.m, case.a_start), self._operand("b", case.n, case.b_start)
+        return a, b, self.inputs["bias"].matrix[0] if "bias" in self.inputs else None
+
+    def _operand(self, role: str, rows: int, start: tuple[int, int]) -> Operand:
+        data, k = self.inputs[role].matrix, self.case.k
+        if f"{role}.scale" not in self.inputs:
+            return data
+
+        def shard_of(codes: Tensor) -> QTensor:
+            whole = assemble(codes, self.inputs[f"{role}.scale"].matrix, self.signature[role])
+            return whole.narrow(0, start[0], rows).narrow(1, start[1], k)
+
+        if role == "a" or not self.case.is_tiled:
+            return shard_of(data)
+        tiles = data.unflatten(1, (-1, TILE_SIDE, TILE_SIDE))
+        plain = shard_of(data[:1, :1].expand(len(data) * TILE_SIDE, tiles.shape[1] * TILE_SIDE))
+        for dim, size in enumerate((rows, k)):
+            tiles = tiles.narrow(dim, start[dim] // TILE_SIDE, size // TILE_SIDE)
+        return TiledQTensor(tiles, plain.scale, plain.format, plain._offset)
 
 
-def operands_of(inputs: Inputs, format: TensorFormat, case: Case) -> Operands:
+def operands_of(inputs: Inputs, signature: FormatSignature, case: Case) -> Operands:
     """On the CPU, with the output still to be filled."""
-    operands = _unfilled(inputs, format, case)
+    operands = _unfilled(inputs, signature, case)
     for name, (values, _) in _parts(inputs, case).items():
         is_codes = values.dtype == torch.uint8
-        operands.inputs[name].buffer.fill_(nan_code(format.element) if is_codes else AROUND_INPUTS)
+        around = worst_code(signature[name].element) if is_codes else AROUND_INPUTS
+        operands.inputs[name].buffer.fill_(around)
         operands.inputs[name].write(values)
     return operands
 
@@ -57,24 +71,33 @@ def problem_for(
     signature: FormatSignature, case: Case, target: Target, instruction: str | None
 ) -> Problem:
     """The problem that the call will make of these operands, found without drawing a value."""
-    operands = _unfilled(blank_inputs(signature, case), signature["b"], case)
+    operands = _unfilled(blank_inputs(signature, case), signature, case)
     out = operands.out.matrix
     return problem_of(*operands.arguments(), out, out.dtype, target, instruction)
 
 
-def _unfilled(inputs: Inputs, format: TensorFormat, case: Case) -> Operands:
+def _unfilled(inputs: Inputs, signature: FormatSignature, case: Case) -> Operands:
+    dtypes = {role: format.dtype for role, format in signature.roles}
     placed = {
-        name: guarded(len(t), t.shape[1], format.dtype if name == "b" else t.dtype, view)
+        name: guarded(len(t), t.shape[1], dtypes.get(name, t.dtype), view)
         for name, (t, view) in _parts(inputs, case).items()
     }
-    out = guarded(case.m, case.n, case.out_dtype or inputs.a.dtype, case.views[2])
-    return Operands(format, case, placed, out)
+    out = guarded(case.m, case.n, case.out_dtype or usual_dtype(signature), case.views[2])
+    return Operands(signature, case, placed, out)
 
 
 def _parts(inputs: Inputs, case: Case) -> dict[str, tuple[Tensor, View]]:
-    parts = {"a": (inputs.a, case.views[0]), "b": (inputs.b, case.views[1])}
-    if inputs.scale is not None:
-        parts["scale"] = inputs.scale, case.views[1]
+    parts = {}
+    for role, matrix, view in (("a", inputs.a, case.views[0]), ("b", inputs.b, case.views[1])):
+        parts[role] = _bands(matrix.data) if case.is_tiled and role == "b" else matrix.data, view
+        if matrix.scale is not None:
+            parts[f"{role}.scale"] = matrix.scale, case.scale_view or view
     if inputs.bias is not None:
         parts["bias"] = inputs.bias[None], case.bias_view
     return parts
+
+
+def _bands(codes: Tensor) -> Tensor:
+    """Preshuffled: a row for each 16 of the weight's, which holds their tiles one after another."""
+    tiles = codes.unflatten(1, (-1, TILE_SIDE)).unflatten(0, (-1, TILE_SIDE))
+    return tiles.transpose(1, 2).flatten(1)

@@ -4,13 +4,17 @@ import torch
 from torch import Tensor
 
 from scalemul._errors import ScalemulError
-from scalemul._formats.tensor_format import TensorFormat, block_of
+from scalemul._formats.fp8 import FP8_ELEMENTS
+from scalemul._formats.tensor_format import block_of
 from scalemul._tools.verify.cases import Case
 from scalemul._tools.verify.codes import code_values
-from scalemul._tools.verify.inputs import Inputs
+from scalemul._tools.verify.inputs import Inputs, Matrix
 
 TOLERANCE, BF16_TOLERANCE = 1e-3, 5e-3
 SPREADS = 3  # errors that just meet the tolerance on average reach this far in a few elements
+# FP8 tensor cores keep about 14 bits within a run of 128 products. One element may lose this share
+# of its products' total magnitude to that. The norm's bound is the same on every device.
+FP8_SUMMING = 2.0**-9
 
 
 class KernelFaultError(ScalemulError):
@@ -20,16 +24,19 @@ class KernelFaultError(ScalemulError):
 class Oracle:
     """The float64 product of the exactly dequantized inputs, on the CPU."""
 
-    def __init__(self, inputs: Inputs, format: TensorFormat, case: Case) -> None:
-        (row, column), a = case.shard_start, inputs.a.double()
-        b = _weight_values(inputs, format)[row : row + case.n, column : column + case.k]
+    def __init__(self, inputs: Inputs, case: Case, on_gpu: bool) -> None:
+        a = _values(inputs.a, case.a_start, case.m, case.k)
+        b = _values(inputs.b, case.b_start, case.n, case.k)
         bias = b.new_zeros(()) if inputs.bias is None else inputs.bias.double()
         self.finite_rows = a.isfinite().all(dim=1, keepdim=True)
         a = a.where(self.finite_rows, 0)
         self._exact = a @ b.T + bias
         # How large each sum would typically be, whatever cancels in it. Rounding grows with this.
         self._spread = (a.square() @ b.square().T + bias.square()).sqrt()
-        self._has_bf16 = torch.bfloat16 in (inputs.a.dtype, case.bias_dtype)
+        formats = inputs.a.format, inputs.b.format
+        self._has_bf16 = torch.bfloat16 in (*(each.dtype for each in formats), case.bias_dtype)
+        sums_in_fp8 = on_gpu and all(each.element in FP8_ELEMENTS for each in formats)
+        self._summing = FP8_SUMMING * (a.abs() @ b.abs().T) if sums_in_fp8 else 0
 
     def check(self, result: Tensor) -> float:
         """Returns the relative Frobenius error, as a share of what the contract allows."""
@@ -51,7 +58,7 @@ class Oracle:
 
     def _check_elements(self, result: Tensor, miss: Tensor, tolerance: float) -> None:
         """One wrong value hides in a norm, and so do whole rows under small scales."""
-        bound = tolerance * (self._exact.abs() + SPREADS * self._spread)
+        bound = tolerance * (self._exact.abs() + SPREADS * self._spread) + self._summing
         is_wrong = ~(miss <= bound)  # true of a NaN too
         if is_wrong.any():
             at = first_of(is_wrong)
@@ -66,9 +73,11 @@ def first_of(mask: Tensor) -> tuple[int, ...]:
     return tuple(mask.nonzero()[0].tolist())
 
 
-def _weight_values(inputs: Inputs, format: TensorFormat) -> Tensor:
-    if inputs.scale is None:
-        return inputs.b.double()
-    (rows, columns), (n, k) = block_of(format), inputs.b.shape
-    scale = inputs.scale.double().repeat_interleave(columns, 1).repeat_interleave(rows, 0)
-    return code_values(format.element).take(inputs.b.long()).mul_(scale[:n, :k])
+def _values(matrix: Matrix, start: tuple[int, int], rows: int, columns: int) -> Tensor:
+    data = matrix.data.narrow(0, start[0], rows).narrow(1, start[1], columns)
+    if matrix.scale is None:
+        return data.double()
+    scale = matrix.scale.double()
+    for dim, side in enumerate(block_of(matrix.format)):
+        scale = scale.index_select(dim, (start[dim] + torch.arange(data.shape[dim])) // side)
+    return code_values(matrix.format.element).take(data.long()).mul_(scale)

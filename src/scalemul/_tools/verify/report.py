@@ -45,6 +45,7 @@ class KernelReport(TypedDict):
     status: Status
     reason: str | None  # why it was not run
     signatures: int  # that it claims and the filters leave
+    signatures_chosen: int  # of those, for this run
     signatures_checked: int
     passed: int
     failed: int
@@ -54,6 +55,19 @@ class KernelReport(TypedDict):
     skips: list[Skip]
 
 
+class QuantizerFailure(TypedDict):
+    format: str
+    case: str
+    reason: str
+
+
+class QuantizerReport(TypedDict):
+    formats: list[str]
+    passed: int
+    failed: int
+    failures: list[QuantizerFailure]
+
+
 class Report(TypedDict):
     version: int
     device: str
@@ -61,6 +75,7 @@ class Report(TypedDict):
     libraries: dict[str, str]
     instruction: str | None
     kernels: list[KernelReport]
+    quantizers: QuantizerReport | None  # None if the run left them out
     broken_plugins: dict[str, str]
     stopped: str | None  # why the run ended early
     faults: list[str]  # why the exit code is 1
@@ -69,6 +84,7 @@ class Report(TypedDict):
 def kernel_report(
     spec: KernelSpec,
     signatures: int,
+    chosen: int,
     outcomes: Sequence[Outcome],
     why_not_here: str | None,
     is_finished: bool,
@@ -85,6 +101,7 @@ def kernel_report(
         status=_status(bool(failed), was_run, is_finished),
         reason=None if was_run else why_not_here or _commonest_reason(skipped),
         signatures=signatures,
+        signatures_chosen=chosen,
         signatures_checked=len({outcome.signature for outcome in passed + failed}),
         passed=len(passed),
         failed=len(failed),
@@ -102,21 +119,25 @@ def faults_of(report: Report, named: Sequence[str]) -> list[str]:
         for each in kernels
         if each["failed"]
     ]
+    if (quantizers := report["quantizers"]) and (failed := quantizers["failed"]):
+        faults.append(f"the quantizers failed {failed} of {failed + quantizers['passed']} checks")
     faults += [f"the plugin {name!r} is broken" for name in report["broken_plugins"]]
     if report["stopped"]:
         faults.append("the run stopped early")
     checked = {kernel["name"] for kernel in kernels if kernel["signatures_checked"]}
-    if not checked:
+    if not checked and not quantizers:
         return [*faults, "nothing was checked"]
     faults += [f"{name} was not checked" for name in dict.fromkeys(named) if name not in checked]
     if not report["instruction"]:  # which rules out some signatures on purpose
         faults += [
             f"{each['name']} was checked on {each['signatures_checked']} of its "
-            f"{each['signatures']} signatures"
+            f"{each['signatures_chosen']} "
+            + "chosen " * (each["signatures_chosen"] < each["signatures"])
+            + "signatures"
             for each in kernels
             if each["name"] in named
             and each["status"] == "passed"
-            and each["signatures_checked"] < each["signatures"]
+            and each["signatures_checked"] < each["signatures_chosen"]
         ]
     return faults
 

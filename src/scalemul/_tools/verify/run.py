@@ -1,6 +1,7 @@
 """The run: schedule every kernel, compile in parallel, then check one case at a time."""
 
 import functools
+import itertools
 import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,60 +10,90 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from tqdm import tqdm
 
+from scalemul._formats.tensor_format import TensorFormat
 from scalemul._selection import registry
 from scalemul._selection.overrides import kernel_override
 from scalemul._selection.plan import build_launch
+from scalemul._selection.traits import unmet_on
 from scalemul._targets import as_target
 from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.report import device_name, library_versions
-from scalemul._tools.verify.claims import Claims
+from scalemul._tools.verify import quantizers
+from scalemul._tools.verify.claims import Scope, claims_in, depths_for
 from scalemul._tools.verify.oracle import KernelFaultError
 from scalemul._tools.verify.precision import sums_in_fp32
-from scalemul._tools.verify.report import VERSION, Outcome, Report, faults_of, kernel_report
-from scalemul._tools.verify.schedule import Check, schedule, why_not_on
+from scalemul._tools.verify.report import (
+    VERSION,
+    Outcome,
+    QuantizerFailure,
+    QuantizerReport,
+    Report,
+    faults_of,
+    kernel_report,
+)
+from scalemul._tools.verify.schedule import Check, schedule
 from scalemul._tools.verify.trial import Trial
 
 
-def check_all(
-    claims: Claims,
-    named: Sequence[str],
-    device: torch.device,
-    instruction: str | None,
-    exhaustive: bool,
-) -> Report:
-    """`named` are the kernels that were asked for, each of which must get a check."""
+def check_all(scope: Scope, device: torch.device) -> Report:
+    claims = claims_in(scope)
     target = as_target(device)
     report = Report(  # begun now, since a device that has faulted may not even give its name
         version=VERSION,
         device=device_name(device),
         target=target.name,
         libraries=library_versions(device),
-        instruction=instruction,
+        instruction=scope.instruction,
         kernels=[],
+        quantizers=None,
         broken_plugins=registry.broken_plugins(),
         stopped=None,
         faults=[],
     )
-    obstacles = {spec: why_not_on(spec, target) for spec in claims}
+    obstacles = {spec: unmet_on(spec.traits, spec.op, target) for spec in claims}
+    depths = {
+        spec: {} if obstacles[spec] else depths_for(claim, scope, target)
+        for spec, claim in claims.items()
+    }
     with kernel_override(None), sums_in_fp32():
         scheduled = [
             entry
-            for spec, signatures in claims.items()
-            if obstacles[spec] is None
-            for entry in schedule(spec, signatures, target, instruction, exhaustive)
+            for spec, chosen in depths.items()
+            for entry in schedule(spec, chosen, target, scope.instruction)
         ]
         outcomes = [entry for entry in scheduled if isinstance(entry, Outcome)]
         checks = [entry for entry in scheduled if isinstance(entry, Check)]
         results, report["stopped"] = _run(checks, _compile(checks, device), device)
     outcomes += results
     expected = Counter(entry.kernel for entry in scheduled)
-    for spec, signatures in claims.items():
+    for spec, claim in claims.items():
         own = [outcome for outcome in outcomes if outcome.kernel == spec.name]
         is_finished = len(own) == expected[spec.name]
-        entry = kernel_report(spec, len(signatures), own, obstacles[spec], is_finished)
-        report["kernels"].append(entry)
-    report["faults"] = faults_of(report, named)
+        counts = len(claim), len(depths[spec])
+        report["kernels"].append(kernel_report(spec, *counts, own, obstacles[spec], is_finished))
+    if (formats := quantizers.formats_in(scope, target)) and not report["stopped"]:
+        report["quantizers"] = _check_quantizers(formats, device)
+    report["faults"] = faults_of(report, scope.kernels)
     return report
+
+
+def _check_quantizers(formats: Sequence[TensorFormat], device: torch.device) -> QuantizerReport:
+    """In parallel, since a quantizer compiles in its first call."""
+    checks = list(itertools.product(formats, quantizers.CASES))
+    with ThreadPoolExecutor() as pool:
+        faults = pool.map(lambda check: quantizers.fault_in(*check, device), checks)
+        shown = _progress(faults, "quantizing", len(checks))
+        failures = [
+            QuantizerFailure(format=str(format), case=case.name, reason=fault)
+            for fault, (format, case) in zip(shown, checks, strict=True)
+            if fault
+        ]
+    return QuantizerReport(
+        formats=list(map(str, formats)),
+        passed=len(checks) - len(failures),
+        failed=len(failures),
+        failures=failures,
+    )
 
 
 def _compile(checks: Sequence[Check], device: torch.device) -> dict[Check, Outcome]:
@@ -90,7 +121,7 @@ def _run(
     ordered = sorted(checks, key=lambda check: (str(check.problem.signature), check.case.name))
     with _progress(ordered, "checking", len(ordered)) as progress:
         for check in progress:
-            trial = trial_of(check.problem.signature, check.case)
+            trial = trial_of(check.problem.signature, check.case, device.type != "cpu")
             outcomes.append(unbuilt.get(check) or _outcome(check, trial, device))
             if outcomes[-1].status == "failed" and (fault := _lasting_fault(device)):
                 return outcomes, f"{device} is unusable after a check of {check.kernel}: {fault}"

@@ -5,17 +5,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from scalemul._tools.bench.tables import aligned
-from scalemul._tools.verify.report import KernelReport, Report, Skip
+from scalemul._tools.verify.report import KernelReport, QuantizerReport, Report, Skip
 
 MAX_LINES = 10  # of one kernel's failures, and of its skips
 MAX_NAMES = 4
 
 
 def as_text(report: Report) -> str:
-    kernels = report["kernels"]
+    kernels, quantizers = report["kernels"], report["quantizers"]
     sections = [
         _heading(report),
-        _table(kernels),
+        _table(kernels) if kernels else "",
+        _sampling_note(kernels),
+        _quantizer_section(quantizers) if quantizers else "",
         *(_section(f"{kernel['name']} skipped", _skip_lines(kernel)) for kernel in kernels),
         *(_section(f"{kernel['name']} failed", _failure_lines(kernel)) for kernel in kernels),
         *(
@@ -46,6 +48,21 @@ def _row(kernel: KernelReport) -> list[str]:
         "-" if kernel["worst_error"] is None else f"{kernel['worst_error']:.2f}",
         ": ".join(filter(None, (kernel["status"], kernel["reason"]))),
     ]
+
+
+def _sampling_note(kernels: Sequence[KernelReport]) -> str:
+    names = [each["name"] for each in kernels if 0 < each["signatures_chosen"] < each["signatures"]]
+    advice = "Name others with --a and --b, or check every one with --all."
+    note = f"Only a sample of the signatures was checked for {', '.join(names)}.\n{advice}"
+    return note if names else ""
+
+
+def _quantizer_section(quantizers: QuantizerReport) -> str:
+    count = len(quantizers["formats"])
+    counts = "{passed} checks passed, {failed} failed".format_map(quantizers)
+    title = f"Quantizers of {count} format{'s' * (count > 1)}: {counts}"
+    lines = ["{format}, {case}: {reason}".format_map(each) for each in quantizers["failures"]]
+    return _section(title, lines) or title
 
 
 def _skip_lines(kernel: KernelReport) -> list[str]:

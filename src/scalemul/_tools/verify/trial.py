@@ -14,10 +14,10 @@ from scalemul._tools.verify.oracle import KernelFaultError, Oracle, first_of
 class Trial:
     """Kernels share its inputs and its oracle, but each runs on a copy of its own."""
 
-    def __init__(self, signature: FormatSignature, case: Case) -> None:
+    def __init__(self, signature: FormatSignature, case: Case, on_gpu: bool) -> None:
         inputs = inputs_for(signature, case)
-        self._operands = operands_of(inputs, signature["b"], case)
-        self._oracle = Oracle(inputs, signature["b"], case)
+        self._operands = operands_of(inputs, signature, case)
+        self._oracle = Oracle(inputs, case, on_gpu)
 
     def check(self, kernel: str, instruction: str | None, device: torch.device) -> float:
         """Returns the error as a share of what the contract allows, or raises the first fault."""

@@ -1,0 +1,140 @@
+"""A few signatures that stand for the tens of thousands which a kernel may claim.
+
+Everything here works on grids, and so never lists a large claim.
+"""
+
+import itertools
+import random
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sized
+from typing import NamedTuple
+
+from scalemul._formats.signature import FormatSignature, SignatureGrids, format_signature
+from scalemul._formats.tensor_format import (
+    ELEMENTS,
+    GRANULARITIES,
+    NAMED_FORMATS,
+    Block,
+    TensorFormat,
+    block_of,
+)
+
+FEW_SIGNATURES = 64  # up to this many, each one stands for itself
+FEW_FORMATS = 32  # up to this many on one side of a grid, each one is used
+
+# The granularities of `a` and `b` that inference and training multiply when both have scales.
+MAIN_SCALES = (("group", "block"), ("group", "group"), ("row", "row"), ("tensor", "tensor"))
+
+FormatTest = Callable[[TensorFormat], bool]
+
+
+def format_rank(format: TensorFormat) -> tuple[int, tuple[int, ...]]:
+    return list(ELEMENTS).index(format.element), block_of(format) if format.scale else ()
+
+
+def as_grids(signatures: Collection[FormatSignature]) -> SignatureGrids:
+    """In a plain set, the formats of `a` that go with the same ones of `b` form a grid."""
+    if isinstance(signatures, SignatureGrids):
+        return signatures
+    partners, sharing = defaultdict(list), defaultdict(list)
+    for signature in signatures:
+        partners[signature["a"]].append(signature["b"])
+    for a in sorted(partners, key=format_rank):
+        sharing[tuple(sorted(partners[a], key=format_rank))].append(a)
+    return SignatureGrids(*((a, b) for b, a in sharing.items()))
+
+
+def narrowed(claim: SignatureGrids, a_test: FormatTest, b_test: FormatTest) -> SignatureGrids:
+    """Those whose formats both pass."""
+    grids = (([*filter(a_test, a)], [*filter(b_test, b)]) for a, b in claim.grids)
+    return SignatureGrids(*filter(all, grids))
+
+
+def with_any(claim: SignatureGrids, test: FormatTest) -> SignatureGrids:
+    """Those with a format that passes, in either role."""
+    by_a = narrowed(claim, test, lambda b: True)
+    return SignatureGrids(*by_a.grids, *narrowed(claim, lambda a: not test(a), test).grids)
+
+
+def covering(claim: SignatureGrids, first: Iterable[FormatSignature] = ()) -> list[FormatSignature]:
+    """Those of `first` that are claimed, then all others if they are few, or a fixed sample."""
+    chosen = dict.fromkeys(signature for signature in first if signature in claim)
+    if len(claim) <= FEW_SIGNATURES:
+        return list(chosen | dict.fromkeys(claim))
+    for a, b in claim.grids:
+        sample = _Sample(a, b)
+        for signature in chosen:
+            if signature["a"] in a and signature["b"] in b:
+                sample.note(signature["a"], signature["b"])
+        chosen |= dict.fromkeys(sample.completed())
+    return list(chosen)
+
+
+class _Choice(NamedTuple):
+    """A format, in a form that is quick to count."""
+
+    element: str
+    block: Block | None
+    is_a_goal: bool
+
+
+class _Sample:
+    """Of one grid. Each signature that it adds meets as many open goals as it can.
+
+    The goals are every pair of elements, every pair of named granularities, and on each side every
+    block, every named format, and every format if there are few.
+    """
+
+    def __init__(self, a: Collection[TensorFormat], b: Collection[TensorFormat]) -> None:
+        # In their own order, equal blocks would always meet each other.
+        shuffler = random.Random(0)
+        self._sides = [
+            {_choice(each, side): each for each in shuffler.sample(list(side), len(side))}
+            for side in (a, b)
+        ]
+        self._uses: Counter[Hashable] = Counter()
+        self._added: list[FormatSignature] = []
+
+    def note(self, a: TensorFormat, b: TensorFormat) -> None:
+        self._count(_choice(a, self._sides[0]), _choice(b, self._sides[1]))
+
+    def completed(self) -> list[FormatSignature]:
+        a_elements, b_elements = (_grouped(side, "element") for side in self._sides)
+        for a, b in itertools.product(a_elements, b_elements):
+            if not self._uses["elements", a, b]:
+                self._add(a_elements[a], b_elements[b])
+        a_blocks, b_blocks = (_grouped(side, "block") for side in self._sides)
+        for a, b in itertools.product([None, *GRANULARITIES.values()], repeat=2):
+            if a in a_blocks and b in b_blocks and not self._uses["blocks", a, b]:
+                self._add(a_blocks[a], b_blocks[b])
+        while any(self._need(role, each) for role in (0, 1) for each in self._sides[role]):
+            self._add(*self._sides)
+        return self._added
+
+    def _add(self, some_a: Iterable[_Choice], some_b: Iterable[_Choice]) -> None:
+        a, b = self._neediest(0, some_a), self._neediest(1, some_b)
+        self._count(a, b)
+        self._added.append(format_signature(a=self._sides[0][a], b=self._sides[1][b]))
+
+    def _count(self, a: _Choice, b: _Choice) -> None:
+        self._uses.update([("elements", a.element, b.element), ("blocks", a.block, b.block)])
+        self._uses.update([(0, a), (1, b), (0, a.block), (1, b.block)])
+
+    def _neediest(self, role: int, choices: Iterable[_Choice]) -> _Choice:
+        return max(choices, key=lambda each: (self._need(role, each), -self._uses[role, each]))
+
+    def _need(self, role: int, choice: _Choice) -> int:
+        is_unused = choice.is_a_goal and (role, choice) not in self._uses
+        return is_unused + ((role, choice.block) not in self._uses)
+
+
+def _choice(format: TensorFormat, side: Sized) -> _Choice:
+    is_a_goal = len(side) <= FEW_FORMATS or format.name in NAMED_FORMATS
+    return _Choice(format.element, format.scale.block if format.scale else None, is_a_goal)
+
+
+def _grouped(choices: Iterable[_Choice], field: str) -> dict[Hashable, list[_Choice]]:
+    groups = defaultdict(list)
+    for choice in choices:
+        groups[getattr(choice, field)].append(choice)
+    return groups
