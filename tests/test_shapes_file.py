@@ -96,6 +96,7 @@ def test_the_result_is_the_same_however_it_was_saved(read, content):
         ("m,n,k,out\n1,2,3,half", "line 2: out is 'half'.*bf16, fp16, fp32"),
         ("m,n,k,bias\n1,2,3,yes", "line 2: bias is 'yes'.*none"),
         ("m,n,k,op\n1,2,3,conv", "line 2: op is 'conv'.*matmul"),
+        ("m,n,k,layout\n1,24,32,preshuffled", "line 2: .*N = 24.*multiples of 16"),
         ("m,n,k,layout\n1,2,3,TN", "line 2: layout is 'tn'.*input_gradient"),
         ("m,n,k,dtype\n1,2,3,fp16", "line 2: .*column 'dtype'; expected some of version, op, a"),
         ("m,n,k,n\n1,2,3,4", "'n' twice"),
@@ -166,6 +167,17 @@ def test_a_capture_reads_back_as_the_problems_that_ran(captured):
     assert captured.read_text().startswith(HEADER + first)
     assert captured.read_text().count("\n") == 4
     assert [plan.problem for plan in sm.warmup(captured, device="cpu")] == found
+
+
+def test_a_call_with_act_is_captured_as_the_product_that_runs(captured):
+    sm.linear(
+        torch.randn(3, 8).half(), sm.quantize(torch.randn(4, 8), "int8_row"), act="int8_group"
+    )
+    assert (
+        captured.read_text() == f"{HEADER}1,matmul,int8[1x128],int8[row],3,4,8,fp16,none,forward\n"
+    )
+    formats = {"a": "int8_group", "b": "int8_row", "out_dtype": torch.float16}
+    assert read_shapes(captured, H100) == [problem(3, 4, 8, **formats)]
 
 
 def test_a_layout_that_no_row_describes_is_a_comment(captured):

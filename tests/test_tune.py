@@ -9,9 +9,10 @@ import torch
 import transformers
 
 import scalemul as sm
-from oracle import assert_product
+from oracle import assert_product, make_weight, values_of
 from scalemul._cli import main
 from scalemul._selection import registry, tuned_table
+from scalemul._tiled_qtensor import TiledQTensor
 from scalemul._tools.bench import timing
 from scalemul._tools.tune import search, workload
 
@@ -27,10 +28,10 @@ def kernel(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
-    def register(name, times, after=lambda config, out: None, on_build=str, **fields):
+    def register(name, times, after=lambda config, out: None, on_build=str, a="bf16", **fields):
         def build(problem, config, device):
             def launch(a, b, bias, out):
-                product = a.double() @ b.dequantize(torch.float64).T
+                product = values_of(a) @ values_of(b).T
                 out.copy_(product if bias is None else product + bias)
                 clock.now += times[config] * 1e-6
                 after(config, out)
@@ -42,7 +43,7 @@ def kernel(monkeypatch):
             sm.KernelSpec(
                 name=name,
                 op="matmul",
-                signatures=[sm.format_signature(a="bf16", b="fp8_block")],
+                signatures=[sm.format_signature(a=a, b="fp8_block")],
                 build=build,
                 configure=lambda problem: next(iter(times)),
                 candidates=lambda problem: [*times, *times],
@@ -256,12 +257,30 @@ def test_a_folder_that_cannot_be_written_is_refused_first(tune, tuned_folder):
         ("--shape 99999999x99999999", "GB; expected at most"),
         ("--shapes-file absent.csv", "cannot read absent.csv"),
         ("--shapes-file absent.csv --tokens 3", "--tokens is given beside a shapes file"),
+        ("--shapes-file absent.csv --act auto", "--act is given beside a shapes file"),
+        (f"{SHAPE} --act bf16", "act is 'bf16'; expected None, 'auto' or a format with scales"),
         ("--model ./absent", "is not a folder"),
     ],
 )
 def test_refusals(tune, tuned_folder, line, message):
     assert message in tune(line, code=1).error
     assert list(tuned_folder.iterdir()) == []
+
+
+def test_act_tunes_the_product_that_such_a_call_runs(kernel, tune):
+    ran = []
+    kernel("dense", {"a": 5})
+    kernel("quantized", {"b": 30, "c": 10}, lambda config, out: ran.append(config), a="fp8_group")
+    heading = tune(f"{SHAPE} --act fp8_group --dtype fp16").text.splitlines()[0]
+    assert heading == "M=4 N=48 K=64, e4m3[1x128] x e4m3[128x128], out fp16: 2 of quantized"
+    ran.clear()
+    sm.linear(torch.randn(4, 64).half(), make_weight(48, 64), act="fp8_group")
+    assert (ran, chosen()) == (["c"], None)
+
+
+def test_a_wrong_candidate_is_caught_with_quantized_activations(kernel, tune):
+    kernel("first", {"a": 1}, lambda config, out: out.mul_(1.01), a="int8_row")
+    assert "first with 'a' is wrong" in tune(f"{SHAPE} --act int8_row", code=1).error
 
 
 def test_a_dry_run_lists_one_problem_for_each_entry(kernel, tune, tuned_folder):
@@ -294,6 +313,8 @@ def test_a_model_needs_only_its_config(tune, tmp_path):
         (28672, 8192, "fp16", "none"),
         (8192, 28672, "fp16", "none"),
     ]
+    with_act = tune(f"--model {tmp_path} --tokens 1 --act int8_row --dry-run --json").problems
+    assert with_act == [each | {"a": "int8[row]"} for each in problems]
 
 
 def test_a_models_own_code_is_not_run(tune, tmp_path):
@@ -312,6 +333,10 @@ def test_captured_calls_are_tuned_on_operands_like_theirs(tune, tmp_path, monkey
         {"a": x, "b": w.T, "bias": torch.randn(48), "out_dtype": torch.float32},
         {"a": dy, "b": w},
         {"a": dy.T, "b": x},
+        {"a": sm.quantize(x, "fp8_group"), "b": w.T},
+        {"a": sm.quantize(x, "int8_row"), "b": make_weight(48, 80, block=(None, None)).T},
+        {"a": sm.quantize(dy, "fp8_group", dim=-2).T, "b": sm.quantize(x, "fp8_group", dim=-2)},
+        {"a": sm.quantize(dy.T.contiguous(), "fp8_tensor"), "b": x},
     ]
     for call in calls:
         sm.matmul(**call)
@@ -325,6 +350,34 @@ def test_captured_calls_are_tuned_on_operands_like_theirs(tune, tmp_path, monkey
             )
         a, b, bias, out = seen
         assert sm.select_kernel("matmul", a=a, b=b.T, bias=bias, out=out).problem == plan.problem
+
+
+def test_a_captured_call_on_a_preshuffled_weight_is_tuned_on_one(tune, tmp_path, monkeypatch):
+    monkeypatch.setenv("SCALEMUL_CAPTURE", str(tmp_path / "run.csv"))
+    w = make_weight(48, 64)
+    tiles = w.data.reshape(3, 16, 4, 16).transpose(1, 2).contiguous()
+    sm.linear(torch.randn(4, 64).bfloat16(), TiledQTensor(tiles, w.scale, w.format))
+    seen = []
+
+    def launch(a, b, bias, out):
+        seen.append(type(b))
+        sm.linear(a, b, out=out, kernel="reference")
+
+    fields = {"signatures": sm.format_signatures(a="bf16", b="fp8_block"), "_reads_tiles": True}
+    sm.register_kernel(name="tiles", op="matmul", **fields)(launch)
+    tune(f"--shapes-file {tmp_path / 'run.csv'}")
+    assert set(seen) == {TiledQTensor}
+    assert (chosen(layout="preshuffled"), chosen()) == (("tiles", None), None)
+
+
+@pytest.mark.gpu
+def test_quantized_activations_on_a_gpu(capsys):
+    line = "tune --shape 2048x1024 --tokens 4 --act fp8_group --kernel cuda_decode --json"
+    if torch.version.hip or not sm.supports("matmul", a="fp8_group", b="fp8_block").native:
+        pytest.skip("needs an NVIDIA card with FP8")
+    assert main(line.split()) == 0
+    (problem,) = json.loads(capsys.readouterr().out)["problems"]
+    assert (problem["a"], problem["status"], problem["faults"]) == ("e4m3[1x128]", "tuned", [])
 
 
 @pytest.mark.gpu

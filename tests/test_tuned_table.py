@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -70,7 +71,7 @@ def test_writing_gives_version_1(install, stored):
 def test_explain_gives_the_measurements(install):
     found = explain(16)
     assert found.rejected["cuda_decode"] == "could run, but measured 10.0 µs against 9.0"
-    assert "cuda_tiled   chosen by the tuned table" in str(found)
+    assert re.search("cuda_tiled +chosen by the tuned table", str(found))
 
 
 def test_a_fresh_process_uses_the_table(install):

@@ -5,7 +5,7 @@ import argparse
 from scalemul._cli.arguments import count
 from scalemul._cli.target_arguments import TARGET_HELP, add_versions, described_target
 from scalemul._ops.queries import ROUND_SIZE
-from scalemul._selection.problem import LAYOUTS
+from scalemul._selection.problem import EVERY_LAYOUT
 from scalemul._targets.instruction import FAMILIES
 from scalemul._tools.query.explain import explain
 
@@ -41,8 +41,11 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         metavar="FORMAT",
         help="the format of the weight, such as bf16 or e5m2[64x64]" + _DEFAULT,
     )
-    add("--layout", default="forward", help=f"one of {', '.join(LAYOUTS)}" + _DEFAULT)
-    add("--out-dtype", metavar="DTYPE", help="such as float32 (default: that of the activations)")
+    add("--act", metavar="FORMAT", help="quantize the activations first: a format, or auto")
+    add("--layout", default="forward", help=f"one of {', '.join(EVERY_LAYOUT)}" + _DEFAULT)
+    add(
+        "--out-dtype", metavar="DTYPE", help="such as float32 (default: a dense operand's, or bf16)"
+    )
     add("--kernel", metavar="NAME", help="ask for this kernel")
     add("--instruction", metavar="FAMILY", help=f"ask for one of {', '.join(FAMILIES)}")
     add("--card", metavar="NAME", help="use this card's tuned table, such as 'NVIDIA H200'")
@@ -67,6 +70,7 @@ def _run(arguments: argparse.Namespace) -> int:
         k=arguments.k,
         a=arguments.a,
         b=arguments.b,
+        act=arguments.act,
         layout=arguments.layout,
         out_dtype=arguments.out_dtype,
         kernel=arguments.kernel,

@@ -39,6 +39,11 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         choices=list(DENSE_ELEMENTS),
         help="of the activations (default: bf16, or fp16 for an FP16 model)",
     )
+    add(
+        "--act",
+        metavar="FORMAT",
+        help="tune the products that run with this act=: a format such as fp8_group, or auto",
+    )
 
     add = parser.add_argument
     add("--kernel", action="append", metavar="NAME", help="search only this kernel; repeatable")
@@ -58,6 +63,7 @@ def _run(arguments: argparse.Namespace) -> int:
         tokens=arguments.tokens,
         format=arguments.format,
         dtype=arguments.dtype,
+        act=arguments.act,
     )
     tune(
         sources,

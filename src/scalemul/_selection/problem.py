@@ -7,9 +7,10 @@ import torch
 
 from scalemul._errors import FormatError
 from scalemul._formats.signature import FormatSignature, format_signature
-from scalemul._formats.tensor_format import FormatLike, dense_format
+from scalemul._formats.tensor_format import FormatLike, TensorFormat, dense_format
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
+from scalemul._tiled_qtensor import TILE_SIDE
 
 OP_ROLES = {"matmul": ("a", "b")}
 MAX_ALIGNMENT = 16
@@ -22,6 +23,8 @@ LAYOUTS = {
     "input_gradient": (True, False),
     "weight_gradient": (False, False),
 }
+PRESHUFFLED = "preshuffled"  # the forward product, with a `b` that is stored as tiles
+EVERY_LAYOUT = (*LAYOUTS, PRESHUFFLED)
 
 
 @dataclass(frozen=True)
@@ -84,11 +87,20 @@ def checked_size(name: str, size: object) -> int:
 
 
 def layout_name(problem: Problem) -> str:
-    """One of LAYOUTS, or "other"."""
-    if problem.b.is_tiled:
-        return "other"
+    """One of EVERY_LAYOUT, or "other"."""
     along_k = problem.a.strides[1] == 1, problem.b.strides[1] == 1
+    if problem.b.is_tiled:
+        return PRESHUFFLED if all(along_k) else "other"
     return next((name for name, each in LAYOUTS.items() if each == along_k), "other")
+
+
+def _tiled_layout(format: TensorFormat, n: int, k: int) -> Layout:
+    if format.scale is None or n % TILE_SIDE or k % TILE_SIDE:
+        raise FormatError(
+            f"b is {format} with N = {n} and K = {k}; expected an 8-bit format and multiples of "
+            f"{TILE_SIDE} for the layout {PRESHUFFLED}"
+        )
+    return Layout((k, 1), is_tiled=True)
 
 
 def described_problem(
@@ -109,14 +121,16 @@ def described_problem(
     check_op(op)
     m, n, k = map(checked_size, "mnk", (m, n, k))
     signature = format_signature(a=format_on(a, target, "a"), b=format_on(b, target, "b"))
-    if not isinstance(layout, str) or layout not in LAYOUTS:
-        raise FormatError(f"layout is {layout!r}; expected one of {', '.join(LAYOUTS)}")
+    if not isinstance(layout, str) or layout not in EVERY_LAYOUT:
+        raise FormatError(f"layout is {layout!r}; expected one of {', '.join(EVERY_LAYOUT)}")
     if out_dtype is not None:
         dense_format(out_dtype, "the result (out_dtype)")
     a_layout, b_layout = (
         Layout((k, 1) if along_k or 1 in (rows, k) else (1, rows))
-        for rows, along_k in zip((m, n), LAYOUTS[layout], strict=True)
+        for rows, along_k in zip((m, n), LAYOUTS.get(layout, LAYOUTS["forward"]), strict=True)
     )
+    if layout == PRESHUFFLED:
+        b_layout = _tiled_layout(signature["b"], n, k)
     dense_dtypes = (format.dtype for _, format in signature.roles if format.scale is None)
     return Problem(
         op=op,

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from scalemul._errors import NoKernelFoundError
-from scalemul._formats.tensor_format import DENSE_ELEMENTS
+from scalemul._formats.tensor_format import DENSE_ELEMENTS, spelled_out
 from scalemul._ops import queries
 from scalemul._selection import tuned_table
 from scalemul._selection.explanation import Explanation
@@ -42,8 +42,10 @@ def explain(
         hint = "its name ends in the card's --processors"
         print(f"scalemul: there is no tuned table at {path}; {hint}", file=sys.stderr)
     if as_json:
-        problem = _problem_record(queries.problem_asked(op, **call), layout)
-        print(json.dumps(problem | _answer_record(answer), indent=2))
+        choice = queries.choice_asked(op, kernel=kernel, **call)
+        act = {"act": choice.format and spelled_out(choice.format), "act_reason": choice.reason}
+        record = _problem_record(choice.problem, layout) | act | _answer_record(answer)
+        print(json.dumps(record, indent=2))
     else:
         print(answer)
     return isinstance(answer, Explanation)

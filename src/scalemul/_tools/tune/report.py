@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from scalemul._formats.tensor_format import DENSE_ELEMENTS
 from scalemul._selection import tuned_table
 from scalemul._selection.shapes_file import COLUMNS, row_of
 from scalemul._tools.tune.jobs import Job, variants_of
@@ -93,7 +94,8 @@ def text(summary: Record) -> str:
 
 
 def _lines(problem: Record) -> Iterator[str]:
-    usual = {"out": problem["a"], "bias": "none", "layout": "forward"}
+    dense = next((problem[role] for role in "ab" if problem[role] in DENSE_ELEMENTS), "bf16")
+    usual = {"out": dense, "bias": "none", "layout": "forward"}
     extras = "".join(f", {name} {problem[name]}" for name in usual if problem[name] != usual[name])
     heading = "M={m} N={n} K={k}, {a} x {b}".format_map(problem) + extras
     if problem["status"] == "skipped":

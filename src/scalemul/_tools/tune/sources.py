@@ -9,6 +9,7 @@ import torch
 
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import DENSE_ELEMENTS, as_format
+from scalemul._ops.act import act_name, choose_act
 from scalemul._quantize_model import layers_to_quantize
 from scalemul._selection.problem import Problem, described_problem
 from scalemul._selection.shapes_file import read_shapes
@@ -19,7 +20,7 @@ from scalemul._tools.dense_checkpoint import blaming, import_transformers, load_
 
 @dataclass(frozen=True, kw_only=True)
 class Sources:
-    """`tokens`, `format` and `dtype` go with `shapes` and `model`. A file's rows have their own."""
+    """The last four go with `shapes` and `model`. A file's rows have their own."""
 
     shapes: Sequence[tuple[int, int]] = ()  # (N, K)
     model: str | None = None
@@ -27,6 +28,7 @@ class Sources:
     tokens: Sequence[int] = ()
     format: str | None = None
     dtype: str | None = None
+    act: str | None = None
 
 
 class _Layer(NamedTuple):
@@ -52,11 +54,12 @@ def problems_of(sources: Sources, target: Target) -> list[Problem]:
 def _check_options(sources: Sources) -> None:
     if sources.format is not None:
         as_format(sources.format)
+    act_name(sources.act)
     if sources.shapes or sources.model is not None:
         return
     if not sources.files:
         raise FormatError("there is nothing to tune; expected --shape, --model or --shapes-file")
-    for option in ("tokens", "format", "dtype"):
+    for option in ("tokens", "format", "dtype", "act"):
         if getattr(sources, option):
             raise FormatError(
                 f"--{option} is given beside a shapes file, whose rows have their own; expected "
@@ -66,7 +69,7 @@ def _check_options(sources: Sources) -> None:
 
 def _problem(layer: _Layer, m: int, sources: Sources, target: Target) -> Problem:
     dtype = sources.dtype or layer.dtype
-    return described_problem(
+    dense = described_problem(
         "matmul",
         target,
         a=dtype,
@@ -76,6 +79,7 @@ def _problem(layer: _Layer, m: int, sources: Sources, target: Target) -> Problem
         k=layer.k,
         bias_dtype=DENSE_ELEMENTS[dtype] if layer.has_bias else None,
     )
+    return choose_act(dense, sources.act, kernel=None).problem
 
 
 def _layers_of_model(name: str) -> list[_Layer]:

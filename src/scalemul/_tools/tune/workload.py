@@ -10,8 +10,10 @@ from scalemul._errors import ScalemulError
 from scalemul._formats.tensor_format import TensorFormat, transposed
 from scalemul._ops.matmul_problem import Operand
 from scalemul._ops.quantize import quantize
+from scalemul._qtensor import QTensor
 from scalemul._selection.problem import Layout, Problem
 from scalemul._selection.spec import Launch
+from scalemul._tiled_qtensor import TILE_SIDE, TiledQTensor
 from scalemul._tools.bench import timing
 from scalemul._tools.bench.accuracy import CONTRACT, SAMPLED_ROWS, Oracle
 from scalemul._tools.bench.contenders import Call
@@ -27,18 +29,21 @@ class Workload:
         m, n, k = problem.m, problem.n, problem.k
         generator = torch.Generator(device).manual_seed(0)
         x = _operand((m, k), problem.signature["a"], problem.a, 1, generator)
-        if not isinstance(x, Tensor):
-            raise ScalemulError(f"a is {x.format}; expected activations with no scales")
         # Products of about 1 suit every output dtype, and are not lost beside the bias.
         w = _operand((n, k), problem.signature["b"], problem.b, k**-0.5, generator)
         self._x, self._bias = x, None
         if problem.bias_dtype:
             self._bias = torch.randn(n, generator=generator, device=device).to(problem.bias_dtype)
+        self._oracle = Oracle(x if isinstance(x, Tensor) else x.dequantize(), w, self._bias)
+        if problem.b.is_tiled and isinstance(w, QTensor):
+            w = _preshuffled(w)
         copies = timing.copy_count(w.nbytes, device)
         self._weights = [w, *(copy.deepcopy(w) for _ in range(copies - 1))]
         self._out = torch.empty(m, n, dtype=problem.out_dtype, device=device)
-        self._oracle = Oracle(x, w, self._bias)
-        has_bf16 = torch.bfloat16 in (x.dtype, problem.out_dtype)
+        has_bf16 = torch.bfloat16 in (
+            *(each.dtype for _, each in problem.signature.roles),
+            problem.out_dtype,
+        )
         self._tolerance = CONTRACT if has_bf16 else CONTRACT_WITHOUT_BF16
 
     def check_call(self, launch: Launch) -> None:
@@ -54,12 +59,12 @@ class Workload:
 
     def timer(self, launch: Launch, is_quick: bool) -> timing.WallTimer:
         call = self._call(launch)
-        if not self._x.is_cuda:
-            return timing.timer_for(call, self._weights, self._x)
+        if not self._out.is_cuda:
+            return timing.timer_for(call, self._weights, self._out)
         with torch.cuda.stream(torch.cuda.current_stream()):  # a failed capture leaves its own set
             if is_quick:  # once round the copies, since a small weight has thousands
                 return timing.GraphTimer(call, self._weights)
-            return timing.timer_for(call, self._weights, self._x)
+            return timing.timer_for(call, self._weights, self._out)
 
     def _call(self, launch: Launch) -> Call:
         def call(weight: Operand) -> Tensor:
@@ -87,6 +92,11 @@ def _operand(
     return quantize(values, transposed(format)).T if is_transposed else quantize(values, format)
 
 
+def _preshuffled(w: QTensor) -> TiledQTensor:
+    tiles = w.data.unflatten(1, (-1, TILE_SIDE)).unflatten(0, (-1, TILE_SIDE)).transpose(1, 2)
+    return TiledQTensor(tiles.contiguous(), w.scale, w.format)
+
+
 def check_memory(problems: Iterable[Problem], device: torch.device) -> None:
     largest = max(problems, key=lambda problem: _bytes_needed(problem, device))
     needed, free = _bytes_needed(largest, device), free_bytes(device)
@@ -103,4 +113,5 @@ def _bytes_needed(problem: Problem, device: torch.device) -> int:
     weights = n * k * (w * timing.copy_count(n * k * w, device) + 2)  # and the BF16 original
     out = m * n * (2 * problem.out_dtype.itemsize + 3)  # and what looking for NaN in it takes
     oracle = 8 * min(m, SAMPLED_ROWS) * (k + 4 * n)
-    return weights + m * k * x + out + oracle
+    activations = m * k * (x + 4 * (x == 1))  # and their values, if they are quantized
+    return weights + activations + out + oracle
