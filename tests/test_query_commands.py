@@ -8,10 +8,11 @@ import pytest
 
 import scalemul as sm
 from scalemul._cli import main
+from scalemul._selection import registry
 
 SUPPORT_PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 TARGETS = "sm_80 sm_86 sm_89 sm_90 sm_100 sm_103 sm_120 sm_121 gfx942 gfx950"
-KERNELS = ["cuda_decode", "cuda_tiled", "torch_mm", "triton", "reference"]
+KERNELS = sorted(registry._state.kernels, key=lambda name: -registry._state.kernels[name].priority)
 
 
 @pytest.fixture
@@ -35,8 +36,8 @@ def test_the_support_page_is_the_commands_output(run):
 
 
 def test_support_gives_a_reason_for_every_no(run):
-    table = run("support --target sm_120 --cuda 12.6 --kernel cuda_decode")
-    assert [row[2:] for row in rows_of(table)] == [
+    table = run("support --target sm_120 --cuda 12.6 --kernel cuda_decode --a bf16 fp16")
+    assert [row[3:] for row in rows_of(table)] == [
         ["forward", "no (1)", "no (2)"],
         ["not forward", "no (3)", "no (2)"],
     ]
@@ -49,31 +50,60 @@ def test_support_gives_a_reason_for_every_no(run):
 
 def test_without_triton_the_table_shows_the_slow_path(run):
     rows = rows_of(run("support --target gfx950 --triton 0"))
+    rows = [row for row in rows if " x " not in row[2]]
     assert {row[-1] for row in rows} == {"torch_mm, native", "reference, emulated"}
 
 
-def test_support_as_json_has_each_signature_and_layout(run):
+def test_support_as_json_has_each_weight_format_and_layout(run):
     records = run("support --target gfx942 --op matmul --json")
-    assert len(records) == (3 + 3 * 4 * 25) * 3
-    scaled = [record for record in records if "[" in record["signature"]["b"]]
-    for record in scaled:
-        is_native = "fnuz" in record["signature"]["b"]
+    formats = [record["signature"] for record in records]
+    assert formats.count({"a": "int8[row]", "b": "int8[row]"}) == 3
+    weight_only = [
+        record
+        for record, each in zip(records, formats, strict=True)
+        if "[" in each["b"] and "[" not in each["a"]
+    ]
+    for record in weight_only:
+        is_native = record["signature"]["b"].startswith(("e4m3fnuz", "e5m2fnuz", "int8"))
         answer = {"supported": True, "kernel": "triton", "native": is_native, "reason": None}
         assert record["few_tokens"] == {"m": 1} | answer
         assert record["many_tokens"] == {"m": 4096} | answer
-    assert len(scaled) == 900
+    assert len(weight_only) == 3 * 5 * 39 * 3
+
+
+def test_support_answers_for_named_formats_in_each_cards_own_e4m3(run):
+    table = run("support --target gfx942 --a fp8_group int8[32x64] --b fp8_row")
+    assert [row[:4] for row in rows_of(table)] == [
+        ["e4m3fnuz", "e4m3fnuz", "group x row", "any"],
+        ["int8", "e4m3fnuz", "32x64 x row", "any"],
+    ]
+
+
+@pytest.mark.parametrize("sides", [(64,), (1, 16, 32, 64, 256)])
+def test_support_shows_a_kernel_that_takes_none_of_the_usual_formats(run, scratch_registry, sides):
+    formats = [f"e5m2[{rows}x{columns}]" for rows in sides for columns in sides]
+    signatures = sm.format_signatures(a=formats, b=formats)
+    sm.register_kernel(name="odd", op="matmul", signatures=signatures)(print)
+    (row,) = [row for row in rows_of(run("support --target cpu")) if row[-1] == "odd, emulated"]
+    assert row[:2] == ["e5m2", "e5m2"]
+    assert len(row[2].split(", ")) == len(formats)
 
 
 def test_explain_prints_the_choice_and_each_other_kernels_reason(run):
     heading, chosen, *others = run("explain --target sm_120 -m 64 -n 7168 -k 2048").splitlines()
     assert heading == "matmul(a=bf16, b=fp8_block), M=64 N=7168 K=2048, on sm_120"
     assert re.fullmatch(r"  triton +chosen: tiles of .*; mma 16x8x16 bf16 x bf16", chosen)
-    assert dict(line.split(maxsplit=1) for line in others) == {
-        "cuda_decode": "M is 64, and it takes at most 16",
-        "cuda_tiled": "needs wgmma, which sm_120 lacks",
-        "torch_mm": "does not take a=bf16, b=fp8_block",
-        "reference": "could run, but triton ranks higher",
-    }
+    reasons = dict(line.split(maxsplit=1) for line in others)
+    assert {"triton", *reasons} == set(KERNELS)
+    assert (
+        reasons.items()
+        >= {
+            "cuda_decode": "M is 64, and it takes at most 16",
+            "cuda_tiled": "needs wgmma, which sm_120 lacks",
+            "torch_mm": "does not take a=bf16, b=fp8_block",
+            "reference": "could run, but triton ranks higher",
+        }.items()
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,6 +135,28 @@ def test_explain_as_json_says_what_was_asked(run):
     assert (answer["target"]["processors"], answer["out_dtype"], answer["m"]) == (80, "float32", 3)
 
 
+@pytest.mark.parametrize(
+    ("options", "a", "act"),
+    [
+        ("--act fp8_group", "e4m3[1x128]", "e4m3[1x128]"),
+        ("--act auto -m 4096", "e4m3[1x128]", "e4m3[1x128]"),
+        ("--act auto -m 4096 --b bf16", "bf16", None),
+        ("--a int8_row --b int8_row", "int8[row]", None),
+    ],
+)
+def test_explain_with_quantized_activations(run, options, a, act):
+    answer = run(f"explain --target sm_90 {options} --json")
+    assert (answer["signature"]["a"], answer["act"], answer["out_dtype"]) == (a, act, "bfloat16")
+    assert (answer["act_reason"] is not None) == ("auto" in options)
+
+
+def test_explain_knows_which_kernels_read_a_preshuffled_weight(run, scratch_registry):
+    signatures = sm.format_signatures(a="bf16", b="fp8_block")
+    sm.register_kernel(name="plain", op="matmul", signatures=signatures)(print)
+    answer = run("explain --target cpu --layout preshuffled --json")
+    assert answer["rejected"]["plain"] == "does not read a preshuffled weight"
+
+
 def test_explain_exits_with_1_and_gives_the_reasons_if_no_kernel_takes_the_call(run):
     line = "explain --target sm_80 --instruction wgmma"
     assert "  triton: wgmma needs sm_90, not sm_80\n" in run(line, code=1)
@@ -121,18 +173,29 @@ def test_explain_says_when_a_named_card_has_no_tuned_table(capsys, tuned_folder)
     ("filters", "names"),
     [
         ("--op matmul", KERNELS),
-        ("--format fp8_block", ["cuda_decode", "cuda_tiled", "triton", "reference"]),
+        ("--format int8[32x64]", ["triton", "reference"]),
         ("--format e5m2[64x64]", ["triton", "reference"]),
         ("--dtype float32", ["torch_mm", "triton", "reference"]),
-        ("--dtype float8_e4m3fnuz --target sm_80", ["cuda_decode", "triton", "reference"]),
-        ("--target gfx942", ["torch_mm", "triton", "reference"]),
+        ("--dtype int8 --target sm_80", ["cuda_decode", "triton", "reference"]),
+        ("--target gfx942", ["torch_mm", "torch_scaled_mm", "triton", "reference"]),
         ("--target sm_75 --format bf16", ["torch_mm", "reference"]),
         ("--target cpu --format fp8_block", ["reference"]),
-        ("--format e5m2[64x64] --dtype float8_e4m3fn", []),
+        ("--format fp32 --dtype bfloat16", []),
     ],
 )
 def test_kernels_filters(run, filters, names):
-    assert [kernel["name"] for kernel in run(f"kernels {filters} --json")["kernels"]] == names
+    assert re.findall(r"^(\w+): matmul", run(f"kernels {filters}"), re.MULTILINE) == names
+
+
+def test_kernels_writes_the_largest_claim_in_a_few_rows_and_as_json_in_full(run):
+    (reference,) = run("kernels --target cpu --dtype int8 --json")["kernels"]
+    dense, scaled = "bf16, fp16, fp32", "e4m3, e5m2, e4m3fnuz, e5m2fnuz, int8 [any]"
+    assert reference["summary"] == [
+        f"a: {a}; b: {b}"
+        for a, b in ((dense, "as a"), (dense, scaled), (scaled, dense), (scaled, scaled))
+    ]
+    assert len(reference["signatures"]) == 3 + 2 * 3 * 195 + 195**2
+    assert {"a": "int8[row]", "b": "e5m2[1x128]"} in reference["signatures"]
 
 
 def test_kernels_shows_band_formats_and_traits(run, scratch_registry):
@@ -153,7 +216,9 @@ def test_kernels_shows_band_formats_and_traits(run, scratch_registry):
         *((f"{command} --kernel", " ".join(KERNELS)) for command in ("explain", "support")),
         *((line, "matmul") for line in ("explain", "support --op", "kernels --op")),
         *((f"{command} --format", "bf16 fp8_block") for command in ("explain", "kernels")),
-        ("explain --layout", "forward input_gradient weight_gradient"),
+        ("explain --layout", "forward input_gradient weight_gradient preshuffled"),
+        ("explain --act", "auto fp8_group int8_row"),
+        ("support --a", "bf16 fp8_group"),
         ("explain --instruction", "tcgen05 wgmma mfma wmma"),
         ("explain --out-dtype", "bfloat16 float32"),
         ("kernels --dtype", "bfloat16 float8_e5m2fnuz"),

@@ -11,9 +11,9 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser(
         "support",
         help="print what each card can run, natively or by emulation",
-        description="For each op, signature and operand layout, prints the kernel that takes few "
-        "tokens and many, and whether the hardware has the number types, or why no kernel does. "
-        "A named target needs no GPU.",
+        description="For each op, usual pair of formats and operand layout, prints the kernel that "
+        "takes few tokens and many, and whether the hardware has the number types, or why no "
+        "kernel does. A named target needs no GPU.",
         epilog="example: scalemul support --target sm_120 --cuda 12.6",
     )
     parser.set_defaults(run=_run)
@@ -26,11 +26,21 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     )
     add("--op", help="only this op, such as matmul")
     add("--kernel", metavar="NAME", help="only what this kernel claims, and whether it takes it")
-    add("--json", action="store_true", help="print JSON, with no rows merged")
+    for role, operand in (("a", "activations (else bf16)"), ("b", "weights (else fp8_block)")):
+        meaning = f"ask about these formats of {operand}, and not the usual pairs"
+        add(f"--{role}", action="extend", nargs="+", default=[], metavar="FORMAT", help=meaning)
+    add("--json", action="store_true", help="print JSON, with every weight format and no merging")
     add_versions(parser)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     targets = [described_target(name, arguments) for name in arguments.target or (*GPUS, "cpu")]
-    support(targets, op=arguments.op, kernel=arguments.kernel, as_json=arguments.json)
+    support(
+        targets,
+        op=arguments.op,
+        kernel=arguments.kernel,
+        a=arguments.a,
+        b=arguments.b,
+        as_json=arguments.json,
+    )
     return 0

@@ -3,23 +3,39 @@
 import itertools
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from scalemul._formats.signature import FormatSignature
-from scalemul._formats.tensor_format import ELEMENTS, formats_named
+from scalemul._formats.signature import SignatureGrids
+from scalemul._formats.tensor_format import (
+    ELEMENTS,
+    SCALED_FORMATS,
+    TensorFormat,
+    formats_named,
+    spelled_out,
+)
 from scalemul._ops.queries import ROUND_SIZE, problem_asked
 from scalemul._selection import registry
 from scalemul._selection.plan import Plan, consider
 from scalemul._selection.problem import LAYOUTS
 from scalemul._selection.spec import KernelSpec, band_of
+from scalemul._selection.traits import unmet_on
 from scalemul._targets import Target, as_target
+from scalemul._tools import coverage
 from scalemul._tools.bench.chatter import stdout_to_stderr
-from scalemul._tools.query.grouping import format_cells, in_order, merged, point_of
-from scalemul._tools.query.names import dtype_named, ops_named, signature_record
+from scalemul._tools.query.grouping import (
+    NO_SCALES,
+    Row,
+    b_element,
+    element_and_block,
+    merged,
+    shortest_list,
+)
+from scalemul._tools.query.names import dtype_named, ops_named
 
 # Only a problem can be put to a kernel's `rejects`, so these (M, N, K) stand for all.
 _SAMPLE_SIZES = tuple(itertools.product((1, 128, ROUND_SIZE), (128, ROUND_SIZE), (128, ROUND_SIZE)))
+_BLOCKS = tuple(dict.fromkeys(element_and_block(format)[1] for format in SCALED_FORMATS))
 
 
 def kernels(
@@ -29,8 +45,9 @@ def kernels(
         specs = _matching(op, format, dtype, target)
     broken = registry.broken_plugins()
     if as_json:
-        records = [_record(spec) for spec in specs]
-        print(json.dumps({"kernels": records, "broken_plugins": broken}, indent=2))
+        # A kernel may have tens of thousands of signatures, so each kernel gets one line.
+        records = ",\n".join(json.dumps(_record(spec)) for spec in specs)
+        print(f'{{"kernels": [\n{records}\n], "broken_plugins": {json.dumps(broken)}}}')
         return
     entries = [_entry(spec) for spec in specs] or ["No kernel passes these filters."]
     skipped = [f"The plugin {name!r} was skipped: {fault}" for name, fault in broken.items()]
@@ -45,19 +62,19 @@ def _matching(
     storage = None if dtype is None else dtype_named(dtype, ELEMENTS, "dtype")
     card = None if target is None else as_target(target)
 
-    def is_wanted(signature: FormatSignature) -> bool:
-        own = {each for _, each in signature.roles}
-        has_format = formats is None or bool(formats & own)
-        return has_format and (storage is None or storage in {each.dtype for each in own})
-
     def passes(spec: KernelSpec) -> bool:
-        wanted = list(filter(is_wanted, spec.signatures))
+        wanted = coverage.as_grids(spec.signatures)
+        wanted = coverage.with_any(wanted, lambda each: formats is None or each in formats)
+        wanted = coverage.with_any(wanted, lambda each: storage in (None, each.dtype))
         return bool(wanted) and (card is None or _can_run(spec, wanted, card))
 
     return [spec for spec in registry.all_kernels() if spec.op in ops and passes(spec)]
 
 
-def _can_run(spec: KernelSpec, signatures: Iterable[FormatSignature], target: Target) -> bool:
+def _can_run(spec: KernelSpec, wanted: SignatureGrids, target: Target) -> bool:
+    if unmet_on(spec.traits, spec.op, target):
+        return False
+    signatures = coverage.covering(wanted)
     for (m, n, k), layout, signature in itertools.product(_SAMPLE_SIZES, LAYOUTS, signatures):
         call: dict[str, Any] = {"m": m, "n": n, "k": math.lcm(k, spec.traits.get("k_multiple", 1))}
         call |= dict(signature.roles)
@@ -76,7 +93,11 @@ def _record(spec: KernelSpec) -> dict[str, Any]:
         "plugin": registry.plugin_of(spec),
         "summary": _summary(spec),
         "traits": spec.traits,
-        "signatures": [signature_record(signature) for signature in in_order(spec.signatures)],
+        "signatures": [
+            {"a": a, "b": b}
+            for grid in coverage.as_grids(spec.signatures).grids
+            for a, b in itertools.product(*(map(spelled_out, side) for side in grid))
+        ],
     }
 
 
@@ -92,12 +113,29 @@ def _entry(spec: KernelSpec) -> str:
 
 
 def _summary(spec: KernelSpec) -> list[str]:
-    signatures = in_order(spec.signatures)
-    roles = [role for role, _ in signatures[0].roles]
+    rows = dict.fromkeys(_rows(coverage.as_grids(spec.signatures)))
     return [
-        "; ".join(f"{role}: {cell}" for role, cell in zip(roles, format_cells(row), strict=True))
-        for row in merged(dict.fromkeys(map(point_of, signatures)))
+        f"a: {_side_text(*row[:2])}; b: {_side_text(*row[2:])}"
+        for row in merged(rows, axes=(3, 2, 1, 0))
     ]
+
+
+def _rows(claim: SignatureGrids) -> Iterator[Row]:
+    """For each grid and pair of elements: a's element, its blocks, and the same of b."""
+    for grid in claim.grids:
+        for a, b in itertools.product(*map(_by_element, grid)):
+            a_blocks, b_blocks = (tuple(element_and_block(f)[1] for f in side) for side in (a, b))
+            yield (a[0].element,), a_blocks, (b_element(a[0], b[0]),), b_blocks
+
+
+def _by_element(formats: Iterable[TensorFormat]) -> list[list[TensorFormat]]:
+    ranked = sorted(formats, key=coverage.format_rank)
+    return [list(group) for _, group in itertools.groupby(ranked, lambda each: each.element)]
+
+
+def _side_text(elements: tuple[str, ...], blocks: tuple[str, ...]) -> str:
+    """Such as "e4m3, e5m2 [not 128x128]"."""
+    return ", ".join(elements) + f" [{shortest_list(blocks, _BLOCKS)}]" * (blocks != (NO_SCALES,))
 
 
 def _trait_text(value: object) -> str:

@@ -1,4 +1,4 @@
-"""`scalemul support`: selection's answer for every signature that a kernel claims."""
+"""`scalemul support`: selection's answer for the signatures that models run, or for named ones."""
 
 import dataclasses
 import json
@@ -12,16 +12,30 @@ from scalemul._selection.problem import LAYOUTS
 from scalemul._selection.support import Support, support_for
 from scalemul._targets import Target
 from scalemul._tools.bench.chatter import stdout_to_stderr
-from scalemul._tools.query.grouping import in_order
 from scalemul._tools.query.names import ops_named, signature_record
+from scalemul._tools.query.support_rows import named_signatures, usual_signatures
 from scalemul._tools.query.support_table import TOKENS, Answers, tables
 
 
 def support(
-    targets: Sequence[Target], *, op: str | None, kernel: str | None, as_json: bool
+    targets: Sequence[Target],
+    *,
+    op: str | None,
+    kernel: str | None,
+    a: Sequence[str],
+    b: Sequence[str],
+    as_json: bool,
 ) -> None:
+    answers: dict[str, dict[Target, Answers]] = {}
     with stdout_to_stderr():  # plugins may print
-        answers = {name: _answers_by_target(name, targets, kernel) for name in ops_named(op)}
+        for name in ops_named(op):
+            usual = usual_signatures(candidates_for(name, kernel), every_weight=as_json)
+            answers[name] = {
+                target: _answers(
+                    name, target, named_signatures(a, b, target) if a or b else usual, kernel
+                )
+                for target in targets
+            }
     if as_json:
         # There are thousands, so each gets one line.
         print("[", ",\n".join(map(json.dumps, _records(answers))), "]", sep="\n")
@@ -29,20 +43,15 @@ def support(
         print("\n\n".join(tables(name, by_target) for name, by_target in answers.items()))
 
 
-def _answers_by_target(
-    op: str, targets: Sequence[Target], kernel: str | None
-) -> dict[Target, Answers]:
-    specs = candidates_for(op, kernel)
-    signatures = in_order({signature for spec in specs for signature in spec.signatures})
+def _answers(
+    op: str, target: Target, signatures: Sequence[FormatSignature], kernel: str | None
+) -> Answers:
     return {
-        target: {
-            (signature, layout): tuple(
-                _ask(op, target, signature, layout, m, kernel) for m in TOKENS.values()
-            )
-            for signature in signatures
-            for layout in LAYOUTS
-        }
-        for target in targets
+        (signature, layout): tuple(
+            _ask(op, target, signature, layout, m, kernel) for m in TOKENS.values()
+        )
+        for signature in signatures
+        for layout in LAYOUTS
     }
 
 

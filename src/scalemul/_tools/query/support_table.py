@@ -4,13 +4,22 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from scalemul._formats.signature import FormatSignature
+from scalemul._formats.tensor_format import GRANULARITIES, TensorFormat
 from scalemul._ops.queries import ROUND_SIZE
-from scalemul._selection.problem import LAYOUTS, OP_ROLES
+from scalemul._selection.problem import LAYOUTS
 from scalemul._selection.support import Support
 from scalemul._targets import Target
-from scalemul._tools.query.grouping import format_cells, merged, point_of, shortest_list
+from scalemul._tools.query.grouping import (
+    NO_SCALES,
+    Row,
+    b_element,
+    element_and_block,
+    merged,
+    shortest_list,
+)
 
 TOKENS = {"few_tokens": 1, "many_tokens": ROUND_SIZE}
+_GRANULARITY_OF = {block: name for name, block in GRANULARITIES.items()}
 
 # For a signature and a layout, the answer at each of TOKENS.
 Answers = Mapping[tuple[FormatSignature, str], tuple[Support, ...]]
@@ -20,27 +29,39 @@ def tables(op: str, by_target: Mapping[Target, Answers]) -> str:
     """Targets with the same answers share a table."""
     names = defaultdict(list)
     for target, answers in by_target.items():
-        names[_table(op, answers)].append(target.name)
+        names[_table(answers)].append(target.name)
     return "\n\n".join(f"## {op} on {', '.join(names[table])}\n\n{table}" for table in names)
 
 
-def _table(op: str, answers: Answers) -> str:
+def _table(answers: Answers) -> str:
     values = {
-        (*point_of(signature), layout): tuple(_unsigned(each, signature) for each in supports)
+        _row_of(signature, layout): tuple(_unsigned(each, signature) for each in supports)
         for (signature, layout), supports in answers.items()
     }
     reasons: list[str | None] = []
     rows = [
         [
-            *format_cells(row[:-1]),
+            *map(", ".join, row[:-1]),
             shortest_list(row[-1], LAYOUTS),
             *(_cell(answer, reasons) for answer in supports),
         ]
-        for row, supports in merged(values).items()
+        for row, supports in merged(values, axes=(3, 2, 1, 0)).items()
     ]
-    header = [*sorted(OP_ROLES[op]), "Layout", *(f"M = {m}" for m in TOKENS.values())]
+    header = ["a", "b", "Scales", "Layout", *(f"M = {m}" for m in TOKENS.values())]
     notes = "\n".join(f"{number}. {reason}" for number, reason in enumerate(reasons, 1))
     return f"{_markdown(header, rows)}\n\n{notes}".rstrip()
+
+
+def _row_of(signature: FormatSignature, layout: str) -> Row:
+    a, b = signature["a"], signature["b"]
+    scales = " x ".join(filter(None, map(_scales_of, (a, b))))
+    return (a.element,), (b_element(a, b),), (scales,), (layout,)
+
+
+def _scales_of(format: TensorFormat) -> str:
+    if format.scale is None:
+        return NO_SCALES
+    return _GRANULARITY_OF.get(format.scale.block) or element_and_block(format)[1]
 
 
 def _unsigned(answer: Support, signature: FormatSignature) -> Support:
