@@ -15,7 +15,7 @@ X, W = make_tensor((3, K)), make_weight(N, K)
 BIAS, OUT, DENSE = make_tensor(N), make_tensor((3, N)), make_tensor((N, K))
 STACK = sm.quantize(torch.ones(2, N, K), "fp8_block")
 FLOATS = "expected torch.bfloat16, float16 or float32"
-NAMES = "expected a TensorFormat or one of bf16, fp16, fp32, fp8_block"
+NAMES = "expected a TensorFormat or one of bf16, fp16, fp32, fp8_tensor, ... int8_block"
 
 
 def cases(table):
@@ -28,8 +28,10 @@ def raises(message, error=sm.FormatError):
 
 
 LINEAR = {
-    "x is a list; expected a torch.Tensor": {"x": [1.0]},
-    "x is a QTensor; expected a torch.Tensor": {"x": W},
+    "x is a list; expected a QTensor or a torch.Tensor": {"x": [1.0]},
+    "x has shape [576, 192]; expected [..., 576], since w has K = 576": {"x": W.T},
+    "w is on cpu; expected meta, where x is": {"x": W.to("meta")},
+    "out has shape [3, 192]; expected [2, 192, 192]": {"x": STACK, "out": OUT},
     "x is a torch.sparse_coo tensor; expected a strided one": {"x": X.to_sparse()},
     "x has shape [3, 575]; expected [..., 576], since w has K = 576": {"x": X[:, 1:]},
     "x has shape [0, 5]; expected [..., 576]": {"x": X[:0, :5]},
@@ -40,7 +42,7 @@ LINEAR = {
     "w is a NoneType; expected a QTensor or a torch.Tensor": {"w": None},
     "w has shape [2, 192, 576]; expected [N, K]": {"w": STACK},
     "w has shape [576]; expected [N, K]": {"w": DENSE[0]},
-    f"w has dtype torch.float8_e4m3fn; {FLOATS}; wrap FP8 data ... QTensor": {"w": W.data},
+    f"w has dtype torch.float8_e4m3fn; {FLOATS}; wrap 8-bit data ... QTensor": {"w": W.data},
     "w has dtype torch.float16; expected torch.bfloat16, as x has": {"w": DENSE.half()},
     "w is on meta; expected cpu, where x is": {"w": W.to("meta")},
     "bias is a float; expected a torch.Tensor": {"bias": 1.0},
@@ -90,6 +92,9 @@ def test_a_weight_that_a_pytree_map_has_spoiled(message, call):
     sm.linear(X, W)
     with raises(message):
         sm.linear(X, tree_map(call, W))
+    sm.linear(W, W)
+    with raises(message.replace("w.", "x.")):
+        sm.linear(tree_map(call, W), W)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -113,7 +118,7 @@ def test_an_operand_left_on_the_cpu(stray):
         "a has shape [3, 576]; expected [..., 192], since b has K = 192": lambda: sm.matmul(X, W),
         "b has shape [2, 192, 576]; expected [K, N]": lambda: sm.matmul(X, STACK),
         "b is a str; expected a QTensor or a torch.Tensor": lambda: sm.matmul(X, "w"),
-        "a is a QTensor; expected a torch.Tensor": lambda: sm.matmul(W, W.T),
+        "a has shape [192, 576]; expected [..., 192], since b has K = 192": lambda: sm.matmul(W, W),
     }
 )
 def test_matmul(message, call):
@@ -124,7 +129,7 @@ def test_matmul(message, call):
 @cases(
     {
         f"format is 'fp8'; {NAMES}": {"format": "fp8"},
-        "format is bf16, which has no scales; expected one like fp8_block": {"format": "bf16"},
+        "format is bf16, which has no scales; expected one like ... fp8_block": {"format": "bf16"},
         "data is a list; expected a torch.Tensor": {"data": []},
         "data has dtype torch.uint8; expected torch.float8_e4m3fn for fp8_block": {
             "data": W.data.view(torch.uint8)
@@ -141,6 +146,10 @@ def test_matmul(message, call):
         },
         "scale has shape [1, 4]; expected [2, 5]": {"scale": W.scale[:1, :4]},
         "scale has shape [2, 5]; expected [2, 2, 5]": {"data": STACK.data},
+        "scale has shape [2, 5]; expected [1, 1] for fp8_tensor": {"format": "fp8_tensor"},
+        "scale has shape [2, 5]; expected [192, 5] for fp8_group": {"format": "fp8_group"},
+        "scale has shape [576]; expected [192, 1]": {"format": "fp8_row", "scale": torch.ones(K)},
+        "data has dtype torch.float8_e4m3fn; expected torch.int8": {"format": "int8_block"},
     }
 )
 def test_wrapping(message, call):
@@ -163,9 +172,10 @@ def test_wrapping(message, call):
         f"t has dtype torch.int64; {FLOATS}": lambda: sm.quantize(DENSE.long(), "fp8_block"),
         "t has shape [192]; expected [N, K] or a stack": lambda: sm.quantize(BIAS, "fp8_block"),
         "dim is 0; expected one of t's last two": lambda: sm.quantize(X[None], "fp8_block", dim=0),
-        "block is (128, 100); expected (rows, columns), each one of (16, 32, 64, 128, 256)": (
+        "block is (128, 100); expected (rows, columns), each one of (1, 16, 32, 64, 128, 256)": (
             lambda: sm.ScaleFormat((128, 100))
         ),
+        "block is (128, None); expected": lambda: sm.ScaleFormat((128, None)),
         "block is 128; expected (rows, columns)": lambda: sm.ScaleFormat(128),
         "element is 'e5m3'; expected one of bf16, fp16, fp32, e4m3": lambda: sm.TensorFormat(
             "e5m3"
@@ -241,7 +251,8 @@ def test_a_forced_kernel_gives_its_reason():
 def test_formats_that_no_kernel_takes_list_every_reason():
     with pytest.raises(sm.NoKernelFoundError) as caught:
         sm.select_kernel("matmul", a="bf16", b="fp16", m=1, n=N, k=K)
-    assert str(caught.value).count(": does not take a=bf16, b=fp16") == 5
+    assert set(caught.value.rejected.values()) == {"does not take a=bf16, b=fp16"}
+    assert str(caught.value).count(": does not take") == len(caught.value.rejected) >= 5
 
 
 def test_one_base_catches_every_error():

@@ -2,12 +2,13 @@
 
 import pickle
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import scalemul as sm
-from oracle import block_format
+from oracle import GRANULARITIES, block_format
 from scalemul._formats.blocks import block_count, block_indices, block_spans
 
 
@@ -21,6 +22,21 @@ def test_a_name_and_the_format_built_by_hand_are_the_same():
 def test_a_format_with_no_name_describes_itself():
     assert str(block_format(32, 64)) == "e4m3[32x64]"
     assert block_format(32, 64) != block_format(64, 32)
+
+
+@pytest.mark.parametrize("granularity", GRANULARITIES)
+@pytest.mark.parametrize(("family", "element"), [("fp8", "e4m3"), ("int8", "int8")])
+def test_a_name_is_a_family_and_a_granularity(family, element, granularity):
+    name, by_hand = f"{family}_{granularity}", block_format(*GRANULARITIES[granularity], element)
+    assert (sm.format_signature(b=name)["b"], by_hand.name) == (by_hand, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "block"), [("row", (1, None)), ("column", (None, 1)), ("tensor", (None, None))]
+)
+def test_a_block_that_spans_an_axis_is_spelled_as_a_word(name, block):
+    format = sm.format_signature(b=f"e5m2[{name}]")["b"]
+    assert (format.scale.block, str(format)) == (block, f"e5m2[{name}]")
 
 
 def test_dense_formats_have_no_scale():

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import scalemul as sm
+from scalemul._cli import main
 from scalemul._tools.generate import generate
 
 WORDS = [f"w{index}" for index in range(64)]
@@ -66,6 +67,14 @@ def test_prints_the_quantized_models_text_and_a_report(folder, capsys):
     assert "each new token: reference x 14" in report
 
 
+def test_the_command_takes_act(folder, capsys):
+    options = ["--format=int8_row", "--act=int8_row", "--max-new-tokens=1", "--device=cpu"]
+    assert main(["generate", str(folder), "--prompt", PROMPT, *options]) == 0
+    report = capsys.readouterr().out
+    assert "14 layers in int8_row with act=int8_row, on cpu" in report
+    assert "prompt (40 tokens): reference (int8_row) x 14" in report
+
+
 def test_uses_the_chat_template(folder, capsys):
     (folder / "chat_template.jinja").write_text(
         "w1 {{ messages[0].content }} w2{% if add_generation_prompt %} w3{% endif %}"
@@ -89,6 +98,7 @@ def test_takes_the_gpu_and_its_kernels_by_default(folder, capsys):
     ("arguments", "message"),
     [
         ({"format": "fp9"}, "format is 'fp9'"),
+        ({"act": "fp9"}, "act is 'fp9'"),
         ({"prompt": ""}, "prompt is empty"),
         ({"prompt": " "}, "prompt has no tokens"),
         ({"max_new_tokens": 0}, "max_new_tokens is 0"),

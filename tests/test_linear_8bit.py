@@ -88,9 +88,10 @@ def test_every_code_is_exact_on_either_side(route, element):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("pair", [*PAIRS[:4], "int8_row x int8_row"])
 def test_a_long_sum_of_positive_terms_does_not_drift(route, pair, dtype):
-    """Tensor cores that carry their own FP8 sums for all of K lose about 1% here."""
+    """Tensor cores truncate their FP8 sums, so over all of K the errors would add up."""
+    largest = 127 if "int8" in pair else 448
     x, w = (
-        with_parts(q, q.data.float().abs().clamp_max(torch.iinfo(torch.int8).max).to(q.data.dtype))
+        with_parts(q, q.data.float().abs().clamp_max(largest).to(q.data.dtype))
         for q in route.quantized(pair, n=64, k=16384)
     )
     assert_product(route.linear(x, w, out_dtype=dtype), x, w)
@@ -290,9 +291,9 @@ def test_a_dense_b_sets_the_dtype_and_gets_its_gradient(device, dtype):
 
 
 def stack_of(name, rows, device="cpu"):
-    matrices = [make_quantized(rows, K, name, device, seed) for seed in range(4)]
+    matrices = [make_quantized(rows, K, name, seed=seed) for seed in range(4)]
     parts = (torch.stack([getattr(q, part) for q in matrices]) for part in ("data", "scale"))
-    return sm.QTensor(*(part.unflatten(0, (2, 2)) for part in parts), matrices[0].format)
+    return sm.QTensor(*(part.unflatten(0, (2, 2)) for part in parts), matrices[0].format).to(device)
 
 
 @pytest.mark.parametrize("name", ["e4m3_tensor", "e4m3_row", "e4m3_group", "e4m3_block"])

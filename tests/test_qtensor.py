@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import pickle
 
 import pytest
 import torch
@@ -63,9 +64,10 @@ def test_the_transpose_is_a_view_with_its_blocks_turned():
 
 @given(st.data())
 def test_any_chain_of_views_of_a_stack(data):
-    flat = make_weight(3 * 96, 200, block=(32, 64))
-    w = sm.QTensor(flat.data.view(3, 96, 200), flat.scale.view(3, 3, 4), flat.format)
-    values = values_of(flat).view(3, 96, 200)
+    block = data.draw(st.sampled_from([(32, 64), (32, 64), (1, 128), (1, None), (None, None)]))
+    matrices = [make_weight(96, 200, block=block, seed=seed) for seed in range(3)]
+    parts = (torch.stack(each) for each in zip(*map(tree_leaves, matrices), strict=True))
+    w, values = sm.QTensor(*parts, matrices[0].format), torch.stack([*map(values_of, matrices)])
     for _ in range(4):
         dim = data.draw(st.integers(-3, 2))
         size = values.shape[dim]
@@ -75,6 +77,51 @@ def test_any_chain_of_views_of_a_stack(data):
         if data.draw(st.booleans()):
             w, values = w.T, values.mT
         assert torch.equal(w.dequantize(torch.float64), values)
+
+
+@pytest.mark.parametrize(
+    ("format", "shape", "given", "held"),
+    [
+        ("int8_tensor", (3, 5), (), (1, 1)),
+        ("int8_tensor", (3, 5), (1,), (1, 1)),
+        ("int8_tensor", (2, 3, 5), (), (2, 1, 1)),
+        ("int8_tensor", (2, 3, 5), (2,), (2, 1, 1)),
+        ("int8_tensor", (0, 5), (), (1, 1)),
+        ("int8_row", (3, 5), (3,), (3, 1)),
+        ("int8_row", (2, 3, 5), (2, 3), (2, 3, 1)),
+        ("int8_row", (3, 0), (3, 1), (3, 1)),
+        ("int8[column]", (3, 5), (5,), (1, 5)),
+    ],
+    ids=str,
+)
+def test_a_scale_may_leave_out_an_axis_that_it_spans(format, shape, given, held):
+    data, scale = torch.randint(-128, 128, shape, dtype=torch.int8), torch.rand(given)
+    w = sm.QTensor(data, scale, format)
+    assert w.scale.shape == held
+    assert torch.equal(w.dequantize(), data * (scale.view(held) if given else scale))
+
+
+@pytest.mark.parametrize("block", [(None, None), (1, None), (1, 128)], ids=str)
+def test_any_granularity_moves_to_its_twin_and_int8_is_its_own(block):
+    w = make_weight(N, K, block=block).narrow(0, 5, 100).narrow(1, 70, 300)
+    assert torch.equal(values_of(w.to(torch.float8_e4m3fnuz)), values_of(w))
+    w = make_weight(N, K, block=block, element="int8")
+    assert w.to(torch.int8) is w
+    with pytest.raises(sm.FormatError, match=r"float8_e4m3fn; expected torch\.int8"):
+        w.to(torch.float8_e4m3fn)
+
+
+def test_compiled_views_of_blocks_that_span_an_axis():
+    def work(w):
+        return w.T.narrow(0, 70, 300).narrow(1, 5, 100).dequantize()
+
+    torch.compiler.reset()
+    w = make_weight(N, K, block=(1, None))
+    assert_same_bits(torch.compile(work, fullgraph=True, dynamic=True, backend="eager")(w), work(w))
+
+
+def test_pickles_name_the_class_as_earlier_releases_did():
+    assert b"scalemul._qtensor\nQTensor" in pickle.dumps(sm.QTensor, protocol=2)
 
 
 def test_to_keeps_a_shard_as_it_is(device):

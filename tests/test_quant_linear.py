@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 import scalemul as sm
+from oracle import GRANULARITIES
 from scalemul.nn import QuantLinear
 
 N, K = 192, 320
@@ -75,6 +76,7 @@ def test_a_new_layer_gives_zeros():
         (lambda: QuantLinear(-1, 4), "in_features is -1"),
         (lambda: QuantLinear(4, 4, format="fp9"), "format is 'fp9'"),
         (lambda: QuantLinear(4, 4, format="bf16"), "has no scales"),
+        (lambda: QuantLinear(4, 4, act="bf16"), "act is 'bf16'"),
         (lambda: QuantLinear.from_linear(torch.nn.ReLU()), "linear is a ReLU"),
         (lambda: setattr(empty_layer(), "weight", torch.zeros(N, K)), "weight is a Tensor"),
         (lambda: setattr(empty_layer(), "weight", make_layer().weight.T), r"expected \[192, 320\]"),
@@ -186,6 +188,57 @@ def test_state_dict_round_trip(transport, how, start):
     assert torch.equal(layer(x), sm.linear(x, shard, source.bias))
 
 
+@pytest.mark.parametrize("family", ["fp8", "int8"])
+@pytest.mark.parametrize("granularity", GRANULARITIES)
+def test_every_named_format_is_stored_and_loaded(family, granularity):
+    format, dense, x = f"{family}_{granularity}", dense_layer(), tokens()
+    source, w = QuantLinear.from_linear(dense, format), sm.quantize(dense.weight, format)
+    assert all(buffer.is_contiguous() for buffer in source.buffers())
+    state = through_safetensors(source.state_dict())
+    fields = json.loads(bytes(state["weight_format"].tolist()))
+    assert (fields["version"], fields["block"]) == (1, list(GRANULARITIES[granularity]))
+    layer = empty_layer(format=format)
+    assert not layer(x).any()
+    layer.load_state_dict(state)
+    assert_same_weight(layer.half().bfloat16().weight, w)
+    assert_computes(layer, x, layer(x))
+
+
+@pytest.mark.parametrize(
+    ("format", "changes", "message"),
+    [
+        ("fp8_row", {"block": [None, None]}, "has block [None, None]; expected [1, None]"),
+        ("fp8_row", {"offset": [0, 5]}, "has offset [0, 5]; expected one within 1x1"),
+        ("int8_row", {"element": "e4m3"}, "has element 'e4m3'; expected 'int8'"),
+    ],
+)
+def test_a_header_of_another_granularity_or_family_is_refused(format, changes, message):
+    state = empty_layer(format=format).state_dict()
+    state["weight_format"] = header(**changes)(state["weight_format"])
+    with pytest.raises(sm.CheckpointError, match=re.escape(message)):
+        empty_layer(format=format).load_state_dict(state)
+
+
+def test_act_reaches_linear_and_stays_out_of_the_state_dict():
+    dense, x = dense_layer(), tokens()
+    layer = QuantLinear.from_linear(dense, "fp8_block", act="fp8_group")
+    assert torch.equal(layer(x), sm.linear(x, layer.weight, dense.bias, act="fp8_group"))
+    assert not torch.equal(layer(x), make_layer()(x))
+    assert repr(layer).endswith("format=fp8_block, act=fp8_group)")
+    assert_same_state(layer.state_dict(), make_layer().state_dict())
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(x), layer(x))
+    layer.act = None
+    assert torch.equal(layer(x), make_layer()(x))
+
+
+def test_a_layer_that_was_pickled_before_act_existed():
+    layer, x = make_layer(), tokens()
+    del vars(layer)["act"]
+    loaded = pickle.loads(pickle.dumps(layer))
+    assert torch.equal(loaded(x), make_layer()(x))
+    assert repr(loaded) == repr(make_layer())
+
+
 def test_a_load_fills_the_buffers_in_place():
     layer = empty_layer()
     addresses = [buffer.data_ptr() for buffer in layer.buffers()]
@@ -265,14 +318,15 @@ def test_a_layer_that_is_absent_altogether_is_only_missing():
     assert_same_state(layer.state_dict(), make_layer().state_dict())
 
 
-def test_compiles_whole_and_once_and_follows_a_new_weight(device):
+@pytest.mark.parametrize(("format", "act"), [("fp8_block", None), ("int8_row", "int8_row")])
+def test_compiles_whole_and_once_and_follows_a_new_weight(device, format, act):
     torch.compiler.reset()
-    layer = make_layer().to(device)
+    layer = QuantLinear.from_linear(dense_layer(), format, act=act).to(device)
     backend = "inductor" if device == "cuda" else "aot_eager"
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
     x = tokens(5, device)
     assert torch.equal(compiled(x), layer(x))
-    layer.weight = make_layer(1).weight.to(device)
+    layer.weight = sm.quantize(dense_layer(1).weight, format).to(device)
     with torch.compiler.set_stance("fail_on_recompile"):
         for m in (3, 40):
             x = tokens(m, device)

@@ -193,3 +193,14 @@ def test_backward_hooks_carry_over():
     model.proj.register_full_backward_hook(lambda layer, grads, _: (torch.full_like(grads[0], 7),))
     sm.quantize_model(model, "fp8_block").proj(x).sum().backward()
     assert x.grad.unique().tolist() == [7]
+
+
+def test_every_new_layer_gets_act_and_a_bad_one_changes_nothing():
+    model = make_model()
+    with pytest.raises(sm.FormatError, match="act is 'int4'"):
+        sm.quantize_model(model, "int8_row", act="int4")
+    assert names_of(model, QuantLinear) == set()
+    sm.quantize_model(model, "int8_row", act="int8_row")
+    assert {layer.act for layer in model.modules() if isinstance(layer, QuantLinear)} == {
+        "int8_row"
+    }

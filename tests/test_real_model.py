@@ -68,6 +68,19 @@ def worst_token_error(actual, expected):
     return (difference.norm(dim=-1) / expected.double().norm(dim=-1)).max().item()
 
 
+@pytest.mark.parametrize("act", ["fp8_group", "fp8_tensor"])
+@torch.no_grad()
+def test_quantizing_real_activations(first_layers, device, act):
+    decoder, tokens = first_layers
+    projections = [m for m in decoder.modules() if isinstance(m, sm.nn.QuantLinear)]
+    calls = calls_of(projections, lambda: decoder(tokens[:, :40], use_cache=False))
+    for projection, (x,), _, wide in calls:
+        y = sm.linear(x.to(device), projection.weight.to(device), act=act)
+        rounded = sm.quantize(x, act).dequantize(torch.float64)
+        assert worst_token_error(y, rounded @ projection.weight.dequantize(torch.float64).T) <= 5e-3
+        assert worst_token_error(y, wide) <= 2**-3  # e4m3's largest step
+
+
 @pytest.mark.parametrize(("length", "kernel"), [(150, "cuda_tiled"), (5, "cuda_decode")])
 @torch.no_grad()
 def test_decoder_layers_on_their_real_activations(first_layers, device, length, kernel):

@@ -8,13 +8,21 @@ import pytest
 import torch
 
 import scalemul as sm
-from oracle import assert_product, block_format, make_tensor, make_weight
+from oracle import GRANULARITIES, assert_product, block_format, make_tensor, make_weight
 from routes import FLOATS, K, N, amid_nan, with_parts
 from scalemul._errors import KernelLoadError
 from scalemul._ops import matmul_eager
 from scalemul._selection.plan import build_launch
 
-BUILT_IN = {"cuda_decode", "cuda_tiled", "torch_mm", "triton", "reference"}
+BUILT_IN = {
+    "cuda_decode",
+    "cuda_tiled",
+    "cuda_tiled8",
+    "torch_mm",
+    "torch_scaled_mm",
+    "triton",
+    "reference",
+}
 CALL = {"a": "bf16", "b": "fp8_block", "m": 1, "n": N, "k": K}
 
 
@@ -76,6 +84,15 @@ def test_every_documented_pair_of_formats_resolves(target):
         for b in (a, *blocks):
             choice = explain(target=target, a=a, b=b, m=m, out_dtype=out_dtype)
             assert target == "cpu" or choice.kernel != "reference"
+
+
+@pytest.mark.usefixtures("_triton")
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120", "gfx942", "gfx950"])
+def test_every_pair_of_named_formats_has_a_gpu_kernel(target):
+    names = [f"{family}_{each}" for family in ("fp8", "int8") for each in GRANULARITIES]
+    for a, b, m in itertools.product(["bf16", *names], ["bf16", *names], [1, 1000]):
+        plan = sm.select_kernel("matmul", **CALL | {"target": target, "a": a, "b": b, "m": m})
+        assert plan.kernel != "reference", (a, b, m)
 
 
 @pytest.mark.gpu

@@ -27,7 +27,7 @@ def builds(scratch_registry):
         built.append((problem.m, problem.n, str(problem.signature["a"])))
         return lambda a, b, bias, out: out.fill_(7)
 
-    signatures = sm.format_signatures(a=["bf16", "fp16"], b="fp8_block")
+    signatures = sm.format_signatures(a=["bf16", "fp16", "fp8_group"], b="fp8_block")
     fields = {"signatures": signatures, "configure": lambda problem: problem.m < 100}
     sm.register_kernel(sm.KernelSpec(name="mine", op="matmul", build=build, **fields))
     return built
@@ -58,6 +58,23 @@ def test_a_model_for_given_token_counts(builds, device):
 def test_a_model_gets_each_configuration_once(builds):
     sm.warmup(model_on("cpu"), dtype=torch.float16)
     assert sorted(builds) == [(m, n, "fp16") for m in (1, 100) for n in (N, K)]
+
+
+def test_act_warms_the_quantizer_and_the_product_that_follows_it(builds, monkeypatch):
+    quantizers = []
+    monkeypatch.setattr("scalemul._warmup.warm_activations", lambda *call: quantizers.append(call))
+    model = model_on("cpu", torch.float16)
+    model[0].act = "fp8_block"  # the last layer has this one's shape, and no act
+    sm.warmup(model, tokens=3)
+    sm.warmup(CALL | {"m": 4, "act": "fp8_group"}, device="cpu")
+    warmed = [(3, N, "fp16"), (3, N, "fp8_group"), (3, K, "fp16"), (4, N, "fp8_group")]
+    assert sorted(builds) == warmed
+    assert [(m, k, dtype, str(format)) for m, k, dtype, format, _ in quantizers] == [
+        (3, K, torch.float16, "fp8_block"),
+        (4, K, torch.bfloat16, "fp8_group"),
+    ]
+    model(make_tensor((3, K), dtype=torch.float16))
+    assert sorted(builds) == warmed
 
 
 def test_a_shapes_file(builds, tmp_path):
@@ -147,6 +164,23 @@ def test_no_token_count_compiles_after_it(monkeypatch):
         for m in (1, 9, 17, 65, 130, 777, 4095):
             x = make_tensor((m, layer.in_features), "cuda", torch.float16)
             assert_product(layer(x).detach(), x, layer.weight, layer.bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "act"), [("fp8_block", "auto"), ("int8_row", "int8_tensor")])
+def test_no_token_count_compiles_after_it_with_act(monkeypatch, format, act):
+    model = torch.nn.Sequential(torch.nn.Linear(2048, 4096, bias=False))
+    sm.warmup(
+        sm.quantize_model(model.to("cuda", torch.float16), format, act=act), dtype=torch.float16
+    )
+    xs = [make_tensor((m, 2048), "cuda", torch.float16) for m in (1, 9, 17, 130, 777, 4095)]
+    with monkeypatch.context() as patch:
+        for compiles in ("scalemul._kernels.cuda.driver.cubin_for", "triton.compile"):
+            patch.setattr(compiles, None)
+        ys = [model(x) for x in xs]
+    for x, y in zip(xs, ys, strict=True):
+        chosen = sm.explain("matmul", a=x, b=model[0].weight.T, act=act).act
+        assert_product(y, x if chosen is None else sm.quantize(x, chosen), model[0].weight)
 
 
 @pytest.mark.gpu
