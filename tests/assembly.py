@@ -2,10 +2,15 @@
 
 import re
 
-_MMA = r"\b(wgmma|mma)\.[\w.]*?\.m(\d+)n(\d+)k(\d+)[\w.]*?\.f32\.(\w+)\.(\w+)"
-_AMD = r"\bv_(mfma|wmma)_f32_(\d+)x(\d+)x(\d+)_?(\w+)(.*)"
+_MMA = r"\b(wgmma|mma)\.[\w.]*?\.m(\d+)n(\d+)k(\d+)[\w.]*?\.[fs]32\.(\w+)\.(\w+)"
+_AMD = r"\bv_(mfma|wmma)_[fi]32_(\d+)x(\d+)x(\d+)_?(\w+)(.*)"
 _TCGEN05 = r"tcgen05\.mma\.\S*kind::(\w+)\S* +\[[^\]]*\], [^,]*, [^,]*, (%r\d+|\d+)"
-_TCGEN05_TYPES = {"f16": ("f16", "bf16"), "f8f6f4": ("e4m3", "e5m2"), "tf32": ("", "", "tf32")}
+_TCGEN05_TYPES = {
+    "f16": ("f16", "bf16"),
+    "f8f6f4": ("e4m3", "e5m2"),
+    "i8": ("u8", "s8"),
+    "tf32": ("", "", "tf32"),
+}
 _ANY = r"\bw?g?mma\.(?:mma_async|sync)|tcgen05\.mma|\bv_(?:mfma|wmma)"
 
 

@@ -84,7 +84,7 @@ def infer_instruction(
             f"tile is {tile!r} and warps is {warps!r}; expected (M, N, K) and a count, all over 0"
         )
     elements = _element(a, resolved, "a"), _element(b, resolved, "b")
-    product = _Product(resolved, _multiplied_as(*elements, resolved), tile, warps, k_major)
+    product = _Product(resolved, multiplied_as(*elements, resolved), tile, warps, k_major)
     check_family(instruction)
     if instruction is not None and (reason := _why_illegal(instruction, product)):
         raise FormatError(f"instruction is {instruction!r}, which {reason}")
@@ -106,7 +106,7 @@ def why_no_tile_can_use(family: str, target: Target, a: str, b: str) -> str | No
     """What rules a family out for these elements, whatever the tile."""
     if family not in target.features:
         return f"needs {_HOMES[family]}, not {target}"
-    if family != "mfma" and "fp32" in _multiplied_as(a, b, target):
+    if family != "mfma" and "fp32" in multiplied_as(a, b, target):
         return "cannot multiply FP32 without rounding it"
     return None
 
@@ -122,7 +122,7 @@ def _element(operand: ElementLike, target: Target, name: str) -> str:
     return format_on(operand, target, name).element
 
 
-def _multiplied_as(a: str, b: str, target: Target) -> tuple[str, str]:
+def multiplied_as(a: str, b: str, target: Target) -> tuple[str, str]:
     """The card's own FP8 or INT8 pair stays. Any other is widened to a type that holds both."""
     wide = {a, b} - set(SCALED_ELEMENTS)
     if not wide and {a, b} <= target.features and (a == "int8") == (b == "int8"):

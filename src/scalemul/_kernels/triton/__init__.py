@@ -1,1 +1,1 @@
-"""The portable kernel. Only body.py and steps.py import Triton as they load."""
+"""The portable kernels. Only the files that hold their bodies and parts import Triton on load."""

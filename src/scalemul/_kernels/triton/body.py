@@ -1,4 +1,4 @@
-"""The portable kernel's body: a schedule picks a tile, a step consumes K, an epilogue stores.
+"""The portable kernels' body: a schedule picks a tile, a step consumes K, an epilogue stores.
 
 The weight is the left operand, as in the tuned kernels: it is widened in registers, and the tokens
 may be few.
@@ -6,6 +6,8 @@ may be few.
 
 import triton
 import triton.language as tl
+
+from scalemul._kernels.triton.loaders import ready_for_dot, scale_at, scale_pointers, tile_pointers
 
 
 @triton.jit
@@ -36,34 +38,27 @@ def overlap_with_neighbours(EARLY_START: tl.constexpr):
         tl.extra.cuda.gdc_wait()
 
 
-@triton.jit
-def _scale_pointers(scales, first_row, rows, n, ONE_SCALE: tl.constexpr):
-    row = first_row if ONE_SCALE else tl.minimum(rows, n - 1)
-    block = (row + scales.row_offset) >> scales.row_shift
-    pointers = scales.matrix.pointer + block * scales.matrix.row_stride
-    return pointers, scales.matrix.column_stride, scales.tile_shift
-
-
 @triton.jit(repr=lambda variant: variant.constants["NAME"])
 def scalemul_portable(
     x,
     w,
-    scales,
+    x_scales,
+    w_scales,
     bias,
     out,
     m,
     n,
     k,
-    k_offset,
+    lead_in,
     NAME: tl.constexpr,
     STEP: tl.constexpr,
     WIDEN: tl.constexpr,
-    CODEC: tl.constexpr,
+    X: tl.constexpr,
+    W: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     TILE_K: tl.constexpr,
     BAND: tl.constexpr,
-    ONE_SCALE: tl.constexpr,
     RAGGED_K: tl.constexpr,
     EARLY_START: tl.constexpr,
 ):
@@ -71,16 +66,19 @@ def scalemul_portable(
     first_token, first_row = dense_schedule(m, n, TOKENS, ROWS, BAND)
     tokens = first_token + tl.arange(0, TOKENS)[None, :]
     rows = first_row + tl.arange(0, ROWS)[:, None]
-    row_scales = None
-    if scales is not None:
-        row_scales = _scale_pointers(scales, first_row, rows, n, ONE_SCALE)
+    w_scale_at = None
+    x_scale_at = None
+    if w_scales is not None:
+        w_scale_at = scale_pointers(w_scales, first_row, rows, n, W)
+    if x_scales is not None:
+        x_scale_at = scale_pointers(x_scales, first_token, tokens, m, X)
 
     # K is cut where the scale blocks are, so the first tile may begin before column 0.
-    split, tiles = tl.program_id(1), tl.cdiv(k + k_offset, TILE_K)
+    split, tiles = tl.program_id(1), tl.cdiv(k + lead_in, TILE_K)
     first, end = tiles * split // tl.num_programs(1), tiles * (split + 1) // tl.num_programs(1)
-    columns = tl.cast(first, tl.int64) * TILE_K - k_offset + tl.arange(0, TILE_K)
-    w_at = w.pointer + rows * w.row_stride + columns[None, :] * w.column_stride
-    x_at = x.pointer + tokens * x.row_stride + columns[:, None] * x.column_stride
+    columns = tl.cast(first, tl.int64) * TILE_K - lead_in + tl.arange(0, TILE_K)
+    w_at, w_advance = tile_pointers(w, rows, columns[None, :], TILE_K, W)
+    x_at, x_advance = tile_pointers(x, tokens, columns[:, None], TILE_K, X)
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     overlap_with_neighbours(EARLY_START)
     for tile in range(first, end):
@@ -88,12 +86,18 @@ def scalemul_portable(
         if RAGGED_K:
             inside = (columns >= 0) & (columns < k)
             w_mask, x_mask = w_mask & inside[None, :], x_mask & inside[:, None]
-            columns += TILE_K
-        w_tile, x_tile = tl.load(w_at, w_mask, other=0), tl.load(x_at, x_mask, other=0)
-        w_at += tl.cast(w.column_stride, tl.int64) * TILE_K
-        x_at += tl.cast(x.column_stride, tl.int64) * TILE_K
-        sums = STEP(sums, w_tile, x_tile, row_scales, tile, WIDEN, CODEC)
+        w_tile, x_tile = tl.load(w_at, w_mask, other=0.0), tl.load(x_at, x_mask, other=0.0)
+        w_at += w_advance
+        x_at += x_advance
+        scale = scale_at("tile", w_scale_at, w_scales, tile, W)
+        scale *= scale_at("tile", x_scale_at, x_scales, tile, X)
+        w_tile = ready_for_dot(w_tile, w_scale_at, w_scales, columns[None, :], k, WIDEN, W)
+        x_tile = ready_for_dot(x_tile, x_scale_at, x_scales, columns[:, None], k, WIDEN, X)
+        sums = STEP(sums, w_tile, x_tile, scale, W, X)
+        columns += TILE_K
 
+    w_scale = scale_at("end", w_scale_at, w_scales, 0, W)
+    sums *= w_scale * scale_at("end", x_scale_at, x_scales, 0, X)
     skip = split.to(tl.int64) * m
     epilogue(sums, out, bias, skip + tokens, rows, skip + m, n)
 

@@ -4,13 +4,18 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
+
 from scalemul._formats.blocks import ceil_div
+from scalemul._formats.tensor_format import ELEMENTS, block_of
+from scalemul._kernels.triton import arithmetic
 from scalemul._selection.problem import Problem
 from scalemul._targets.instruction import Instruction, infer_instruction
 
 SPLITS = (1, 2, 4, 8)
 MIN_SPLIT_K = 512  # a shorter split does not pay for the kernel that adds the splits up
 MAX_SUMS_PER_THREAD = 64  # a second set of accumulators holds each block's product
+MAX_TOKENS_OF_32_ROWS = 64  # two warps spill with more
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,15 @@ class PortableConfig:
 def instruction_of(problem: Problem, config: PortableConfig) -> Instruction | None:
     """The weight is the left operand."""
     tile = config.rows, config.tokens, config.tile_k
-    x, w = problem.signature["a"], problem.signature["b"]
-    return infer_instruction(problem.target, w, x, tile=tile, warps=config.warps)
+    w, x = arithmetic.dot_elements(problem, config.tile_k)
+    # Triton turns a tile that is not contiguous along K as it stores it in shared memory.
+    return infer_instruction(problem.target, w, x, tile=tile, warps=config.warps, k_major=True)
+
+
+def has_one_scale(problem: Problem, role: str, side: int) -> bool:
+    """Whether the `side` rows of each of the operand's tiles lie in one scale block."""
+    format, offset = problem.signature[role], getattr(problem, role).block_offset[0]
+    return format.scale is not None and block_of(format)[0] % side == offset % side == 0
 
 
 def choose(problem: Problem) -> PortableConfig:
@@ -43,6 +55,7 @@ def choose(problem: Problem) -> PortableConfig:
         rows, warps, stages, programs_per_sm = (32, 2, 5, 4) if is_short else (64, 4, 4, 8)
     if rows > _most_rows(problem):
         rows, warps, programs_per_sm = 32, 2, 2 * programs_per_sm
+        tokens = min(tokens, MAX_TOKENS_OF_32_ROWS)
 
     tiles = ceil_div(problem.m, tokens) * ceil_div(problem.n, rows)
     room = min(target.processors * programs_per_sm // tiles, problem.k // MIN_SPLIT_K)
@@ -64,6 +77,7 @@ def candidates(problem: Problem) -> Iterator[PortableConfig]:
         programs = ceil_div(problem.m, tokens) * ceil_div(problem.n, rows) * splits
         can_split = programs <= 8 * target.processors and problem.k >= splits * MIN_SPLIT_K
         has_registers = tokens * rows <= MAX_SUMS_PER_THREAD * warps * target.lanes
+        has_registers &= rows > 32 or tokens <= MAX_TOKENS_OF_32_ROWS
         if rows <= _most_rows(problem) and has_registers and (splits == 1 or can_split):
             tile_k = _longest_k(problem)
             yield _fitted(problem, PortableConfig(tokens, rows, tile_k, warps, stages, splits))
@@ -73,32 +87,52 @@ def _most_rows(problem: Problem) -> int:
     """Triton takes the newest instruction that a tile allows, and 32 rows allow none after mma."""
     features = problem.target.features
     # Triton 3.6 gives FP32 to tcgen05, which rounds it to TF32, even when asked for IEEE.
-    would_round = "tcgen05" in features and problem.signature["a"].element == "fp32"
+    would_round = "tcgen05" in features and _is_fp32(problem)
     is_held_back = problem.instruction == "mma" and features & {"wgmma", "tcgen05"}
     return 32 if would_round or is_held_back else 128
 
 
+def _is_fp32(problem: Problem) -> bool:
+    return arithmetic.dot_elements(problem, arithmetic.MIN_TILE_K)[0] == "fp32"
+
+
 def _most_tokens(problem: Problem) -> int:
-    itemsize = problem.signature["a"].dtype.itemsize
     is_rdna = problem.target.backend == "hip" and problem.target.lanes == 32
-    most = 64 if itemsize == 4 or is_rdna else 128  # any more would spill registers
+    most = 64 if _is_fp32(problem) or is_rdna else 128  # any more would spill registers
     return min(max(16, 1 << (problem.m - 1).bit_length()), most)
 
 
 def _longest_k(problem: Problem) -> int:
-    scale, itemsize = problem.signature["b"].scale, problem.signature["a"].dtype.itemsize
-    return min(128 if itemsize == 2 else 32, scale.block[1] if scale else 64)
+    is_dense = not any(format.scale for _, format in problem.signature.roles)
+    # Over 128 products of one sign, a coarse sum loses most of what FP16 and FP32 results may.
+    would_drift = arithmetic.sums_coarsely(problem) and problem.out_dtype != torch.bfloat16
+    is_short = is_dense or would_drift or arithmetic.scaled_by_element(problem)
+    return min(
+        32 if _is_fp32(problem) else 64 if is_short else 128, arithmetic.longest_run(problem)
+    )
+
+
+def _most_stages(problem: Problem, config: PortableConfig) -> int:
+    """Every stage holds both tiles as stored, and the scales of their elements if they have any.
+
+    One more is set aside for the widened weights and for changes of layout, and room for the
+    activations as they are multiplied, if that is not as they are stored.
+    """
+    early, stage = arithmetic.scaled_by_element(problem), 0
+    for role, side in (("a", config.tokens), ("b", config.rows)):
+        scales = (role in early) * (1 if has_one_scale(problem, role, side) else side)
+        stage += side * problem.signature[role].dtype.itemsize + 4 * scales
+    x = arithmetic.dot_elements(problem, config.tile_k)[1]
+    widened = config.tokens * ELEMENTS[x].itemsize * arithmetic.pieces(problem, "a")
+    widened *= x != problem.signature["a"].element
+    return (problem.target.shared_memory // config.tile_k - widened) // stage - 1
 
 
 def _fitted(problem: Problem, config: PortableConfig) -> PortableConfig:
     """Shortens the K tile until three stages fit in shared memory, and drops stages that do not."""
-    x, w = (problem.signature[role].dtype.itemsize for role in "ab")
-    # Every stage holds both tiles as stored. One more is set aside, for the widened weights and
-    # for changes of layout.
-    columns = problem.target.shared_memory // (config.tokens * x + config.rows * w)
-    stages, tile_k = config.stages, config.tile_k
+    stages = config.stages
     if problem.target.backend == "hip":  # its loads wait in registers, so more stages only spill
         stages = min(stages, 2)
-    while tile_k > 16 and columns // tile_k - 1 < min(stages, 3):
-        tile_k //= 2
-    return replace(config, tile_k=tile_k, stages=max(1, min(stages, columns // tile_k - 1)))
+    while config.tile_k > arithmetic.MIN_TILE_K and _most_stages(problem, config) < min(stages, 3):
+        config = replace(config, tile_k=config.tile_k // 2)
+    return replace(config, stages=max(1, min(stages, _most_stages(problem, config))))

@@ -1,0 +1,139 @@
+"""Puts the portable kernel together for a problem: its parts, and the types of its arguments."""
+
+from typing import Any
+
+import torch
+
+from scalemul._formats.blocks import WHOLE
+from scalemul._formats.tensor_format import block_of
+from scalemul._kernels.triton import arithmetic, compiler, tile_choice
+from scalemul._kernels.triton.compiler import Value, Variant
+from scalemul._kernels.triton.operands import Bias, Handling, Matrix, Scales
+from scalemul._kernels.triton.tile_choice import PortableConfig
+from scalemul._selection.problem import MAX_ALIGNMENT, Layout, Problem
+
+BAND = 8
+SUM_ROWS = 512
+_INT32, _INT64 = Value("i32"), Value("i64")
+
+
+def variants_for(problem: Problem, config: PortableConfig) -> list[Variant]:
+    """The product, and after it the kernel that adds up a split K."""
+    from scalemul._kernels.triton import body
+
+    target, lead_in = problem.target, arithmetic.lead_in(problem, config.tile_k)
+    bias = problem.bias_dtype and Bias(compiler.pointer(problem.bias_dtype), _INT64)
+    out = _matrix(problem.out_dtype, problem.out)
+    parts = _matrix(torch.float32, Layout((problem.n, 1), MAX_ALIGNMENT))
+    # Loads are wide only along an axis whose end is known to be aligned.
+    is_m_major = problem.a.strides[0] == 1 != problem.a.strides[1]
+    m = compiler.size(problem.m)
+    sizes = m if is_m_major else Value(m.type), compiler.size(problem.n)
+    early_start = "early_start" in target.features
+    common = (("enable_fp_fusion", True), *[("launch_pdl", True)] * early_start)
+    options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
+    instruction = tile_choice.instruction_of(problem, config)
+    if instruction and instruction.family == "mfma":
+        options["matrix_instr_nonkdim"] = instruction.shape[0]
+
+    x, w = (_handling(problem, config, role) for role in "ab")
+    arguments = (
+        # Codes to be widened are bytes, because not every target can so much as load their type.
+        _matrix(torch.int8 if x.dtype else problem.signature["a"].dtype, problem.a),
+        _matrix(torch.int8 if w.dtype else problem.signature["b"].dtype, problem.b),
+        *(_scales(problem, config, role) for role in "ab"),
+        *((bias, out) if config.splits == 1 else (None, parts)),
+        *sizes,
+        compiler.size(problem.k),
+        compiler.size(lead_in),
+        _name(problem, config),
+        _step(x, w),
+        _widener(problem, x.dtype or w.dtype),
+        x,
+        w,
+        config.tokens,
+        config.rows,
+        config.tile_k,
+        BAND,
+        problem.k % config.tile_k != 0 or lead_in != 0,
+        early_start,
+    )
+    product = Variant(body.scalemul_portable, target, arguments, (*options.items(), *common))
+    if config.splits == 1:
+        return [product]
+    summing = parts.pointer, bias, out, *sizes, config.splits, SUM_ROWS, early_start
+    return [product, Variant(body.scalemul_sum_splits, target, summing, common)]
+
+
+def scale_indexing(problem: Problem, config: PortableConfig, role: str) -> tuple[int, ...] | None:
+    """The fields of the operand's Scales after `matrix`, if it has scales."""
+    format, (row_offset, k_offset) = problem.signature[role], getattr(problem, role).block_offset
+    if format.scale is None:
+        return None
+    rows, columns = block_of(format)
+    unit = 1 if arithmetic.scaled_at(problem, role) == "element" else config.tile_k
+    along_k = (0, 0) if columns == WHOLE else (k_offset // unit, _log2(columns // unit))
+    return row_offset, _log2(rows), *along_k
+
+
+def _log2(power: int) -> int:
+    return power.bit_length() - 1
+
+
+def _matrix(dtype: torch.dtype, layout: Layout) -> Matrix:
+    return Matrix(compiler.pointer(dtype, layout.alignment), *map(compiler.stride, layout.strides))
+
+
+def _scales(problem: Problem, config: PortableConfig, role: str) -> Scales | None:
+    if (indexing := scale_indexing(problem, config, role)) is None:
+        return None
+    k_stride = 0 if block_of(problem.signature[role])[1] == WHOLE else _INT64
+    # A shift of 0 is compiled in, since any run-time shift costs the main loop 4 to 14%.
+    along_k = _INT32 if indexing[-1] else 0
+    matrix = Matrix(compiler.pointer(torch.float32), _INT64, k_stride)
+    return Scales(matrix, _INT32, _INT32, along_k, along_k)
+
+
+def _handling(problem: Problem, config: PortableConfig, role: str) -> Handling:
+    format, side = problem.signature[role], config.tokens if role == "a" else config.rows
+    wide = arithmetic.dot_elements(problem, config.tile_k)["ba".index(role)]
+    dtype = wide if format.scale and wide != format.element else None
+    codec = dtype and format.element
+    if dtype and _widens_by_ptx(problem, dtype):
+        from scalemul._kernels.triton import widening
+
+        codec = widening.widening_ptx(format.element, dtype)
+    return Handling(
+        dtype,
+        codec,
+        arithmetic.scaled_at(problem, role),
+        tile_choice.has_one_scale(problem, role, side),
+        arithmetic.pieces(problem, role),
+        getattr(problem, role).is_tiled,
+    )
+
+
+def _widens_by_ptx(problem: Problem, dtype: str) -> bool:
+    return "mma" in problem.target.features and dtype != "fp32"
+
+
+def _widener(problem: Problem, dtype: str | None) -> Any:
+    from scalemul._kernels.triton import widening
+
+    if dtype is None:
+        return None
+    return widening.widen_by_ptx if _widens_by_ptx(problem, dtype) else widening.widen_by_bits
+
+
+def _step(x: Handling, w: Handling) -> Any:
+    from scalemul._kernels.triton import steps
+
+    if x.pieces > 1 or w.pieces > 1:
+        return steps.dot_in_pieces
+    return steps.dot_then_scale if x.scaled_at or w.scaled_at else steps.plain_dot
+
+
+def _name(problem: Problem, config: PortableConfig) -> str:
+    kernel = "triton_dequant" if arithmetic.scaled_by_element(problem) else "triton"
+    a, b = (problem.signature[role].element for role in "ab")
+    return f"scalemul_{kernel}_{a}_{b}_{config.tokens}x{config.rows}"
