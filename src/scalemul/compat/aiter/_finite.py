@@ -18,11 +18,12 @@ MAX_VIEWS = 4096  # of one storage, which may hold a stack of experts or a whole
 _finite_views: WeakKeyDictionary[torch.UntypedStorage, set[Hashable]] = WeakKeyDictionary()
 
 
-def check_codes_once(w: Tensor, element: str) -> None:
+def check_codes_once(w: Tensor, element: str, layout: Hashable) -> None:
+    """`layout` holds w's shape, strides and dtype, which the caller has already fetched."""
     if element not in FP8_ELEMENTS:  # every INT8 code is a number
         return
     version = None if w.is_inference() else w._version  # an inference tensor counts no writes
-    storage, view = w.untyped_storage(), (w.data_ptr(), w.shape, w.stride(), element, version)
+    storage, view = w.untyped_storage(), (w.data_ptr(), layout, version)
     if view in _finite_views.get(storage, ()) or w.is_meta or not _check_codes(w, element):
         return
     views = _finite_views.setdefault(storage, set())

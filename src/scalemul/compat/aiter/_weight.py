@@ -72,7 +72,7 @@ def wrap(
     )
     wrapping = _wrappings.get(layouts) or _wrapping(w, scale, is_shuffled, prequant)
     format, act, scales, key = wrapping
-    check_codes_once(w, format.element)
+    check_codes_once(w, format.element, layouts[0])
     held = scales.apply(scale)
     q = TiledQTensor(tiles_of(w), held, format) if is_shuffled else assemble(w, held, format)
     if key is None:
