@@ -91,7 +91,7 @@ def infer_instruction(
     legal = (family for family in FAMILIES if not _why_illegal(family, product))
     if (family := instruction or next(legal, None)) is None:
         return None
-    names = _AMD_TYPES if resolved.backend == "hip" else _PTX_TYPES
+    names = {"mfma": _AMD_TYPES, "wmma": _AMD_TYPES | {"int8": "iu8"}}.get(family, _PTX_TYPES)
     return Instruction(family, _shape(family, product), *(names.get(t, t) for t in product.types))
 
 
@@ -106,8 +106,11 @@ def why_no_tile_can_use(family: str, target: Target, a: str, b: str) -> str | No
     """What rules a family out for these elements, whatever the tile."""
     if family not in target.features:
         return f"needs {_HOMES[family]}, not {target}"
-    if family != "mfma" and "fp32" in multiplied_as(a, b, target):
+    types = multiplied_as(a, b, target)
+    if family != "mfma" and "fp32" in types:
         return "cannot multiply FP32 without rounding it"
+    if family == "tcgen05" and "int8" in types and "tcgen05_int8" not in target.features:
+        return f"cannot multiply INT8 on {target}"
     return None
 
 
@@ -174,5 +177,5 @@ def _mfma_shape(product: _Product) -> Shape:
         return side, side, 64 // side
     depth = (512 if product.is_8_bit else 256) // side
     # With the MX formats came instructions that are deeper for the older types too.
-    deeper = depth * (4 if product.is_8_bit else 2)
+    deeper = depth * (4 if product.types[0] in FP8_ELEMENTS else 2)
     return side, side, deeper if "mx" in product.target.features and k % deeper == 0 else depth

@@ -31,7 +31,7 @@ def _amd(features: str, processors: int, shared_kib: int, lanes: int = 64) -> Ar
 
 
 # A feature is a number type that the hardware has, a matrix instruction, or one of: "tma" (tensor
-# copies) and "early_start" (programmatic dependent launch).
+# copies), "early_start" (programmatic dependent launch) and "tcgen05_int8".
 _AMPERE = "bf16 int8 mma"
 _ADA = f"{_AMPERE} e4m3 e5m2"
 _HOPPER = f"{_ADA} tma early_start"
@@ -42,7 +42,7 @@ GPUS = {
     "sm_86": _nvidia(_AMPERE, 82, 99, (11, 4)),  # RTX 3090
     "sm_89": _nvidia(_ADA, 142, 99, (11, 8)),  # L40S
     "sm_90": _nvidia(f"{_HOPPER} wgmma", 132, 227, (12, 0)),  # H100
-    "sm_100": _nvidia(f"{_BLACKWELL} tcgen05", 148, 227, (12, 8)),  # B200
+    "sm_100": _nvidia(f"{_BLACKWELL} tcgen05 tcgen05_int8", 148, 227, (12, 8)),  # B200
     "sm_103": _nvidia(f"{_BLACKWELL} tcgen05", 148, 227, (12, 9)),  # B300
     "sm_120": _nvidia(_BLACKWELL, 170, 99, (12, 8)),  # RTX 5090
     "sm_121": _nvidia(_BLACKWELL, 48, 99, (12, 9)),  # GB10
@@ -78,5 +78,5 @@ def architecture_of(name: str) -> Architecture:
     if re.fullmatch("gfx9..", name):
         return _amd("bf16 mfma", 104, 64)
     if re.fullmatch("gfx1[1-9]..", name):
-        return _amd("bf16 wmma" + " e4m3 e5m2" * (name >= "gfx12"), 48, 64, lanes=32)
+        return _amd("bf16 int8 wmma" + " e4m3 e5m2" * (name >= "gfx12"), 48, 64, lanes=32)
     return _amd("", 40, 64, lanes=32) if name.startswith("gfx") else NO_GPU

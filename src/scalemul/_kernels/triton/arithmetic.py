@@ -10,6 +10,7 @@ from scalemul._formats.tensor_format import SCALED_ELEMENTS, block_of
 from scalemul._kernels.triton.operands import Moment
 from scalemul._selection.problem import Problem
 from scalemul._targets.instruction import multiplied_as
+from scalemul._targets.target import Target, why_too_old
 
 MIN_TILE_K = 16
 MIN_8_BIT_TILE_K = 32
@@ -86,9 +87,23 @@ def dot_elements(problem: Problem, tile_k: int) -> tuple[str, str]:
     pair = multiplied_as(b, a, target)
     if pair[0] not in SCALED_ELEMENTS:
         return pair
-    # Triton 3.6 cannot mix FP8 types in wmma, nor in gfx950's instructions for a short K.
-    cannot_mix = "wmma" in target.features or ({"mfma", "mx"} <= target.features and tile_k < 128)
-    return ("fp16", "fp16") if tile_k < MIN_8_BIT_TILE_K or (a != b and cannot_mix) else pair
+    is_native = tile_k >= MIN_8_BIT_TILE_K and (a == b or _can_mix_fp8(target, tile_k))
+    return pair if is_native else ("fp16", "fp16")
+
+
+def _can_mix_fp8(target: Target, tile_k: int) -> bool:
+    """Triton 3.6 fails to for wmma, and for gfx950's instructions that take a short K.
+
+    On gfx942 it does worse: it swaps the operands but not their types, and the product is wrong.
+    """
+    if "mfma" not in target.features:
+        return "wmma" not in target.features
+    return tile_k >= 128 if "mx" in target.features else has_mended_triton(target)
+
+
+def has_mended_triton(target: Target) -> bool:
+    """The releases between 3.6 and 3.9 are not tested, and so are taken to be like 3.6."""
+    return why_too_old(target, "triton", (3, 9)) is None
 
 
 def sums_coarsely(problem: Problem) -> bool:

@@ -24,8 +24,21 @@ def dot_then_scale(sums, w, x, scale, W: tl.constexpr, X: tl.constexpr):
 
 
 @triton.jit
+def _peel(values, IS_LAST: tl.constexpr):
+    """The nearest BF16 numbers, and what they leave over."""
+    if IS_LAST:
+        piece = values
+    else:  # rounding as integers is several times as fast as converting there and back
+        values = values.to(tl.float32)
+        piece = ((values.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(
+            tl.float32, bitcast=True
+        )
+    return piece.to(tl.bfloat16), values - piece
+
+
+@triton.jit
 def dot_in_pieces(sums, w, x, scale, W: tl.constexpr, X: tl.constexpr):
-    """For values too fine for BF16. Each piece is what those before it left over, rounded.
+    """For values too fine for BF16, each of which is a sum of BF16 pieces.
 
     A piece is 2^-8 of the one before, so the products of two late pieces are left out.
     """
@@ -33,11 +46,10 @@ def dot_in_pieces(sums, w, x, scale, W: tl.constexpr, X: tl.constexpr):
     X_PIECES: tl.constexpr = X.pieces
     product = tl.zeros_like(sums)
     for i in tl.static_range(W_PIECES):
-        w_piece, x_rest = w.to(tl.bfloat16), x
+        w_piece, w = _peel(w, i == W_PIECES - 1)
+        x_rest = x
         for j in tl.static_range(X_PIECES):
-            x_piece = x_rest.to(tl.bfloat16)
+            x_piece, x_rest = _peel(x_rest, j == X_PIECES - 1)
             if i + j < W_PIECES or i + j < X_PIECES:
                 product = tl.dot(w_piece, x_piece, product)
-            x_rest = x_rest.to(tl.float32) - x_piece.to(tl.float32)
-        w = w.to(tl.float32) - w_piece.to(tl.float32)
     return tl.fma(product, scale, sums)

@@ -1,5 +1,6 @@
 """Chooses the portable kernel's tile: a pure function of the shape and the card."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from scalemul._formats.blocks import ceil_div
+from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._formats.tensor_format import ELEMENTS, block_of
 from scalemul._kernels.triton import arithmetic
 from scalemul._selection.problem import Problem
@@ -36,8 +38,16 @@ def instruction_of(problem: Problem, config: PortableConfig) -> Instruction | No
     """The weight is the left operand."""
     tile = config.rows, config.tokens, config.tile_k
     w, x = arithmetic.dot_elements(problem, config.tile_k)
-    # Triton turns a tile that is not contiguous along K as it stores it in shared memory.
-    return infer_instruction(problem.target, w, x, tile=tile, warps=config.warps, k_major=True)
+    # Triton turns a tile that is not contiguous along K as it stores it, so all are K-major.
+    infer = functools.partial(infer_instruction, problem.target, tile=tile, warps=config.warps)
+    found = infer(w, x)
+    if found and found.family == "mma" and w in FP8_ELEMENTS and _has_newer_than_mma(problem):
+        return infer("fp16", "fp16")  # these cards' mma has no FP8, and Triton converts it
+    return found
+
+
+def _has_newer_than_mma(problem: Problem) -> bool:
+    return bool(problem.target.features & {"wgmma", "tcgen05"})
 
 
 def has_one_scale(problem: Problem, role: str, side: int) -> bool:
@@ -88,8 +98,11 @@ def _most_rows(problem: Problem) -> int:
     features = problem.target.features
     # Triton 3.6 gives FP32 to tcgen05, which rounds it to TF32, even when asked for IEEE.
     would_round = "tcgen05" in features and _is_fp32(problem)
-    is_held_back = problem.instruction == "mma" and features & {"wgmma", "tcgen05"}
-    return 32 if would_round or is_held_back else 128
+    # It gives INT8 to mma, and some later release to tcgen05, so only 32 rows leave no doubt.
+    is_in_doubt = "tcgen05_int8" in features and not arithmetic.has_mended_triton(problem.target)
+    is_in_doubt &= all(format.element == "int8" for _, format in problem.signature.roles)
+    is_held_back = problem.instruction == "mma" and _has_newer_than_mma(problem)
+    return 32 if would_round or is_in_doubt or is_held_back else 128
 
 
 def _is_fp32(problem: Problem) -> bool:
@@ -98,7 +111,10 @@ def _is_fp32(problem: Problem) -> bool:
 
 def _most_tokens(problem: Problem) -> int:
     is_rdna = problem.target.backend == "hip" and problem.target.lanes == 32
-    most = 64 if _is_fp32(problem) or is_rdna else 128  # any more would spill registers
+    has_costly_scales = arithmetic.pieces(problem, "a") > 1 or (
+        "b" in arithmetic.scaled_by_element(problem) and not has_one_scale(problem, "b", 64)
+    )
+    most = 64 if _is_fp32(problem) or is_rdna or has_costly_scales else 128  # more would spill
     return min(max(16, 1 << (problem.m - 1).bit_length()), most)
 
 
@@ -106,7 +122,8 @@ def _longest_k(problem: Problem) -> int:
     is_dense = not any(format.scale for _, format in problem.signature.roles)
     # Over 128 products of one sign, a coarse sum loses most of what FP16 and FP32 results may.
     would_drift = arithmetic.sums_coarsely(problem) and problem.out_dtype != torch.bfloat16
-    is_short = is_dense or would_drift or arithmetic.scaled_by_element(problem)
+    would_spill = "wmma" in problem.target.features and problem.signature["a"].scale
+    is_short = is_dense or would_drift or would_spill or arithmetic.scaled_by_element(problem)
     return min(
         32 if _is_fp32(problem) else 64 if is_short else 128, arithmetic.longest_run(problem)
     )
