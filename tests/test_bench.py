@@ -10,7 +10,7 @@ import torch
 
 import scalemul as sm
 from scalemul._cli import main
-from scalemul._tools.bench import figures, measure, redraw, timing
+from scalemul._tools.bench import figures, lineup, measure, redraw, timing
 from scalemul._tools.bench.accuracy import CONTRACT, Oracle, WrongResultError
 from scalemul._tools.bench.peers import Humming, Peer
 
@@ -40,8 +40,8 @@ class Rival(Peer):
 @pytest.fixture(autouse=True)
 def peers(monkeypatch):
     """Starts empty, so that what is installed does not matter."""
-    monkeypatch.setattr(measure, "PEERS", [])
-    return measure.PEERS
+    monkeypatch.setattr(lineup, "PEERS", [])
+    return lineup.PEERS
 
 
 @pytest.fixture
@@ -222,6 +222,14 @@ def test_a_device_fault_keeps_the_cases_so_far(run, monkeypatch):
         ("--device meta", "expected one of "),
         ("--shape 40000000x40000000", "needs about"),
         ("--tokens 1000000000000", "needs about"),
+        ("--act fp7", "act is 'fp7'"),
+        ("--act bf16", "act is bf16, which has no scales"),
+        ("--act auto --product-only", "expected a format"),
+        ("--suite fastest", "suite is 'fastest'; expected one of block"),
+        ("--suite all --kernel cuda_tiled", "cuda_tiled"),
+        ("--suite aiter --kernel reference", "expected another suite"),
+        ("--suite quantizers --quantizer-shape 40000000x40000000", "needs about"),
+        ("--save missing/report.json", "a folder that exists"),
         ("--plot chart.txt", ".png, .svg, .pdf"),
         ("--plot missing/chart.png", "a folder that exists"),
         ("--plot folder.png", "can be written"),
@@ -290,11 +298,16 @@ def test_the_oracle_catches_faults(spoil, message):
 
 
 @pytest.mark.parametrize(
-    ("m", "us", "device", "share"),
-    [(1, 11.0, H100, 0.5005), (4096, 200.0, H100, 0.8421), (1, 11.0, "NVIDIA H100 PCIe", None)],
+    ("m", "us", "act", "device", "share"),
+    [
+        (1, 11.0, {}, H100, 0.5005),
+        (4096, 200.0, {}, H100, 0.8421),
+        (4096, 100.0, {"act": "fp8_group"}, H100, 0.9312),
+        (1, 11.0, {}, "NVIDIA H100 PCIe", None),
+    ],
 )
-def test_the_limit_is_memory_or_arithmetic_on_a_known_card(m, us, device, share):
-    result = {"status": "ok", "us": us}
+def test_the_limit_is_memory_or_arithmetic_on_a_known_card(m, us, act, device, share):
+    result = {"status": "ok", "us": us} | act
     figures.add_rates({"m": m, "n": 4096, "k": 4096, "results": {"a": result}}, "a", 2**24, device)
     assert result["share_of_limit"] == pytest.approx(share, abs=1e-3)
     assert result["tflop_per_s"] == pytest.approx(2 * m * 2**24 / us / 1e6)

@@ -55,6 +55,8 @@ def test_help(capsys, command, words):
     [
         ("", "COMMAND"),
         ("benchmark", "invalid choice"),
+        ("bench --suite row --act auto", "a suite names its own formats"),
+        ("bench --quantizer-shape 8x8", "needs --suite quantizers"),
         ("generate model", "--prompt"),
         ("generate model --prompt hi --max-new-tokens 0", "1 or more"),
         *((f"bench --shape={bad}", "expected NxK") for bad in ("8", "8x", "0x8", "-8x8", "8x8x8")),
@@ -86,9 +88,13 @@ def test_bench_defaults_to_the_standard_cases(bench):
         "fp8_block",
         shapes,
         (1, 16, 64, 256, 4096),
+        act=None,
+        product_only=False,
         kernels=(),
         device=None,
+        jobs=None,
         as_json=False,
+        save=None,
         plot=None,
     )
 
@@ -100,9 +106,13 @@ def test_bench_options_repeat_and_replace_the_defaults(bench):
         "fp8_block",
         [(1, 2), (3, 4), (5, 6)],
         [7, 8, 9],
+        act=None,
+        product_only=False,
         kernels=["a", "b"],
         device="cpu",
+        jobs=None,
         as_json=True,
+        save=None,
         plot=Path("p.svg"),
     )
 

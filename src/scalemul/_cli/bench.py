@@ -1,25 +1,38 @@
 """The arguments of `scalemul bench`."""
 
 import argparse
+import functools
 from pathlib import Path
 
 from scalemul._cli.arguments import add_format, count, shape
 from scalemul._tools import bench
+from scalemul._tools.bench.quantizers import STANDARD_SHAPE
 from scalemul._tools.bench.settings import STANDARD_SHAPES, STANDARD_TOKENS
+from scalemul._tools.bench.suites import ALL, QUANTIZERS, SUITES
 
 
 def add_to(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser(
         "bench",
         help="time scalemul against cuBLAS and the peers that are installed",
-        description="Times Y[M, N] = X[M, K] @ W[N, K].T with BF16 activations: scalemul, cuBLAS "
-        "on a BF16 weight, and Humming if it is installed. Each result is checked, then timed in "
-        "a CUDA graph with a cold L2 cache. Exits with 1 if a scalemul kernel fails or is wrong.",
+        description="Times Y[M, N] = X[M, K] @ W[N, K].T: scalemul, cuBLAS in BF16, PyTorch's "
+        "8-bit products, and Humming and DeepGEMM if they are installed. Each result is checked, "
+        "then timed in a CUDA graph with a cold L2 cache. Exits with 1 if a scalemul kernel fails "
+        "or is wrong.",
         epilog="example: scalemul bench --shape 8192x4096 --tokens 1 32 --kernel triton",
     )
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=functools.partial(_run, parser))
     add = parser.add_argument
     add_format(parser)
+    add("--act", metavar="FORMAT", help="quantize X inside each call, to a format or `auto`")
+    add("--product-only", action="store_true", help="quantize X to --act before the timing")
+    add(
+        "--suite",
+        action="extend",
+        nargs="+",
+        metavar="NAME",
+        help=f"run these in place of one format: {', '.join(SUITES)} or {ALL}; repeatable",
+    )
     shapes = " ".join(f"{n}x{k}" for n, k in STANDARD_SHAPES)
     add(
         "--shape",
@@ -38,24 +51,43 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         help=f"the rows of X (default: {' '.join(map(str, STANDARD_TOKENS))})",
     )
     add(
+        "--quantizer-shape",
+        type=shape,
+        metavar="NxK",
+        help="what the quantizers suite reads (default: {}x{})".format(*STANDARD_SHAPE),
+    )
+    add(
         "--kernel",
         action="append",
         metavar="NAME",
         help="also time scalemul with this kernel forced, such as triton; repeatable",
     )
     add("--device", help="such as cuda:1, or cpu to time by wall clock (default: the GPU)")
+    add("--jobs", type=count, metavar="N", help="processes that compile ahead; 1 starts none")
+    add("--save", type=Path, metavar="FILE", help="also write the report to a JSON file")
     add("--json", action="store_true", help="print JSON instead of the tables")
     add("--plot", type=Path, metavar="FILE", help="chart the ratios in a .png, .svg or .pdf file")
 
 
-def _run(arguments: argparse.Namespace) -> int:
-    bench.bench(
-        arguments.format,
-        arguments.shape or STANDARD_SHAPES,
-        arguments.tokens or STANDARD_TOKENS,
-        kernels=arguments.kernel or (),
-        device=arguments.device,
-        as_json=arguments.json,
-        plot=arguments.plot,
-    )
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    suites = arguments.suite or ()
+    if arguments.quantizer_shape and not {QUANTIZERS, ALL}.intersection(suites):
+        parser.error(f"--quantizer-shape needs --suite {QUANTIZERS}")
+    cases = arguments.shape or STANDARD_SHAPES, arguments.tokens or STANDARD_TOKENS
+    options = {
+        "kernels": arguments.kernel or (),
+        "device": arguments.device,
+        "jobs": arguments.jobs,
+        "as_json": arguments.json,
+        "save": arguments.save,
+        "plot": arguments.plot,
+    }
+    format, act, product_only = arguments.format, arguments.act, arguments.product_only
+    if not suites:
+        bench.bench(format, *cases, act=act, product_only=product_only, **options)
+    elif act or product_only or format != parser.get_default("format"):
+        parser.error("a suite names its own formats; leave out --format, --act and --product-only")
+    else:
+        matrix = arguments.quantizer_shape or STANDARD_SHAPE
+        bench.bench_suites(suites, *cases, quantizer_shape=matrix, **options)
     return 0

@@ -3,13 +3,26 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from scalemul._errors import ScalemulError
+from scalemul._tools.bench.ahead import compile_ahead
 from scalemul._tools.bench.chart import check_chart_file, save_chart
 from scalemul._tools.bench.chatter import stdout_to_stderr
+from scalemul._tools.bench.lineup import line_up
 from scalemul._tools.bench.measure import measure_all
-from scalemul._tools.bench.report import our_faults, read_report
-from scalemul._tools.bench.settings import checked_settings
+from scalemul._tools.bench.quantizers import STANDARD_SHAPE, check_quantizer_memory
+from scalemul._tools.bench.report import (
+    check_report_file,
+    our_faults,
+    our_suite_faults,
+    read_report,
+    write_report,
+)
+from scalemul._tools.bench.settings import checked_settings, timed_device
+from scalemul._tools.bench.suite_chart import save_suite_chart
+from scalemul._tools.bench.suite_tables import suite_tables
+from scalemul._tools.bench.suites import QUANTIZERS, checked_suites, measure_suites, suite_settings
 from scalemul._tools.bench.tables import tables
 
 
@@ -18,29 +31,81 @@ def bench(
     shapes: Sequence[tuple[int, int]],
     tokens: Sequence[int],
     *,
+    act: str | None = None,
+    product_only: bool = False,
     kernels: Sequence[str] = (),
     device: str | None = None,
+    jobs: int | None = None,
     as_json: bool = False,
+    save: Path | None = None,
     plot: Path | None = None,
 ) -> None:
     """Prints the report. If a scalemul kernel failed or was wrong, it then raises."""
-    if plot:
-        check_chart_file(plot)
-    settings = checked_settings(format, shapes, tokens, kernels, device)
+    _check_files(save, plot)
+    settings = checked_settings(format, shapes, tokens, kernels, device, act, product_only)
     with stdout_to_stderr():
-        report = measure_all(settings)
+        lineup = line_up(settings)
+        compile_ahead([lineup], None, settings.device, jobs)
+        report = measure_all(lineup)
     print(json.dumps(report, indent=1) if as_json else tables(report), flush=True)
+    if save:
+        write_report(report, save)
     faults = our_faults(report)
     if plot and (report["summary"] or not faults):
         save_chart(report, plot)
-    if faults:
-        raise ScalemulError(faults[0] + f" (and {len(faults) - 1} more)" * (len(faults) > 1))
+    _raise_first(faults)
+
+
+def bench_suites(
+    names: Sequence[str],
+    shapes: Sequence[tuple[int, int]],
+    tokens: Sequence[int],
+    *,
+    quantizer_shape: tuple[int, int] = STANDARD_SHAPE,
+    kernels: Sequence[str] = (),
+    device: str | None = None,
+    jobs: int | None = None,
+    as_json: bool = False,
+    save: Path | None = None,
+    plot: Path | None = None,
+) -> None:
+    """The same for suites. The saved report is brought up to date after each run."""
+    _check_files(save, plot)
+    suites, where = checked_suites(names), timed_device(device)
+    runs = suite_settings(suites, shapes, tokens, kernels, device)
+    if matrix := quantizer_shape if QUANTIZERS in suites else None:
+        check_quantizer_memory(matrix, where)
+    with stdout_to_stderr():
+        lineups = {name: line_up(settings) for name, settings in runs.items()}
+        compile_ahead([*lineups.values()], matrix, where, jobs)
+        for report in measure_suites(lineups, matrix, where):
+            if save:
+                write_report(report, save)
+    print(json.dumps(report, indent=1) if as_json else suite_tables(report), flush=True)
+    try:
+        if plot:
+            save_suite_chart(report, plot)
+    finally:  # a fault is why there was nothing to draw
+        _raise_first(our_suite_faults(report))
 
 
 def redraw(saved: Path | str, plot: Path | str | None = None) -> None:
-    """Prints the tables of a report saved from `--json`, and draws its chart."""
-    report = read_report(Path(saved))
-    print(tables(report))
+    """Prints the tables of a report from `--json` or `--save`, and draws its chart."""
+    report: Any = read_report(Path(saved))
+    has_suites = "runs" in report
+    print(suite_tables(report) if has_suites else tables(report))
     if plot:
         check_chart_file(Path(plot))
-        save_chart(report, Path(plot))
+        (save_suite_chart if has_suites else save_chart)(report, Path(plot))
+
+
+def _check_files(save: Path | None, plot: Path | None) -> None:
+    if save:
+        check_report_file(save)
+    if plot:
+        check_chart_file(plot)
+
+
+def _raise_first(faults: Sequence[str]) -> None:
+    if faults:
+        raise ScalemulError(faults[0] + f" (and {len(faults) - 1} more)" * (len(faults) > 1))

@@ -18,11 +18,13 @@ class WrongResultError(ScalemulError):
 class Oracle:
     """The exact product for evenly spread rows of `x`, the first and the last among them."""
 
-    def __init__(self, x: Tensor, w: QTensor | Tensor, bias: Tensor | None = None) -> None:
-        m, count = len(x), min(len(x), SAMPLED_ROWS)
+    def __init__(
+        self, x: QTensor | Tensor, w: QTensor | Tensor, bias: Tensor | None = None
+    ) -> None:
+        m, count = x.shape[0], min(x.shape[0], SAMPLED_ROWS)
         self._shape = m, w.shape[0]
         self._rows = torch.arange(count, device=x.device) * (m - 1) // max(count - 1, 1)
-        sample = x[self._rows].double()
+        sample = (x if isinstance(x, Tensor) else x.dequantize(torch.float64))[self._rows].double()
         parts = (w.narrow(0, rows.start, rows.stop - rows.start) for rows in row_slices(w.shape))
         wide = (p.double() if isinstance(p, Tensor) else p.dequantize(torch.float64) for p in parts)
         self._exact = torch.cat([sample @ part.T for part in wide], 1)

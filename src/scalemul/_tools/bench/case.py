@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from scalemul._errors import NoKernelFoundError
+from scalemul._formats.tensor_format import TensorFormat
+from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor
 from scalemul._tools.bench import timing
 from scalemul._tools.bench.accuracy import CONTRACT, RIVAL_TOLERANCE, Oracle, WrongResultError
@@ -26,6 +28,21 @@ class _Runner:
     timer: timing.WallTimer
 
 
+class _Checker:
+    """Holds each contender to the oracle of the operands that it really multiplies."""
+
+    def __init__(self, x: Tensor, w: QTensor) -> None:
+        self._x, self._w = x, w
+        self._oracles: dict[TensorFormat | None, Oracle] = {}
+
+    def check(self, contender: Contender, y: Tensor) -> float:
+        x, w = self._x, self._w
+        if (act := contender.multiplies(w, x)) not in self._oracles:
+            self._oracles[act] = Oracle(quantize(x, act) if act else x, w)
+        tolerance = CONTRACT if contender.ours else RIVAL_TOLERANCE
+        return self._oracles[act].check(contender.as_product(y, w, x), tolerance)
+
+
 def describe(error: Exception) -> str:
     return textwrap.shorten(f"{type(error).__name__}: {error}", 400)
 
@@ -41,17 +58,19 @@ def failure(error: Exception) -> Result:
 def time_case(
     x: Tensor, w: QTensor, copies: Mapping[Contender, list[Any]], with_host: bool
 ) -> dict[Contender, Result]:
-    oracle = Oracle(x, w)
+    checker = _Checker(x, w)
     outcomes: dict[Contender, dict[str, Result]] = {contender: {} for contender in copies}
     runners = []
     for contender, weights in copies.items():
-        runners += _runners(contender, weights, x, oracle, outcomes[contender])
+        runners += _runners(contender, weights, x, checker, outcomes[contender])
 
     times = timing.interleaved_medians([runner.timer.sample for runner in runners])
     for runner, us in zip(runners, times, strict=True):
         try:  # a race between one launch and the next shows only in the graph's own output
-            error = oracle.check(runner.timer.output, _tolerance(runner.contender))
+            error = checker.check(runner.contender, _timed_output(runner))
             result = Result(status="ok", kernel=runner.kernel, error=error, us=us)
+            if act := runner.contender.multiplies(w, x):
+                result["act"] = act.name
         except WrongResultError as wrong:
             result = failure(wrong)
         outcomes[runner.contender][runner.kernel] = result
@@ -68,12 +87,21 @@ def time_case(
     return results
 
 
-def _tolerance(contender: Contender) -> float:
-    return CONTRACT if contender.ours else RIVAL_TOLERANCE
+def _timed_output(runner: _Runner) -> Tensor:
+    timer = runner.timer
+    if not runner.contender.accumulates:
+        return timer.output
+    timer.output.zero_()
+    timer.replay()
+    return timer.output / timer.calls
 
 
 def _runners(
-    contender: Contender, weights: list[Any], x: Tensor, oracle: Oracle, faults: dict[str, Result]
+    contender: Contender,
+    weights: list[Any],
+    x: Tensor,
+    checker: _Checker,
+    faults: dict[str, Result],
 ) -> list[_Runner]:
     """A contender may raise anything. That goes in `faults`, and the others run on."""
     try:
@@ -84,7 +112,7 @@ def _runners(
     runners = []
     for kernel, call in calls.items():
         try:
-            oracle.check(call(weights[0]), _tolerance(contender))
+            checker.check(contender, call(weights[0]))
             runners.append(_Runner(contender, kernel, call, timing.timer_for(call, weights, x)))
         except Exception as error:
             faults[kernel] = failure(error)

@@ -2,7 +2,6 @@
 
 import importlib
 import itertools
-import os
 import statistics
 from collections import defaultdict
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from scalemul._errors import ScalemulError
 from scalemul._tools.bench.figures import ratios
-from scalemul._tools.bench.report import Comparison, Report
+from scalemul._tools.bench.report import Comparison, Report, check_report_file, operands_name
 from scalemul._tools.bench.tables import band_mean
 
 SUFFIXES = (".png", ".svg", ".pdf")
@@ -22,15 +21,12 @@ MAX_TICKS = 8
 
 def check_chart_file(path: Path) -> None:
     """Raises now what `save_chart` would raise after the whole run."""
-    problem = None
     if path.suffix.lower() not in SUFFIXES:
-        problem = f"a name that ends in one of {', '.join(SUFFIXES)}"
-    elif not path.parent.is_dir():
-        problem = "a file in a folder that exists"
-    elif path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        problem = "a file that can be written"
-    if problem:
-        raise ScalemulError(f"the plot file is {str(path)!r}; expected {problem}")
+        raise ScalemulError(
+            f"the plot file is {str(path)!r}; expected a name that ends in one of "
+            + ", ".join(SUFFIXES)
+        )
+    check_report_file(path, "plot")
     try:
         importlib.import_module("matplotlib.figure")
     except ImportError as error:
@@ -53,7 +49,7 @@ def save_chart(report: Report, path: Path) -> None:
         legend |= {line.get_label(): line for line in axes.get_legend_handles_labels()[0]}
     panels[0].set_ylim(0, panels[0].get_ylim()[1] * 1.05)
     panels[0].set_ylabel("speed-up (their time / scalemul's)")
-    figure.suptitle(f"BF16 x {report['format']} on {report['device']}", fontweight="bold")
+    figure.suptitle(f"{operands_name(report)} on {report['device']}", fontweight="bold")
     figure.legend(
         list(legend.values()),
         list(legend),
@@ -62,6 +58,10 @@ def save_chart(report: Report, path: Path) -> None:
         frameon=False,
         title="weight, N x K",
     )
+    save_figure(figure, path)
+
+
+def save_figure(figure: Any, path: Path) -> None:
     try:
         figure.savefig(path, dpi=160, facecolor="white")
     except OSError as error:

@@ -1,13 +1,16 @@
 """Who is timed, and how each is called."""
 
 import abc
+import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from scalemul._formats.tensor_format import TensorFormat
 from scalemul._ops.matmul import linear
+from scalemul._ops.quantize import quantize
 from scalemul._ops.queries import select_kernel
 from scalemul._qtensor import QTensor
 
@@ -19,31 +22,58 @@ class Contender(abc.ABC):
     label: str
     ours = False
     dense = False  # it reads a BF16 weight
+    given: TensorFormat | None = None  # in which it gets X, quantized before the timing
+    output_bytes = 2  # that it moves for each element of Y
+    accumulates = False  # it adds the product to its output, which starts at zero
 
     def load(self, w: QTensor, tokens: Sequence[int]) -> Any:
         """The weight as this contender wants it, in a form that `copy.deepcopy` duplicates."""
         return w
 
+    def copies(self, w: QTensor, tokens: Sequence[int], count: int) -> list[Any]:
+        weight = self.load(w, tokens)
+        return [copy.deepcopy(weight) for _ in range(count)]
+
     @abc.abstractmethod
     def calls(self, weight: Any, x: Tensor) -> dict[str, Call]:
         """Each way in which it can multiply `x`, by name. The fastest right one counts."""
+
+    def multiplies(self, w: QTensor, x: Tensor) -> TensorFormat | None:
+        """The format in which `x` enters the product, unless that is its own."""
+        return self.given
+
+    def as_product(self, y: Tensor, w: QTensor, x: Tensor) -> Tensor:
+        """Its output with whatever it leaves to the caller, which is not timed."""
+        return y
 
 
 class Scalemul(Contender):
     ours = True
 
-    def __init__(self, kernel: str | None = None) -> None:
+    def __init__(
+        self,
+        kernel: str | None = None,
+        act: TensorFormat | Literal["auto"] | None = None,
+        given: TensorFormat | None = None,
+    ) -> None:
         self.name = f"scalemul:{kernel}" if kernel else "scalemul"
         self.label = f"scalemul with {kernel} forced" if kernel else "scalemul"
-        self._kernel = kernel
+        self._kernel, self._act, self.given = kernel, act, given
 
     def calls(self, weight: QTensor, x: Tensor) -> dict[str, Call]:
-        kernel = self._kernel
+        kernel, act, a = self._kernel, self._act, quantize(x, self.given) if self.given else x
         if kernel is None:
             # A kernel that does not load is passed over, and only a call finds that out.
-            linear(x, weight).fill_(torch.nan)
-        plan = select_kernel("matmul", a=x, b=weight.T, kernel=kernel)
-        return {plan.kernel: lambda w: linear(x, w, kernel=kernel)}
+            linear(a, weight, act=act).fill_(torch.nan)
+        plan = select_kernel("matmul", a=a, b=weight.T, kernel=kernel, act=act)
+        return {plan.kernel: lambda w: linear(a, w, kernel=kernel, act=act)}
+
+    def multiplies(self, w: QTensor, x: Tensor) -> TensorFormat | None:
+        if self._act != "auto":
+            return self.given or self._act
+        plan = select_kernel("matmul", a=x, b=w.T, kernel=self._kernel, act="auto")
+        chosen = plan.problem.signature["a"]
+        return chosen if chosen.scale else None
 
 
 class Dense(Contender):

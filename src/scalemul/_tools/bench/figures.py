@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from scalemul._tools.bench.report import Band, Case, Comparison, Worst
 
-# The best bytes and BF16 FLOP a second that were measured on each card. This one is the H100 SXM.
-PEAK_RATES = {"NVIDIA H100 80GB HBM3": (3.05e12, 816e12)}
+# The best bytes, BF16 FLOP and 8-bit FLOP a second that were measured on a card: the H100 SXM.
+PEAK_RATES = {"NVIDIA H100 80GB HBM3": (3.05e12, 816e12, 1476e12)}
 
 BANDS = {"decode": 16, "batch": 1023, "prefill": math.inf}  # the most tokens in each
 
@@ -16,14 +16,15 @@ def band_of(m: int) -> str:
     return next(band for band, most in BANDS.items() if m <= most)
 
 
-def add_rates(case: Case, name: str, weight_bytes: int, device: str) -> None:
-    """Counts the fewest bytes: the weight and X read once, and Y written once."""
+def add_rates(case: Case, name: str, moved_bytes: int, device: str) -> None:
     m, n, k, result = case["m"], case["n"], case["k"], case["results"][name]
     seconds = result["us"] / 1e6
-    byte_rate, flop_rate = (weight_bytes + 2 * m * (k + n)) / seconds, 2 * m * n * k / seconds
+    byte_rate, flop_rate = moved_bytes / seconds, 2 * m * n * k / seconds
     result["tb_per_s"], result["tflop_per_s"] = byte_rate / 1e12, flop_rate / 1e12
-    peak = PEAK_RATES.get(device)
-    result["share_of_limit"] = max(byte_rate / peak[0], flop_rate / peak[1]) if peak else None
+    result["share_of_limit"] = None
+    if peak := PEAK_RATES.get(device):
+        arithmetic = peak[2] if "act" in result else peak[1]
+        result["share_of_limit"] = max(byte_rate / peak[0], flop_rate / arithmetic)
 
 
 def add_ratios(case: Case, ours: Sequence[str]) -> None:

@@ -11,14 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from scalemul._formats.tensor_format import TensorFormat
 from scalemul._qtensor import QTensor
 from scalemul._tools.bench.contenders import Call, Contender
+from scalemul._tools.bench.rival_operands import outer_major, padded_activations
+from scalemul._tools.bench.settings import Settings
 
 
 class Peer(Contender):
     module: str
     package: str
     formats: tuple[str, ...]
+
+    def entered(self, settings: Settings) -> "Peer | None":
+        """Itself as it takes part, or None if the run is not of its kind: here, weight-only."""
+        return self if settings.act is None and not settings.through_aiter else None
 
     def why_absent(self, format: str, device: torch.device) -> str | None:
         if importlib.util.find_spec(self.module) is None:
@@ -70,4 +77,58 @@ class Humming(Peer):
         return {"PDL off": chosen | {"use_pdl": False}, "PDL on": chosen | {"use_pdl": True}}
 
 
-PEERS: list[Peer] = [Humming()]
+class DeepGemm(Peer):
+    """With `fp8_group` weights this is its weight-gradient kernel, which adds to an FP32 Y."""
+
+    name, label = "deepgemm", "DeepGEMM"
+    module, package = "deep_gemm", "tokenspeed-deepgemm"
+    formats = ("fp8_block", "fp8_group")
+
+    def __init__(self, given: TensorFormat | None = None, accumulates: bool = False) -> None:
+        self.given, self.accumulates = given, accumulates
+        if accumulates:
+            self.label, self.output_bytes = "DeepGEMM, adding to FP32", 8
+
+    def entered(self, settings: Settings) -> Peer | None:
+        act = settings.act
+        if settings.product_only and isinstance(act, TensorFormat) and act.name == "fp8_group":
+            return type(self)(act, accumulates=settings.format.name == "fp8_group")
+        return None
+
+    def why_absent(self, format: str, device: torch.device) -> str | None:
+        if reason := super().why_absent(format, device):
+            return reason
+        is_hopper = torch.cuda.get_device_capability(device)[0] == 9
+        return None if is_hopper else "takes FP32 scales only on Hopper"
+
+    def load(self, w: QTensor, tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
+        return w.data, self._aligned(w.scale) if self.accumulates else w.scale.contiguous()
+
+    def calls(self, weight: Any, x: Tensor) -> dict[str, Call]:
+        library = importlib.import_module(self.module)
+        assert self.given
+        # The weight-gradient kernel compiles only for tiles of 64 rows or more.
+        xq = padded_activations(x, self.given, max(len(x), 64) if self.accumulates else len(x))
+        a, shape = (xq.data, self._aligned(xq.scale)), (xq.shape[0], len(weight[0]))
+
+        def way(pdl: bool) -> Call:
+            y = x.new_zeros(shape, dtype=torch.float32 if self.accumulates else x.dtype)
+            options = {"c": y, "recipe": (1, 1, 128)} if self.accumulates else {}
+            rows = y[: len(x)]
+
+            def call(b: tuple[Tensor, Tensor]) -> Tensor:
+                library.set_pdl(pdl)
+                library.fp8_gemm_nt(a, b, y, **options)
+                return rows
+
+            return call
+
+        return {"PDL off": way(False), "PDL on": way(True)}
+
+    def _aligned(self, scale: Tensor) -> Tensor:
+        """Given any other layout, it would transpose the scales in each call."""
+        library = importlib.import_module(self.module)
+        return library.get_mn_major_tma_aligned_tensor(outer_major(scale))
+
+
+PEERS: list[Peer] = [Humming(), DeepGemm()]

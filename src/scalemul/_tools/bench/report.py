@@ -2,9 +2,10 @@
 
 import importlib.metadata
 import json
+import os
 import platform
 from pathlib import Path
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import torch
 
@@ -19,6 +20,7 @@ class Result(TypedDict):
     status: Literal["ok", "skipped", "failed", "wrong"]
     reason: NotRequired[str]
     kernel: NotRequired[str]
+    act: NotRequired[str]  # the format in which it multiplied X, unless that is BF16
     error: NotRequired[float]  # relative Frobenius
     us: NotRequired[float]
     tb_per_s: NotRequired[float]
@@ -68,10 +70,41 @@ class Report(TypedDict):
     clock: Literal["cuda_graph", "wall"]
     libraries: dict[str, str]
     format: str
+    act: NotRequired[str | None]  # as it was asked for
+    product_only: NotRequired[bool]
     contenders: dict[str, Entry]
     cases: list[Case]
     summary: list[Comparison]
     stopped: str | None  # why the run ended early
+
+
+class QuantizerResult(TypedDict):
+    """Only one that is "ok" has figures. The rates count the input once, and what is written."""
+
+    status: Literal["ok", "skipped", "failed", "wrong"]
+    reason: NotRequired[str]
+    us: NotRequired[float]
+    tb_per_s: NotRequired[float]
+    share_of_copy: NotRequired[float]
+    share_with_second_read: NotRequired[float]  # only where the input is read twice
+
+
+class QuantizerReport(TypedDict):
+    shape: list[int]
+    copy_us: float
+    copy_tb_per_s: float
+    results: dict[str, QuantizerResult]
+
+
+class SuiteReport(TypedDict):
+    """What `--suite` gives."""
+
+    version: int
+    device: str
+    libraries: dict[str, str]
+    runs: dict[str, Report]
+    quantizers: QuantizerReport | None
+    stopped: str | None
 
 
 def package_version(package: str = "scalemul") -> str:
@@ -101,6 +134,15 @@ def case_name(case: Case | Worst) -> str:
     return f"{case['n']}x{case['k']}, M={case['m']}"
 
 
+def operands_name(report: Report) -> str:
+    act = report.get("act")
+    if act is None:
+        return f"BF16 x {report['format']}"
+    if report.get("product_only"):
+        return f"{act} x {report['format']}"
+    return f"act={act} x {report['format']}"
+
+
 def our_faults(report: Report) -> list[str]:
     """What makes a run a failure. A rival's faults do not."""
     stop = [f"the run stopped early: {report['stopped']}"] if report["stopped"] else []
@@ -112,7 +154,35 @@ def our_faults(report: Report) -> list[str]:
     ]
 
 
-def read_report(path: Path) -> Report:
+def our_suite_faults(report: SuiteReport) -> list[str]:
+    faults = [f"the run stopped early: {report['stopped']}"] if report["stopped"] else []
+    for name, run in report["runs"].items():
+        faults += [f"{name}: {fault}" for fault in our_faults(run)]
+    results = report["quantizers"]["results"] if report["quantizers"] else {}
+    return faults + [
+        f"quantize {name}: {r['reason']}" for name, r in results.items() if "reason" in r
+    ]
+
+
+def check_report_file(path: Path, role: str = "report") -> None:
+    """Raises now what writing it would raise after the run."""
+    problem = None
+    if not path.parent.is_dir():
+        problem = "a file in a folder that exists"
+    elif path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        problem = "a file that can be written"
+    if problem:
+        raise ScalemulError(f"the {role} file is {str(path)!r}; expected {problem}")
+
+
+def write_report(report: Report | SuiteReport, path: Path) -> None:
+    try:
+        path.write_text(json.dumps(report, indent=1) + "\n")
+    except OSError as error:
+        raise ScalemulError(f"cannot write the report: {error}") from error
+
+
+def read_report(path: Path) -> Any:
     try:
         report = json.loads(path.read_bytes())
         version = report["version"]

@@ -1,13 +1,15 @@
 """What a run is asked for, checked before anything is compiled or allocated."""
 
+import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
 from scalemul._errors import NoKernelFoundError, ScalemulError
-from scalemul._formats.tensor_format import TensorFormat, as_scaled_format
+from scalemul._formats.tensor_format import TensorFormat, as_format, as_scaled_format
 from scalemul._ops.queries import select_kernel
 from scalemul._targets.fp8_types import format_on_device
 from scalemul._tools.device import checked_device
@@ -23,6 +25,9 @@ class Settings:
     tokens: list[int]  # ascending
     kernels: list[str]
     device: torch.device
+    act: TensorFormat | Literal["auto"] | None = None
+    product_only: bool = False  # X is quantized before the timing
+    through_aiter: bool = False  # ours are the entry points of `compat.aiter`
 
 
 def checked_settings(
@@ -31,19 +36,38 @@ def checked_settings(
     tokens: Sequence[int],
     kernels: Sequence[str],
     device: str | None,
+    act: str | None = None,
+    product_only: bool = False,
 ) -> Settings:
     as_scaled_format(format)
-    where = _device(device)
+    is_named = act not in (None, "auto")
+    if act is not None and is_named and as_format(act, "act").scale is None:
+        raise ScalemulError(f"act is {act}, which has no scales; expected auto or one like fp8_row")
+    if product_only and not is_named:
+        raise ScalemulError(f"--product-only has --act {act}; expected a format such as fp8_group")
+    where = timed_device(device)
     settings = Settings(
         format_on_device(format, where),
         list(dict.fromkeys(shapes)),
         sorted(set(tokens)),
-        list(dict.fromkeys(kernels)),
+        [],
         where,
+        None if act is None else "auto" if act == "auto" else format_on_device(act, where),
+        product_only,
     )
-    for kernel in settings.kernels:
-        _check_kernel(kernel, settings)
-    return settings
+    return with_kernels([settings], kernels)[0]
+
+
+def with_kernels(runs: Sequence[Settings], kernels: Sequence[str]) -> list[Settings]:
+    """Gives each run the forced kernels that take one of its cases. None may sit out every run."""
+    taken: list[list[str]] = [[] for _ in runs]
+    for kernel in dict.fromkeys(kernels):
+        refusals = [_refusal(kernel, settings) for settings in runs]
+        if refusals and refusals[0] and all(refusals):
+            raise refusals[0]
+        for names, refusal in zip(taken, refusals, strict=True):
+            names += [] if refusal else [kernel]
+    return [replace(run, kernels=names) for run, names in zip(runs, taken, strict=True)]
 
 
 def free_bytes(device: torch.device) -> int | None:
@@ -53,7 +77,18 @@ def free_bytes(device: torch.device) -> int | None:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else None
 
 
-def _device(name: str | None) -> torch.device:
+def check_fits(work: str, needed: int, device: torch.device) -> None:
+    if (free := free_bytes(device)) is not None and needed > free:
+        raise ScalemulError(
+            f"{work} needs about {needed / 1e9:,.1f} GB; {device} has {free / 1e9:,.1f} GB to give"
+        )
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def timed_device(name: str | None) -> torch.device:
     if name in (None, "cuda") and not torch.cuda.is_available():
         raise ScalemulError(
             "PyTorch finds no GPU. To time the CPU by wall clock, try "
@@ -62,8 +97,8 @@ def _device(name: str | None) -> torch.device:
     return checked_device(name)
 
 
-def _check_kernel(kernel: str, settings: Settings) -> None:
-    """A forced kernel may sit out some cases, but not all."""
+def _refusal(kernel: str, settings: Settings) -> NoKernelFoundError | None:
+    """Why the kernel takes none of the cases."""
     refusals = []
     for n, k in settings.shapes:
         for m in settings.tokens:
@@ -77,8 +112,9 @@ def _check_kernel(kernel: str, settings: Settings) -> None:
                     kernel=kernel,
                     a="bf16",
                     b=settings.format,
+                    act=settings.act,
                 )
-                return
+                return None
             except NoKernelFoundError as refusal:
                 refusals.append(refusal)
-    raise refusals[0]
+    return refusals[0]

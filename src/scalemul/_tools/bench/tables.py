@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 
 from scalemul._tools.bench.figures import BANDS, band_of
-from scalemul._tools.bench.report import Band, Case, Report, case_name
+from scalemul._tools.bench.report import Band, Case, Report, case_name, operands_name
 
 CLOCKS = {"cuda_graph": "CUDA graphs over rotating weights", "wall": "the wall clock"}
 
@@ -17,7 +17,7 @@ def tables(report: Report) -> str:
         *(_cases(report, name, rivals) for name in present if name not in rivals),
         _summary(report),
         _host_times(report),
-        _notes(report),
+        notes(report),
     ]
     return "\n\n".join(filter(None, sections))
 
@@ -26,7 +26,7 @@ def _heading(report: Report) -> str:
     libraries = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
     return (
         f"{report['device']}; {libraries}\n"
-        f"BF16 x {report['format']}, timed by {CLOCKS[report['clock']]}. "
+        f"{operands_name(report)}, timed by {CLOCKS[report['clock']]}. "
         "A ratio is the rival's time over ours: above 1, scalemul is faster."
     )
 
@@ -40,13 +40,14 @@ def _cases(report: Report, name: str, rivals: dict[str, str]) -> str:
 
 def _case_row(case: Case, name: str, rivals: dict[str, str]) -> list[str]:
     ours = case["results"][name]
-    row = [f"{case['n']}x{case['k']}", str(case["m"]), ours.get("kernel", ours["status"])]
-    row += [_figure(ours.get("us"), ".1f"), _figure(ours.get("tb_per_s"), ".3f")]
-    row += [_figure(ours.get("tflop_per_s"), ".2f"), _figure(ours.get("share_of_limit"), ".0%")]
+    kernel = ours.get("kernel", ours["status"]) + (f" on {ours['act']}" if "act" in ours else "")
+    row = [f"{case['n']}x{case['k']}", str(case["m"]), kernel]
+    row += [figure(ours.get("us"), ".1f"), figure(ours.get("tb_per_s"), ".3f")]
+    row += [figure(ours.get("tflop_per_s"), ".2f"), figure(ours.get("share_of_limit"), ".0%")]
     for rival in rivals:
         theirs = case["results"][rival]
-        row.append(_figure(theirs.get("us"), ".1f", theirs["status"]))
-        row.append(_figure(ours.get("ratios", {}).get(rival), ".2f"))
+        row.append(figure(theirs.get("us"), ".1f", theirs["status"]))
+        row.append(figure(ours.get("ratios", {}).get(rival), ".2f"))
     return row
 
 
@@ -94,7 +95,7 @@ def _host_times(report: Report) -> str:
     return f"{title}\n{aligned(rows, left=(0, 1))}"
 
 
-def _notes(report: Report) -> str:
+def notes(report: Report) -> str:
     entries = report["contenders"]
     lines = [
         f"{entry['label']}: {entry['absent']}" for entry in entries.values() if entry["absent"]
@@ -115,7 +116,7 @@ def _notes(report: Report) -> str:
     return "\n".join(lines)
 
 
-def _figure(value: float | None, spec: str, otherwise: str = "-") -> str:
+def figure(value: float | None, spec: str, otherwise: str = "-") -> str:
     return otherwise if value is None else format(value, spec)
 
 

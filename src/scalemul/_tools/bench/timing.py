@@ -15,7 +15,7 @@ COLD_BYTES = 200e6  # four times an H100's L2 cache
 MIN_COPIES, MAX_COPIES = 4, 2048
 ROUNDS = 5
 REPLAYS = 3  # in each round
-SETTLE_SECONDS = 0.02
+SETTLE_SECONDS, SETTLE_FACTOR = 0.02, 3  # the longest rest after a turn, and the rest over the turn
 HOST_CALLS = 200  # few enough that the launch queue never fills and blocks the host
 
 
@@ -32,12 +32,15 @@ class WallTimer:
     output: Tensor
 
     def __init__(self, call: Call, weights: Sequence[Any]) -> None:
-        self._call, self._weights = call, weights
+        self._call, self._weights, self.calls = call, weights, len(weights)
 
     def _run(self) -> None:
         for weight in self._weights[:-1]:
             self._call(weight)
         self.output = self._call(self._weights[-1])
+
+    def replay(self) -> None:
+        self._run()
 
     def sample(self) -> list[float]:
         """One round's µs a call."""
@@ -50,16 +53,22 @@ class GraphTimer(WallTimer):
     def __init__(self, call: Call, weights: Sequence[Any]) -> None:
         super().__init__(call, weights)
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
+        # A capture that fails leaves its own stream set, and the outer block puts that right.
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self._graph):
             self._run()
 
+    def replay(self) -> None:
+        self._graph.replay()
+
     def sample(self) -> list[float]:
-        time.sleep(SETTLE_SECONDS)  # so that none inherits the power draw of the one before
+        start = time.perf_counter()
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
         for mark in marks:  # the first replay is not timed: it lets the host get ahead
             self._graph.replay()
             mark.record()
         marks[-1].synchronize()
+        # The card rests, so that the next contender does not inherit this one's power draw.
+        time.sleep(min(SETTLE_FACTOR * (time.perf_counter() - start), SETTLE_SECONDS))
         return [a.elapsed_time(b) * 1e3 / len(self._weights) for a, b in itertools.pairwise(marks)]
 
 

@@ -1,0 +1,63 @@
+"""Who takes part in a run, and whether they fit in memory."""
+
+from dataclasses import dataclass, field
+
+from scalemul._formats.tensor_format import TensorFormat
+from scalemul._tools.bench.accuracy import SAMPLED_ROWS
+from scalemul._tools.bench.aiter_calls import AiterCall
+from scalemul._tools.bench.case import describe
+from scalemul._tools.bench.contenders import Contender, Dense, Scalemul
+from scalemul._tools.bench.peers import PEERS
+from scalemul._tools.bench.report import Entry, Result, library_versions
+from scalemul._tools.bench.settings import Settings, check_fits
+from scalemul._tools.bench.timing import copy_count
+from scalemul._tools.bench.torch_rivals import torch_rivals
+
+
+@dataclass(frozen=True)
+class Lineup:
+    settings: Settings
+    contenders: list[Contender]  # that are present
+    entries: dict[str, Entry]
+    libraries: dict[str, str]
+    # By (M, N, K) and name, the rivals that failed when they were compiled ahead.
+    failures: dict[tuple[int, int, int], dict[str, Result]] = field(default_factory=dict)
+
+
+def line_up(settings: Settings) -> Lineup:
+    present, libraries = _built_in(settings), library_versions(settings.device)
+    entries = {c.name: Entry(label=c.label, ours=c.ours, absent=None) for c in present}
+    for peer in filter(None, (peer.entered(settings) for peer in PEERS)):
+        absent = peer.why_absent(settings.format.name, settings.device)
+        if absent is None:
+            try:
+                libraries[type(peer).label] = peer.version()
+                present.append(peer)
+            except Exception as error:
+                absent = f"failed to import: {describe(error)}"
+        entries[peer.name] = Entry(label=peer.label, ours=False, absent=absent)
+    _check_memory(settings, len(present))
+    return Lineup(settings, present, entries, libraries)
+
+
+def _built_in(settings: Settings) -> list[Contender]:
+    act, kernels, dense = settings.act, [None, *settings.kernels], Dense(settings.device)
+    if settings.through_aiter:
+        return [AiterCall(is_shuffled=False), AiterCall(is_shuffled=True), dense]
+    if not settings.product_only:
+        return [*(Scalemul(kernel, act) for kernel in kernels), dense]
+    assert isinstance(act, TensorFormat)
+    ours = [Scalemul(kernel, given=act) for kernel in kernels]
+    return [*ours, dense, *torch_rivals(act, settings.format)]
+
+
+def _check_memory(settings: Settings, contenders: int) -> None:
+    m = settings.tokens[-1]
+    for n, k in settings.shapes:
+        # A byte an element for each contender and two for the dense one, plus the originals.
+        weights = n * k * (copy_count(n * k, settings.device) * (contenders + 1) + 3)
+        # X, an output for each graph, the eager one, and the oracle's rows in float64.
+        rest = 2 * m * (k + n * (contenders + 3)) + 8 * min(m, SAMPLED_ROWS) * (k + 4 * n)
+        if settings.act:  # each one's quantized X, the oracle's in float64, and 32-bit outputs
+            rest += m * k * (contenders + 8) + 12 * m * n
+        check_fits(f"shape {n}x{k} with {m} tokens", weights + rest, settings.device)

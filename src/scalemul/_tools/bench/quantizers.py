@@ -1,0 +1,139 @@
+"""The quantizers against a device copy, in bytes moved a second."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scalemul._formats.blocks import WHOLE
+from scalemul._formats.tensor_format import GRANULARITIES, as_format, block_of
+from scalemul._ops.quantize import quantize
+from scalemul._qtensor import QTensor
+from scalemul._targets.fp8_types import format_on_device
+from scalemul._tools.bench import timing
+from scalemul._tools.bench.accuracy import WrongResultError
+from scalemul._tools.bench.case import failure
+from scalemul._tools.bench.contenders import Call
+from scalemul._tools.bench.report import QuantizerReport, QuantizerResult
+from scalemul._tools.bench.settings import check_fits, on_device
+
+STANDARD_SHAPE = (8192, 8192)
+BOTH = (-1, -2)
+SAMPLE_ROWS = 128  # whole blocks of every variant
+STATIC_SCALE = 0.01  # the largest values saturate
+PEAK = 9.0  # above every random value
+
+
+@dataclass(frozen=True)
+class Variant:
+    format: str
+    dim: int | tuple[int, int] = -1
+    is_static: bool = False
+    power_of_two: bool = False
+
+    @property
+    def name(self) -> str:
+        dim = {-1: "", -2: ", dim=-2", BOTH: ", both"}[self.dim]
+        return self.format + dim + ", static" * self.is_static + ", 2^n" * self.power_of_two
+
+    @property
+    def reads_twice(self) -> bool:
+        """No element can be encoded before the whole tensor's largest is known."""
+        return block_of(as_format(self.format)) == (WHOLE, WHOLE) and not self.is_static
+
+    def options(self, device: torch.device) -> dict[str, Any]:
+        scale = torch.tensor(STATIC_SCALE, device=device) if self.is_static else None
+        return {"scale": scale, "power_of_two": self.power_of_two}
+
+    def call(self, device: torch.device) -> Call:
+        format, options = format_on_device(self.format, device), self.options(device)
+        return lambda t: quantize(t, format, dim=self.dim, **options)
+
+
+VARIANTS = (
+    *(Variant(f"{family}_{each}") for family in ("fp8", "int8") for each in GRANULARITIES),
+    *(Variant(f"fp8_{each}", dim) for dim in (-2, BOTH) for each in GRANULARITIES),
+    Variant("fp8_tensor", is_static=True),
+    Variant("fp8_group", power_of_two=True),
+    Variant("fp8_group", BOTH, power_of_two=True),
+    Variant("e5m2[1x128]"),
+    Variant("e4m3fnuz[1x128]"),
+)
+
+
+def check_quantizer_memory(shape: tuple[int, int], device: torch.device) -> None:
+    elements = shape[0] * shape[1]
+    inputs = 2 * (timing.copy_count(2 * elements, device) + 1)
+    check_fits("quantizing {}x{}".format(*shape), elements * (inputs + 4 * len(VARIANTS)), device)
+
+
+def measure_quantizers(shape: tuple[int, int], device: torch.device) -> QuantizerReport:
+    generator = torch.Generator(device).manual_seed(0)
+    t = torch.randn(shape, generator=generator, dtype=torch.bfloat16, device=device)
+    t[-1, -1] = PEAK  # so that a sample with this corner has the scale of the whole
+    inputs = [t.clone() for _ in range(timing.copy_count(t.nbytes, device))]
+    results, timers = {}, {}
+    with on_device(device):
+        for variant in VARIANTS:
+            try:
+                _check(variant, t, (call := variant.call(device))(t))
+                timers[variant] = timing.timer_for(call, inputs, t)
+            except Exception as error:
+                results[variant] = _failed(error)
+        copier = timing.timer_for(torch.empty_like(t).copy_, inputs, t)
+        samplers = [timer.sample for timer in (copier, *timers.values())]
+        copy_us, *times = timing.interleaved_medians(samplers)
+        copy_rate = 2 * t.nbytes / copy_us
+        for (variant, timer), us in zip(timers.items(), times, strict=True):
+            try:
+                _check(variant, t, timer.output)
+                results[variant] = _figures(variant, t, timer.output, us, copy_rate)
+            except WrongResultError as wrong:
+                results[variant] = _failed(wrong)
+    return QuantizerReport(
+        shape=list(shape),
+        copy_us=copy_us,
+        copy_tb_per_s=copy_rate / 1e6,
+        results={variant.name: results[variant] for variant in VARIANTS},
+    )
+
+
+def _failed(error: Exception) -> QuantizerResult:
+    result = failure(error)
+    return QuantizerResult(status=result["status"], reason=result["reason"])
+
+
+def _orientations(variant: Variant, output: Any) -> list[tuple[int, QTensor]]:
+    if isinstance(variant.dim, int):
+        return [(variant.dim, output)]
+    return list(zip(variant.dim, output, strict=True))
+
+
+def _check(variant: Variant, t: Tensor, output: Any) -> None:
+    """Compares the first and the last rows of blocks with the CPU's, bit for bit."""
+    for dim, found in _orientations(variant, output):
+        source, q = (t, found) if dim == -1 else (t.T, found.T)
+        rows = torch.arange(len(source))
+        bands = rows // SAMPLE_ROWS
+        rows = rows[(bands == 0) | (bands == bands[-1])]
+        blocks = (rows // block_of(q.format)[0]).unique()
+        format = format_on_device(variant.format, t.device)
+        exact = quantize(source[rows].cpu(), format, **variant.options(rows.device))
+        if not torch.equal(q.data.view(torch.uint8)[rows].cpu(), exact.data.view(torch.uint8)):
+            raise WrongResultError(f"its codes for dim={dim} are not the CPU's")
+        if not torch.equal(q.scale[blocks].cpu(), exact.scale):
+            raise WrongResultError(f"its scales for dim={dim} are not the CPU's")
+
+
+def _figures(
+    variant: Variant, t: Tensor, output: Any, us: float, copy_rate: float
+) -> QuantizerResult:
+    parts = [part for _, q in _orientations(variant, output) for part in (q.data, q.scale)]
+    written = {part.data_ptr(): part.nbytes for part in parts}  # orientations may share a part
+    rate = (t.nbytes + sum(written.values())) / us
+    result = QuantizerResult(status="ok", us=us, tb_per_s=rate / 1e6)
+    result["share_of_copy"] = rate / copy_rate
+    if variant.reads_twice:
+        result["share_with_second_read"] = (rate + t.nbytes / us) / copy_rate
+    return result

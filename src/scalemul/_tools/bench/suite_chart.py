@@ -1,0 +1,68 @@
+"""A report of suites as a chart: bars for each comparison's bands, and for the quantizers."""
+
+from pathlib import Path
+from typing import Any
+
+from scalemul._errors import ScalemulError
+from scalemul._tools.bench.chart import COLOURS, GREY, save_figure
+from scalemul._tools.bench.figures import BANDS
+from scalemul._tools.bench.report import Band, QuantizerResult, SuiteReport
+from scalemul._tools.bench.suite_tables import sides
+
+BAR = 0.27  # of the distance between two comparisons
+
+
+def save_suite_chart(report: SuiteReport, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    means = {
+        "{}\nagainst {}".format(*sides(run, comparison)): comparison["bands"]
+        for run in report["runs"].values()
+        for comparison in run["summary"]
+    }
+    results = report["quantizers"]["results"] if report["quantizers"] else {}
+    shares = {name: result for name, result in results.items() if result["status"] == "ok"}
+    count = bool(means) + bool(shares)
+    if not count:
+        raise ScalemulError(f"no two contenders were timed, so there is nothing to draw in {path}")
+    height = 1.6 + max(0.46 * len(means), 0.25 * len(shares))
+    figure = Figure(figsize=(6.5 * count, height), layout="constrained")
+    panels = figure.subplots(1, count, squeeze=False)[0]
+    if means:
+        _draw_means(panels[0], means)
+    if shares:
+        _draw_shares(panels[-1], shares)
+    for axes in panels:
+        axes.axvline(1, color="black", linewidth=1, zorder=0)
+        axes.margins(x=0.08, y=0.01)
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+    figure.suptitle(f"scalemul on {report['device']}", fontweight="bold")
+    save_figure(figure, path)
+
+
+def _draw_means(axes: Any, means: dict[str, dict[str, Band]]) -> None:
+    for index, (band, colour) in enumerate(zip(BANDS, COLOURS, strict=False)):
+        found = {
+            row + (index - 1) * BAR: bands[band]["ratio"]
+            for row, bands in enumerate(means.values())
+            if band in bands
+        }
+        if found:
+            bars = axes.barh(list(found), list(found.values()), BAR, color=colour, label=band)
+            axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2)
+    axes.set_yticks(range(len(means)), list(means), fontsize=8)
+    axes.set_xlabel("speed-up (their time / scalemul's)")
+
+
+def _draw_shares(axes: Any, shares: dict[str, QuantizerResult]) -> None:
+    once = [result["share_of_copy"] for result in shares.values()]
+    twice = [r.get("share_with_second_read", r["share_of_copy"]) for r in shares.values()]
+    rows = range(len(shares))
+    bars = axes.barh(rows, twice, color=GREY, alpha=0.3, label="with the second read")
+    axes.barh(rows, once, color=COLOURS[0], label="input counted once")
+    labels = [f"{a:.2f}" + f" / {b:.2f}" * (b > a) for a, b in zip(once, twice, strict=True)]
+    axes.bar_label(bars, labels, fontsize=7, padding=2)
+    axes.set_yticks(rows, list(shares), fontsize=8)
+    axes.set_xlabel("quantizers' bytes a second / a device copy's")

@@ -1,0 +1,68 @@
+"""A report of suites as text: each run's tables, and last the summary of them all."""
+
+from scalemul._tools.bench.figures import BANDS
+from scalemul._tools.bench.report import (
+    Comparison,
+    QuantizerReport,
+    Report,
+    SuiteReport,
+    case_name,
+    operands_name,
+)
+from scalemul._tools.bench.tables import aligned, band_mean, figure, notes, tables
+
+
+def suite_tables(report: SuiteReport) -> str:
+    runs = report["runs"]
+    sections = [f"== {name} ==\n{tables(run)}" for name, run in runs.items()]
+    libraries = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
+    remarks = [f"{name}: {line}" for name, run in runs.items() for line in notes(run).splitlines()]
+    sections += [
+        f"== summary ==\n{report['device']}; {libraries}",
+        "\n".join(remarks),
+        _quantizers(report["quantizers"]) if report["quantizers"] else "",
+        _means(report),
+        f"The run stopped early: {report['stopped']}" if report["stopped"] else "",
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def sides(run: Report, comparison: Comparison) -> tuple[str, str]:
+    """What was multiplied, with which of ours unless that is the plain call; and the rival."""
+    entries, name = run["contenders"], comparison["contender"]
+    ours = operands_name(run) + f", {entries[name]['label']}" * (name != "scalemul")
+    return ours, entries[comparison["against"]]["label"]
+
+
+def _means(report: SuiteReport) -> str:
+    rows = [
+        [
+            name.split()[0],
+            *sides(run, comparison),
+            *(band_mean(comparison["bands"].get(band)) for band in BANDS),
+            f"{comparison['worst']['ratio']:.2f} at {case_name(comparison['worst'])}",
+        ]
+        for name, run in report["runs"].items()
+        for comparison in run["summary"]
+    ]
+    if not rows:
+        return ""
+    header = ["suite", "X x W", "against", *BANDS, "worst case"]
+    table = aligned([header, *rows], left=(0, 1, 2, len(header) - 1))
+    return f"Geometric means of the rival's time over ours\n{table}"
+
+
+def _quantizers(report: QuantizerReport) -> str:
+    rows = [["", "µs", "TB/s", "of copy_", "with the second read"]]
+    rows.append(["copy_", f"{report['copy_us']:.1f}", f"{report['copy_tb_per_s']:.3f}", "", ""])
+    faults = []
+    for name, result in report["results"].items():
+        shares = result.get("share_of_copy"), result.get("share_with_second_read")
+        rows.append([name, figure(result.get("us"), ".1f", result["status"])])
+        rows[-1] += [figure(result.get("tb_per_s"), ".3f"), *(figure(s, ".0%", "") for s in shares)]
+        faults += [f"{name}: {result['reason']}"] if "reason" in result else []
+    title = (
+        "Quantizing {}x{} BF16, in bytes read once and written. A dynamic tensor scale reads its "
+        "input twice.".format(*report["shape"])
+    )
+    return "\n".join([title, aligned(rows, left=(0,)), *faults])
