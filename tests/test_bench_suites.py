@@ -1,6 +1,7 @@
 """`scalemul bench` on 8-bit activations, the quantizers and whole suites, on small shapes."""
 
 import json
+import pickle
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -85,7 +86,11 @@ def test_deepgemm_enters_only_its_own_kind_of_run(run, deep_gemm):
 
 
 def test_a_rival_that_failed_to_compile_ahead_is_not_tried_again(run, deep_gemm, monkeypatch):
-    monkeypatch.setattr(ahead, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    class Pool(ThreadPoolExecutor):
+        def submit(self, *call):
+            return super().submit(*pickle.loads(pickle.dumps(call)))
+
+    monkeypatch.setattr(ahead, "ProcessPoolExecutor", lambda *_: Pool(1))
     deep_gemm.fp8_gemm_nt = lambda *_: 1 / 0
     found = results(run(f"{BLOCK_PRODUCT} --jobs 2"))
     assert found["deepgemm"]["reason"].startswith("ZeroDivisionError")
@@ -148,7 +153,7 @@ def test_every_suite_goes_into_one_file_and_one_summary(capfd, tmp_path):
         "scalemul:preshuffled",
     ]
     summary = printed.partition("== summary ==")[2]
-    for words in ("fp8_row x fp8_row", "act=auto", "preshuffled", "fp8_group, both"):
+    for words in ("fp8_row x fp8_row", "act=auto", "aiter, preshuffled", "fp8_group, both"):
         assert words in summary
         assert words in chart.read_text()
     redraw(saved)

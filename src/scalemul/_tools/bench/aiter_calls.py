@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scalemul._ops.queries import select_kernel
+from scalemul._ops.matmul_problem import problem_of
 from scalemul._qtensor import QTensor
+from scalemul._selection.overrides import requested_kernel
+from scalemul._selection.plan import plan_for
+from scalemul._targets import as_target
 from scalemul._tiled_qtensor import TILE_SIDE
 from scalemul._tools.bench.contenders import Call, Contender
 from scalemul.compat import aiter
@@ -42,4 +45,5 @@ class AiterCall(Contender):
             gemm = aiter.gemm_a16w8_blockscale_preshuffle
         gemm(x, *weight).fill_(torch.nan)  # only a call finds out that a kernel does not load
         wrapped, _ = wrap(*weight, self._is_shuffled, prequant=False)
-        return {select_kernel("matmul", a=x, b=wrapped.T).kernel: lambda w: gemm(x, *w)}
+        problem = problem_of(x, wrapped, None, None, x.dtype, as_target(x.device))
+        return {plan_for(problem, requested_kernel(None)).kernel: lambda w: gemm(x, *w)}

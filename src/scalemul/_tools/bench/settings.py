@@ -66,7 +66,8 @@ def with_kernels(runs: Sequence[Settings], kernels: Sequence[str]) -> list[Setti
         if refusals and refusals[0] and all(refusals):
             raise refusals[0]
         for names, refusal in zip(taken, refusals, strict=True):
-            names += [] if refusal else [kernel]
+            if not refusal:
+                names.append(kernel)
     return [replace(run, kernels=names) for run, names in zip(runs, taken, strict=True)]
 
 

@@ -1,5 +1,7 @@
 """A report of suites as text: each run's tables, and last the summary of them all."""
 
+import textwrap
+
 from scalemul._tools.bench.figures import BANDS
 from scalemul._tools.bench.report import (
     Comparison,
@@ -11,15 +13,16 @@ from scalemul._tools.bench.report import (
 )
 from scalemul._tools.bench.tables import aligned, band_mean, figure, notes, tables
 
+MAX_REMARK = 200
+
 
 def suite_tables(report: SuiteReport) -> str:
     runs = report["runs"]
     sections = [f"== {name} ==\n{tables(run)}" for name, run in runs.items()]
     libraries = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
-    remarks = [f"{name}: {line}" for name, run in runs.items() for line in notes(run).splitlines()]
     sections += [
         f"== summary ==\n{report['device']}; {libraries}",
-        "\n".join(remarks),
+        _remarks(runs),
         _quantizers(report["quantizers"]) if report["quantizers"] else "",
         _means(report),
         f"The run stopped early: {report['stopped']}" if report["stopped"] else "",
@@ -29,9 +32,20 @@ def suite_tables(report: SuiteReport) -> str:
 
 def sides(run: Report, comparison: Comparison) -> tuple[str, str]:
     """What was multiplied, with which of ours unless that is the plain call; and the rival."""
-    entries, name = run["contenders"], comparison["contender"]
-    ours = operands_name(run) + f", {entries[name]['label']}" * (name != "scalemul")
-    return ours, entries[comparison["against"]]["label"]
+    ours, rival = (
+        run["contenders"][name]["label"]
+        for name in (comparison["contender"], comparison["against"])
+    )
+    return operands_name(run) + f", {ours}" * (ours != "scalemul"), rival
+
+
+def _remarks(runs: dict[str, Report]) -> str:
+    """Each run's notes, shortened, and each only once."""
+    firsts: dict[str, str] = {}
+    for name, run in runs.items():
+        for line in notes(run).splitlines():
+            firsts.setdefault(line, textwrap.shorten(f"{name}: {line}", MAX_REMARK))
+    return "\n".join(firsts.values())
 
 
 def _means(report: SuiteReport) -> str:
