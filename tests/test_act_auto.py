@@ -1,11 +1,14 @@
 """What `act="auto"` decides, and what selection says of `act`."""
 
+import contextlib
+
 import pytest
 import torch
 
 import scalemul as sm
 from oracle import assert_product, assert_same_bits, make_tensor
 from routes import K, N, make_quantized
+from scalemul._errors import KernelLoadError
 
 PREFILL = {"target": "sm_90", "a": "bf16", "b": "fp8_block", "m": 4096, "n": 4096, "k": 4096}
 
@@ -80,6 +83,22 @@ def test_it_does_not_leave_a_tuned_kernel_for_a_portable_one(scratch_registry):
     signatures = [sm.format_signature(a="bf16", b=call["b"])]
     sm.register_kernel(name="mine", op="matmul", signatures=signatures)(print)
     assert explain(**call).act_reason == "they would go to triton in place of mine"
+
+
+@pytest.mark.parametrize("loads", [True, False])
+def test_a_call_quantizes_only_if_the_faster_kernel_loads(scratch_registry, monkeypatch, loads):
+    def build(problem, config, device):
+        if not loads:
+            raise KernelLoadError("its library is missing")
+        return lambda a, b, bias, out: sm.linear(a, b, out=out, kernel="reference")
+
+    x, w = make_tensor((3, K)), make_quantized(N, K, "e4m3_row")
+    monkeypatch.setattr("scalemul._ops.act.faster_format", lambda problem: w.format)
+    signatures = [sm.format_signature(a=w.format, b=w.format)]
+    sm.register_kernel(sm.KernelSpec(name="mine", op="matmul", signatures=signatures, build=build))
+    with contextlib.nullcontext() if loads else pytest.warns(RuntimeWarning, match="cannot load"):
+        y = sm.linear(x, w, act="auto")
+    assert_product(y, sm.quantize(x, w.format) if loads else x, w)
 
 
 def test_selection_plans_for_the_quantized_activations():

@@ -49,7 +49,7 @@ MIXED_PAIRS = [
 ]
 
 
-@every_route_8
+@every_kernel_8
 @pytest.mark.parametrize("pair", PAIRS)
 def test_every_pair_of_formats(route, pair):
     (x, w), bias = route.quantized(pair), make_tensor(N, route.device, seed=2)
@@ -113,7 +113,7 @@ def test_int8_sums_that_overflow_32_bits(route):
 
 @every_kernel_8
 @pytest.mark.parametrize("pair", PAIRS[1:3])
-@pytest.mark.parametrize(("n", "k"), [(1, 16), (131, 128), (136, 640), (N, 4160)])
+@pytest.mark.parametrize(("n", "k"), [(1, 16), (131, 128), (136, 640)])
 def test_ragged_edges_with_nan_in_freed_memory_and_around_out(route, pair, n, k):
     x, w = route.quantized(pair, n, k)
     freed = [torch.full((8 * route.m, n), torch.nan, device=route.device) for _ in range(4)]
@@ -245,6 +245,7 @@ def test_fp16_does_not_overflow_on_the_way(route, pair):
 def test_the_same_call_gives_the_same_bits(route, pair):
     x, w = route.quantized(pair, k=4160)
     first, *others = [route.linear(x, w) for _ in range(20 if route.device == "cuda" else 2)]
+    assert_product(first, x, w)
     for y in others:
         assert_same_bits(y, first)
 

@@ -175,8 +175,8 @@ def test_no_token_count_compiles_after_it_with_act(monkeypatch, format, act):
     )
     xs = [make_tensor((m, 2048), "cuda", torch.float16) for m in (1, 9, 17, 130, 777, 4095)]
     with monkeypatch.context() as patch:
-        for compiles in ("scalemul._kernels.cuda.driver.cubin_for", "triton.compile"):
-            patch.setattr(compiles, None)
+        for compiles in ("cuda.driver.cubin_for", "triton.compiler.compile_variant"):
+            patch.setattr(f"scalemul._kernels.{compiles}", None)
         ys = [model(x) for x in xs]
     for x, y in zip(xs, ys, strict=True):
         chosen = sm.explain("matmul", a=x, b=model[0].weight.T, act=act).act

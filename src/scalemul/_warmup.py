@@ -129,7 +129,9 @@ def _jobs_of_model(
 def _code_of(choice: ActChoice, kernel: str | None) -> Hashable:
     """Equal for token counts that share their compiled code."""
     plan = fresh_plan_for(choice.problem, kernel)
-    return plan.kernel, repr(plan.config), choice.format
+    # A quantizer's tile changes only where the token count passes a power of two.
+    quantizer = choice.format and (choice.format, (choice.asked.m - 1).bit_length())
+    return plan.kernel, repr(plan.config), quantizer
 
 
 def _activation_dtype(model: Module) -> torch.dtype:
