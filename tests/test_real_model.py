@@ -1,4 +1,7 @@
-"""SmolLM2 with real text. SCALEMUL_TEST_MODEL names another copy of it: a Hub name or a folder."""
+"""SmolLM2 with real text. SCALEMUL_TEST_MODEL names another copy of it: a Hub name or a folder.
+
+SCALEMUL_TEST_FORMAT and SCALEMUL_TEST_ACT choose what the perplexity is measured for.
+"""
 
 import copy
 import os
@@ -13,6 +16,10 @@ import scalemul as sm
 from scalemul._tools.dense_checkpoint import load_dense_model
 
 MODEL = os.environ.get("SCALEMUL_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+FORMAT, ACT = (
+    os.environ.get("SCALEMUL_TEST_FORMAT", "fp8_block"),
+    os.environ.get("SCALEMUL_TEST_ACT"),
+)
 PASSAGE = (Path(__file__).parent / "fixtures" / "passage.txt").read_text()
 LAYERS = 3
 PROJECTIONS = 7  # q, k, v, o, gate, up and down
@@ -32,9 +39,9 @@ def test_perplexity_is_within_five_percent_of_bf16():
     model, tokens = load()
     assert model.dtype == torch.bfloat16
     dense = perplexity(model, tokens)
-    sm.quantize_model(model, "fp8_block")
+    sm.quantize_model(model, FORMAT, act=ACT)
     quantized = perplexity(model, tokens)
-    print(f"perplexity on {tokens.numel()} tokens: BF16 {dense:.3f}, fp8_block {quantized:.3f}")
+    print(f"perplexity on {tokens.numel()} tokens: BF16 {dense:.3f}, {FORMAT} {quantized:.3f}")
     layers = sum(isinstance(module, sm.nn.QuantLinear) for module in model.modules())
     assert layers == PROJECTIONS * model.config.num_hidden_layers
     assert model.lm_head.weight is model.model.embed_tokens.weight
