@@ -117,7 +117,8 @@ def _jobs_of_model(
         (act_name(layer.act), layer.weight.device, *problems_of_layer(layer, [1], dtype)): layer
         for layer in layers
     }
-    for (act, device, *_), layer in distinct.items():
+    for layer in distinct.values():
+        act, device = act_name(layer.act), layer.weight.device
         choices = [
             choose_act(each, act, kernel) for each in problems_of_layer(layer, counts, dtype)
         ]
