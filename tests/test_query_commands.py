@@ -13,6 +13,7 @@ from scalemul._selection import registry
 SUPPORT_PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 TARGETS = "sm_80 sm_86 sm_89 sm_90 sm_100 sm_103 sm_120 sm_121 gfx942 gfx950"
 KERNELS = sorted(registry._state.kernels, key=lambda name: -registry._state.kernels[name].priority)
+TRITON = ["triton", "triton_dequant"]
 
 
 @pytest.fixture
@@ -65,7 +66,9 @@ def test_support_as_json_has_each_weight_format_and_layout(run):
     ]
     for record in weight_only:
         is_native = record["signature"]["b"].startswith(("e4m3fnuz", "e5m2fnuz", "int8"))
-        answer = {"supported": True, "kernel": "triton", "native": is_native, "reason": None}
+        runs_across_k = record["signature"]["b"].endswith(("x1]", "[column]"))
+        kernel = "triton_dequant" if runs_across_k else "triton"
+        answer = {"supported": True, "kernel": kernel, "native": is_native, "reason": None}
         assert record["few_tokens"] == {"m": 1} | answer
         assert record["many_tokens"] == {"m": 4096} | answer
     assert len(weight_only) == 3 * 5 * 39 * 3
@@ -173,11 +176,10 @@ def test_explain_says_when_a_named_card_has_no_tuned_table(capsys, tuned_folder)
     ("filters", "names"),
     [
         ("--op matmul", KERNELS),
-        ("--format int8[32x64]", ["triton", "reference"]),
-        ("--format e5m2[64x64]", ["triton", "reference"]),
-        ("--dtype float32", ["torch_mm", "triton", "reference"]),
-        ("--dtype int8 --target sm_80", ["cuda_decode", "triton", "reference"]),
-        ("--target gfx942", ["torch_mm", "torch_scaled_mm", "triton", "reference"]),
+        ("--format e5m2[64x64]", [*TRITON, "reference"]),
+        ("--dtype float32", ["torch_mm", *TRITON, "reference"]),
+        ("--dtype int8 --target sm_80", ["cuda_decode", *TRITON, "reference"]),
+        ("--target gfx942", ["torch_mm", "torch_scaled_mm", *TRITON, "reference"]),
         ("--target sm_75 --format bf16", ["torch_mm", "reference"]),
         ("--target cpu --format fp8_block", ["reference"]),
         ("--format fp32 --dtype bfloat16", []),

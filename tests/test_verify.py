@@ -497,8 +497,8 @@ def test_the_quantizers_of_every_named_format_pass(verify):
 
 def chosen_for(kernel, target="sm_90", **scope):
     scope = Scope(kernels=[kernel], **scope)
-    (claim,) = claims_in(scope).values()
-    return claim, depths_for(claim, scope, sm.Target(target))
+    ((spec, claim),) = claims_in(scope).items()
+    return claim, depths_for(spec, claim, scope, sm.Target(target))
 
 
 def test_the_sample_of_a_large_claim_is_small_and_covers_it():
@@ -535,6 +535,18 @@ def test_a_sample_has_every_format_where_those_are_few():
     assert len(depths) < 15 * 15 / 4
     assert [len({each[role] for each in depths}) for role in "ab"] == [15, 15]
     assert Depth.THOROUGH in depths.values()
+
+
+def test_a_sample_is_spent_on_signatures_that_the_kernel_takes():
+    def rejects(problem):
+        return problem.signature["b"].scale.block != (32, 32) and "not this block"
+
+    formats = [f"{element}[{side}x32]" for element in CODE_DTYPES for side in (1, 16, 32, 64)]
+    signatures = sm.format_signatures(a=formats, b=formats)
+    sm.register_kernel(name="planted", op="matmul", signatures=signatures, rejects=rejects)(Sound())
+    _, depths = chosen_for("planted")
+    assert {each["b"].scale.block for each in depths} == {(32, 32)}
+    assert len({(each["a"].element, each["b"].element) for each in depths}) == 5 * 5
 
 
 def test_a_sample_is_called_one_and_what_it_leaves_out_can_be_asked_for(verify, keep_cases):

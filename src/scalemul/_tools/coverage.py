@@ -22,10 +22,8 @@ from scalemul._formats.tensor_format import (
 FEW_SIGNATURES = 64  # up to this many, each one stands for itself
 FEW_FORMATS = 32  # up to this many on one side of a grid, each one is used
 
-# The granularities of `a` and `b` that inference and training multiply when both have scales.
-MAIN_SCALES = (("group", "block"), ("group", "group"), ("row", "row"), ("tensor", "tensor"))
-
 FormatTest = Callable[[TensorFormat], bool]
+SignatureTest = Callable[[FormatSignature], bool]
 
 
 def format_rank(format: TensorFormat) -> tuple[int, tuple[int, ...]]:
@@ -56,15 +54,22 @@ def with_any(claim: SignatureGrids, test: FormatTest) -> SignatureGrids:
     return SignatureGrids(*by_a.grids, *narrowed(claim, lambda a: not test(a), test).grids)
 
 
-def covering(claim: SignatureGrids, first: Iterable[FormatSignature] = ()) -> list[FormatSignature]:
-    """Those of `first` that are claimed, then all others if they are few, or a fixed sample."""
+def covering(
+    claim: SignatureGrids,
+    first: Iterable[FormatSignature] = (),
+    is_usable: SignatureTest = lambda signature: True,
+) -> list[FormatSignature]:
+    """Those of `first` that are claimed, then all others if they are few, or a fixed sample.
+
+    A grid may hold signatures that its kernel always declines, so a sample has only usable ones.
+    """
     chosen = dict.fromkeys(signature for signature in first if signature in claim)
     if len(claim) <= FEW_SIGNATURES:
         return list(chosen | dict.fromkeys(claim))
     for a, b in claim.grids:
-        sample = _Sample(a, b)
+        sample = _Sample(a, b, is_usable)
         for signature in chosen:
-            if signature["a"] in a and signature["b"] in b:
+            if signature["a"] in a and signature["b"] in b and is_usable(signature):
                 sample.note(signature["a"], signature["b"])
         chosen |= dict.fromkeys(sample.completed())
     return list(chosen)
@@ -85,7 +90,10 @@ class _Sample:
     block, every named format, and every format if there are few.
     """
 
-    def __init__(self, a: Collection[TensorFormat], b: Collection[TensorFormat]) -> None:
+    def __init__(
+        self, a: Collection[TensorFormat], b: Collection[TensorFormat], is_usable: SignatureTest
+    ) -> None:
+        self._is_usable = is_usable
         # In their own order, equal blocks would always meet each other.
         shuffler = random.Random(0)
         self._sides = [
@@ -107,21 +115,31 @@ class _Sample:
         for a, b in itertools.product([None, *GRANULARITIES.values()], repeat=2):
             if a in a_blocks and b in b_blocks and not self._uses["blocks", a, b]:
                 self._add(a_blocks[a], b_blocks[b])
-        while any(self._need(role, each) for role in (0, 1) for each in self._sides[role]):
-            self._add(*self._sides)
+        every_a, every_b = self._sides
+        for choice in every_a:
+            if self._need(0, choice):
+                self._add([choice], every_b)
+        for choice in every_b:
+            if self._need(1, choice):
+                self._add(every_a, [choice])
         return self._added
 
     def _add(self, some_a: Iterable[_Choice], some_b: Iterable[_Choice]) -> None:
-        a, b = self._neediest(0, some_a), self._neediest(1, some_b)
-        self._count(a, b)
-        self._added.append(format_signature(a=self._sides[0][a], b=self._sides[1][b]))
+        for a, b in itertools.product(self._ranked(0, some_a), self._ranked(1, some_b)):
+            signature = format_signature(a=self._sides[0][a], b=self._sides[1][b])
+            if self._is_usable(signature):
+                self._count(a, b)
+                self._added.append(signature)
+                return
 
     def _count(self, a: _Choice, b: _Choice) -> None:
         self._uses.update([("elements", a.element, b.element), ("blocks", a.block, b.block)])
         self._uses.update([(0, a), (1, b), (0, a.block), (1, b.block)])
 
-    def _neediest(self, role: int, choices: Iterable[_Choice]) -> _Choice:
-        return max(choices, key=lambda each: (self._need(role, each), -self._uses[role, each]))
+    def _ranked(self, role: int, choices: Iterable[_Choice]) -> list[_Choice]:
+        """The neediest first, and only one of each block, which bounds a search in vain."""
+        order = sorted(choices, key=lambda each: (-self._need(role, each), self._uses[role, each]))
+        return [group[0] for group in _grouped(order, "block").values()]
 
     def _need(self, role: int, choice: _Choice) -> int:
         is_unused = choice.is_a_goal and (role, choice) not in self._uses

@@ -11,19 +11,24 @@ from scalemul._formats.tensor_format import (
     SCALED_ELEMENTS,
     scaled_format,
 )
-from scalemul._selection.spec import KernelSpec
+from scalemul._selection.spec import KernelSpec, band_of
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
 from scalemul._tools import coverage
 
+# The granularities of `a` and `b` that inference and training multiply when both have scales.
+_SCALES = (("group", "block"), ("group", "group"), ("row", "row"), ("tensor", "tensor"))
+
 
 def usual_signatures(specs: Sequence[KernelSpec], every_weight: bool) -> list[FormatSignature]:
     """The standard ones that are claimed, and whatever it takes for each kernel to show."""
-    standard, found = list(_standard()), {}
+    standard = list(_standard())
+    found: dict[FormatSignature, None] = {}
     for spec in specs:
         claim = coverage.as_grids(spec.signatures)
         own = [signature for signature in standard if signature in claim]
-        if not own or len(claim) <= coverage.FEW_SIGNATURES:
+        is_in_focus = len(specs) == 1 or band_of(spec) == "plugin"
+        if not own or (is_in_focus and len(claim) <= coverage.FEW_SIGNATURES):
             own = coverage.covering(claim)
         if every_weight:
             own += coverage.narrowed(claim, lambda a: a.scale is None, lambda b: True)
@@ -49,7 +54,7 @@ def _standard() -> Iterator[FormatSignature]:
             yield format_signature(a=dense, b=scaled_format(element, *block))
     for a, b in itertools.product(SCALED_ELEMENTS, repeat=2):
         if _family(a) == _family(b):
-            for a_scales, b_scales in coverage.MAIN_SCALES:
+            for a_scales, b_scales in _SCALES:
                 yield format_signature(
                     a=scaled_format(a, *GRANULARITIES[a_scales]),
                     b=scaled_format(b, *GRANULARITIES[b_scales]),

@@ -1,13 +1,16 @@
 """Which kernels and signatures the filters leave, and how many cases each of those gets."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from scalemul._errors import FormatError, NoKernelFoundError
 from scalemul._formats.signature import FormatSignature, SignatureGrids, format_signature
 from scalemul._formats.tensor_format import formats_named
 from scalemul._selection import registry
-from scalemul._selection.problem import OP_ROLES
+from scalemul._selection.plan import Plan, consider
+from scalemul._selection.problem import OP_ROLES, described_problem
 from scalemul._selection.spec import KernelSpec
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
@@ -17,17 +20,21 @@ from scalemul._tools.verify.cases import Depth
 QUANTIZE = "quantize"  # an op to `--op`, though selection has no part in it
 THOROUGH_SIGNATURES = 16  # a kernel with no more gets every case on each
 
-# What models run. The first of each kind gets every case.
-_MAIN_PAIRS = (
-    ("bf16", "bf16"),
-    ("bf16", "fp8_block"),
-    ("fp16", "fp8_row"),
-    ("bf16", "int8_group"),
-    *((f"fp8_{a}", f"fp8_{b}") for a, b in coverage.MAIN_SCALES),
-    ("int8_group", "int8_block"),
-    ("int8_row", "int8_row"),
-    ("fp8_group", "bf16"),
-)
+# What models run.
+_MAIN_PAIRS = {
+    ("bf16", "bf16"): Depth.THOROUGH,
+    ("bf16", "fp8_block"): Depth.THOROUGH,
+    ("fp16", "fp8_row"): Depth.CORE,
+    ("bf16", "int8_group"): Depth.CORE,
+    ("fp8_group", "fp8_block"): Depth.THOROUGH,
+    ("fp8_group", "fp8_group"): Depth.CORE,
+    ("fp8_row", "fp8_row"): Depth.CORE,
+    ("fp8_tensor", "fp8_tensor"): Depth.CORE,
+    ("int8_group", "int8_block"): Depth.CORE,
+    ("int8_row", "int8_row"): Depth.CORE,
+    ("fp8_group", "bf16"): Depth.CORE,
+}
+_TRIAL_SIZES = ((256, 256), (8, 256), (4096, 4096))  # M, and N and K
 
 Claims = dict[KernelSpec, SignatureGrids]
 
@@ -58,21 +65,42 @@ def claims_in(scope: Scope) -> Claims:
     }
 
 
-def depths_for(claim: SignatureGrids, scope: Scope, target: Target) -> dict[FormatSignature, Depth]:
+def depths_for(
+    spec: KernelSpec, claim: SignatureGrids, scope: Scope, target: Target
+) -> dict[FormatSignature, Depth]:
     """The signatures to check. Most get few cases, since each further one may cost a compile."""
     if scope.exhaustive or len(claim) <= THOROUGH_SIGNATURES:
         return dict.fromkeys(claim, Depth.THOROUGH)
-    main = [
-        format_signature(a=format_on(a, target), b=format_on(b, target)) for a, b in _MAIN_PAIRS
-    ]
+    main = {
+        format_signature(a=format_on(a, target), b=format_on(b, target)): depth
+        for (a, b), depth in _MAIN_PAIRS.items()
+    }
+    is_usable = functools.partial(_takes, spec, target, scope.instruction)
+    chosen = coverage.covering(claim, main, is_usable)
+    usable = list(filter(is_usable, chosen))
+    if not usable:  # the cases come in more sizes and layouts than were tried
+        usable = chosen = coverage.covering(claim, main)
     depths = dict.fromkeys(claim if scope.every_signature else (), Depth.BRIEF)
-    kinds = set()
-    for signature in coverage.covering(claim, main):
-        kind = signature["a"].scale is None, signature["b"].scale is None
-        usual = Depth.CORE if signature in main else Depth.BRIEF
-        depths[signature] = usual if kind in kinds else Depth.THOROUGH
-        kinds.add(kind)
+    depths |= {signature: main.get(signature, Depth.BRIEF) for signature in chosen}
+    if all(depths[signature] < Depth.THOROUGH for signature in usable):
+        depths[max(usable, key=_scaled_roles)] = Depth.THOROUGH
     return depths
+
+
+def _scaled_roles(signature: FormatSignature) -> int:
+    return sum(format.scale is not None for _, format in signature.roles)
+
+
+def _takes(
+    spec: KernelSpec, target: Target, instruction: str | None, signature: FormatSignature
+) -> bool:
+    """On whole operands of a round size."""
+    call: dict[str, Any] = {"instruction": instruction, **dict(signature.roles)}
+    problems = (described_problem(spec.op, target, m=m, n=n, k=n, **call) for m, n in _TRIAL_SIZES)
+    try:
+        return any(isinstance(consider(spec, problem), Plan) for problem in problems)
+    except Exception:  # its cases will raise the same, and be reported
+        return True
 
 
 def _test_for(names: Sequence[str]) -> coverage.FormatTest:

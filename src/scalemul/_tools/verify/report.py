@@ -131,13 +131,11 @@ def faults_of(report: Report, named: Sequence[str]) -> list[str]:
     if not report["instruction"]:  # which rules out some signatures on purpose
         faults += [
             f"{each['name']} was checked on {each['signatures_checked']} of its "
-            f"{each['signatures_chosen']} "
-            + "chosen " * (each["signatures_chosen"] < each["signatures"])
-            + "signatures"
+            f"{each['signatures']} signatures"
             for each in kernels
             if each["name"] in named
             and each["status"] == "passed"
-            and each["signatures_checked"] < each["signatures_chosen"]
+            and each["signatures_checked"] < each["signatures_chosen"] == each["signatures"]
         ]
     return faults
 

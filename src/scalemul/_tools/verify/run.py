@@ -51,11 +51,11 @@ def check_all(scope: Scope, device: torch.device) -> Report:
         faults=[],
     )
     obstacles = {spec: unmet_on(spec.traits, spec.op, target) for spec in claims}
-    depths = {
-        spec: {} if obstacles[spec] else depths_for(claim, scope, target)
-        for spec, claim in claims.items()
-    }
     with kernel_override(None), sums_in_fp32():
+        depths = {
+            spec: {} if obstacles[spec] else depths_for(spec, claim, scope, target)
+            for spec, claim in claims.items()
+        }
         scheduled = [
             entry
             for spec, chosen in depths.items()
@@ -81,7 +81,7 @@ def _check_quantizers(formats: Sequence[TensorFormat], device: torch.device) -> 
     """In parallel, since a quantizer compiles in its first call."""
     checks = list(itertools.product(formats, quantizers.CASES))
     with ThreadPoolExecutor() as pool:
-        faults = pool.map(lambda check: quantizers.fault_in(*check, device), checks)
+        faults = pool.map(lambda check: quantizers.fault_in(check[0], check[1], device), checks)
         shown = _progress(faults, "quantizing", len(checks))
         failures = [
             QuantizerFailure(format=str(format), case=case.name, reason=fault)
