@@ -21,6 +21,7 @@ BUILT_IN = {
     "torch_mm",
     "torch_scaled_mm",
     "triton",
+    "triton_dequant",
     "reference",
 }
 CALL = {"a": "bf16", "b": "fp8_block", "m": 1, "n": N, "k": K}
