@@ -1,40 +1,24 @@
 """quantize picks the stated scale and the nearest code, with the same bits on every device."""
 
 import itertools
+import math
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 
 import scalemul as sm
-from oracle import E4M3, assert_same_bits, block_format, make_tensor, make_weight, values_of
+from oracle import E4M3, VALUES, assert_same_bits, block_format, make_tensor, make_weight, values_of
+from quantizing import assert_quantizes, assert_same, grid_of, hard_values, near_ties
 from routes import FLOATS, K, N, amid_nan
+from scalemul import _qtensor
+from scalemul._ops.quantize import activation_format, quantize_activations
 
-TINY = torch.finfo(torch.float32).tiny
-
-
-def nearest_codes(values):
-    """By search in the oracle's table. A tie goes to the even code."""
-    table, size = E4M3[:127], values.double().abs().clamp_max(448).contiguous()
-    above = torch.searchsorted(table, size).clamp_min(1)
-    middle = (table[above - 1] + table[above]) / 2
-    rounds_down = (size < middle) | (size == middle) & (above % 2 == 1)
-    return (above - rounds_down.long() + 128 * values.signbit()).to(torch.uint8)
-
-
-def assert_quantizes(q, t):
-    t, codes, (rows, columns) = (
-        t.float().cpu(),
-        q.data.view(torch.uint8).cpu(),
-        q.format.scale.block,
-    )
-    scale = q.scale.cpu()
-    assert (q.shape, scale.dtype) == (t.shape, torch.float32)
-    for i, j in itertools.product(*map(range, scale.shape)):
-        block = slice(i * rows, (i + 1) * rows), slice(j * columns, (j + 1) * columns)
-        assert scale[i, j] == (t[block].abs().max().double() / 448).float().clamp_min(TINY)
-        assert torch.equal(codes[block], nearest_codes((t[block].double() / scale[i, j]).float()))
+every_element = pytest.mark.parametrize("element", VALUES)
+every_granularity = pytest.mark.parametrize("name", ["tensor", "row", "group", "block"])
 
 
 def uneven(n, k, dtype=torch.float32):
@@ -71,24 +55,17 @@ def test_any_block_shape_and_magnitude(block, shape, exponent):
     assert_quantizes(sm.quantize(t, block_format(*block)), t)
 
 
-def test_a_weight_of_several_slices():
-    t = uneven(2200, 2100)
-    assert_quantizes(sm.quantize(t, "fp8_block"), t)
+@pytest.mark.parametrize("block", ["tensor", "row", "column", "1x128", "128x1", "16x32"])
+def test_a_weight_of_several_slices(block, monkeypatch):
+    monkeypatch.setattr(_qtensor, "SLICE_ELEMENTS", 3000)
+    t = uneven(150, 140)
+    assert_quantizes(sm.quantize(t, f"e5m2[{block}]"), t)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_a_gpu_gives_the_bits_of_the_cpu(dtype):
-    rows = 2.0 ** torch.linspace(-140, 10, 2200)  # down to subnormals and zeros in every dtype
-    t = (make_tensor((2200, 2100), dtype=torch.float32) * rows[:, None]).to(dtype)
-    on_gpu, on_cpu = sm.quantize(t.cuda(), "fp8_block"), sm.quantize(t, "fp8_block")
-    assert_same_bits(on_gpu.scale, on_cpu.scale)
-    assert_same_bits(on_gpu.data, on_cpu.data)
-
-
-def test_each_matrix_of_a_stack_has_its_own_blocks(device):
+@pytest.mark.parametrize("format", ["fp8_block", "int8_tensor"])
+def test_each_matrix_of_a_stack_has_its_own_blocks(device, format):
     t = uneven(6 * 130, 200).view(2, 3, 130, 200).to(device)
-    q = sm.quantize(t, "fp8_block")
+    q = sm.quantize(t, format)
     for at in itertools.product(range(2), range(3)):
         assert_quantizes(sm.QTensor(q.data[at], q.scale[at], q.format), t[at])
 
@@ -134,3 +111,156 @@ def test_a_block_that_is_not_finite_shows_in_its_scale_alone(device, poison):
 def test_an_empty_tensor(device, shape, scales):
     q = sm.quantize(torch.empty(shape, device=device), "fp8_block")
     assert (q.shape, q.scale.shape, q.dequantize().shape) == (shape, scales, shape)
+
+
+@every_granularity
+@pytest.mark.parametrize("shape", [(0, 5), (5, 0), (0, 0), (0, 2, 5)], ids=str)
+def test_an_empty_tensor_has_finite_scales(device, name, shape):
+    for q in sm.quantize(torch.empty(shape, device=device), f"int8_{name}", dim=(-1, -2)):
+        assert sm.QTensor(q.data, q.scale, q.format).dequantize().shape == shape
+        assert q.scale.isfinite().all()
+
+
+@every_element
+@pytest.mark.parametrize("power_of_two", [False, True])
+@pytest.mark.parametrize("block", [(None, None), (1, None), (None, 1), (1, 128), (16, 64)], ids=str)
+def test_hard_values(element, block, power_of_two):
+    t = hard_values((2, 70, 140), torch.float32)
+    q = sm.quantize(t, block_format(*block, element), power_of_two=power_of_two)
+    for data, scale, matrix in zip(q.data, q.scale, t, strict=True):
+        assert_quantizes(sm.QTensor(data, scale, q.format), matrix, None, power_of_two)
+
+
+@every_element
+def test_ties_under_any_scale(device, element):
+    t = near_ties(element, 200).to(device)
+    assert_quantizes(sm.quantize(t, f"{element}[row]"), t)
+
+
+def test_a_scale_that_is_a_power_of_two_is_not_rounded_up():
+    peaks = torch.tensor([[448.0], [448.0001], [447.9999], [0.0]])
+    q = sm.quantize(peaks, "fp8_row", power_of_two=True)
+    assert q.scale.flatten().tolist() == [1, 2, 1, 2.0**-126]
+
+
+@every_element
+def test_a_static_scale_saturates_at_the_largest_code(device, element):
+    largest = grid_of(element)[-1].item()
+    t = torch.tensor([[largest, -1.01 * largest, 3e38, -3e38, 1, 0]], device=device) / 4
+    q = sm.quantize(t, f"{element}[tensor]", scale=0.25)
+    assert (values_of(q) * 4).tolist() == [[largest, -largest, largest, -largest, 1, 0]]
+
+
+@pytest.mark.parametrize("power_of_two", [False, True])
+@pytest.mark.parametrize("element", ["e4m3", "e5m2fnuz", "int8"])
+def test_any_entry_of_a_static_scale(device, element, power_of_two):
+    t = hard_values((70, 140), torch.float32).to(device)
+    scale = t.nan_to_num(0, 0, 0).abs().amax(1) / 300
+    scale[10:18] = torch.tensor([0, -0.0, -1, math.nan, math.inf, 1e-44, 3e38, -1e-44])
+    before = scale.clone()
+    q = sm.quantize(t, f"{element}[row]", scale=scale, power_of_two=power_of_two)
+    assert_quantizes(q, t, scale[:, None], power_of_two)
+    assert_same_bits(scale, before)
+
+
+@every_granularity
+def test_its_own_scales_give_the_same_result(name):
+    t = uneven(N, K)
+    pair = sm.quantize(t, f"fp8_{name}", dim=(-1, -2))
+    again = sm.quantize(t, f"fp8_{name}", dim=(-1, -2), scale=tuple(q.scale for q in pair))
+    for q, expected in zip(again, pair, strict=True):
+        assert_same(q, expected)
+
+
+@every_granularity
+def test_both_orientations(name):
+    t = uneven(130, 202)
+    along, down = sm.quantize(t, f"int8_{name}", dim=(-1, -2))
+    assert_same(along, sm.quantize(t, f"int8_{name}"))
+    assert_same(down, sm.quantize(t.T, f"int8_{name}").T)
+    assert_same(down, sm.quantize(t, f"int8_{name}", dim=(0, 1))[0])
+    assert along.data.is_contiguous()
+    assert down.T.data.is_contiguous()
+    if name == "group":
+        assert (along.scale.stride(), down.T.scale.stride()) == ((1, 132), (1, 204))
+    else:
+        assert along.scale.is_contiguous()
+        assert down.T.scale.is_contiguous()
+
+
+@every_granularity
+def test_a_bad_row_of_activations_leaves_the_others_alone(device, name):
+    x, bad = uneven(N, K, torch.bfloat16).to(device), [3, 130]
+    x[3, 5] = x[130, 300] = 0
+    expected, clean = sm.quantize(x, f"fp8_{name}"), quantize_activations(x, f"fp8_{name}")
+    assert clean.format == activation_format(expected.format)
+    assert_same_bits(clean.data, expected.data)
+    assert_same_bits(values_of(clean), values_of(expected))
+    x[3, 5], x[130, 300] = math.nan, -math.inf
+    values = values_of(quantize_activations(x, f"fp8_{name}"))
+    is_good = values.isfinite().all(1)
+    assert (~is_good).nonzero().flatten().tolist() == bad
+    assert_same_bits(values[is_good], values_of(expected)[is_good])
+
+
+def test_compiled_calls_make_one_graph_for_every_m(device):
+    def call(t, scale):
+        return (
+            *sm.quantize(t, "fp8_group", dim=(-1, -2), power_of_two=True),
+            sm.quantize(t, "int8_tensor", scale=scale),
+            sm.quantize(t, "e5m2[row]", scale=0.5),
+            quantize_activations(t, "fp8_block"),
+        )
+
+    torch.compiler.reset()
+    counter, scale = CompileCounterWithBackend("aot_eager"), torch.tensor(0.01, device=device)
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend=counter)
+    for m in (3, 16, 130):
+        t = make_tensor((m, K), device)
+        for q, expected in zip(compiled(t, scale), call(t, scale), strict=True):
+            assert_same(q, expected)
+    assert counter.frame_count == 1
+
+
+@every_granularity
+def test_fake_and_meta_results_are_laid_out_as_real_ones(name):
+    def layouts(t):
+        pair = sm.quantize(t, f"fp8_{name}", dim=(-1, -2))
+        return [(p.shape, p.stride(), p.dtype) for q in pair for p in (q.data, q.scale)]
+
+    real = layouts(torch.ones(2, 5, 130))
+    with FakeTensorMode():
+        fake = torch.empty(2, 5, 130)
+        assert layouts(fake) == real
+    assert layouts(fake) == layouts(torch.empty(2, 5, 130, device="meta")) == real
+
+
+def test_a_negated_view_and_a_batched_tensor(device):
+    t = uneven(20, 140).to(device)
+    assert_same(sm.quantize(torch._neg_view(t), "fp8_block"), sm.quantize(-t, "fp8_block"))
+    stack = t.view(2, 10, 140)
+    scale = torch.vmap(lambda matrix: sm.quantize(matrix, "fp8_block").scale)(stack)
+    assert_same_bits(scale, sm.quantize(stack, "fp8_block").scale)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dim": (-1, 1)}, r"dim is \(-1, 1\); expected one of t's last two dimensions, or both"),
+        ({"dim": (-1,)}, r"dim is \(-1,\)"),
+        ({"power_of_two": 1}, "power_of_two is 1; expected True or False"),
+        *(
+            ({"scale": number}, "expected a positive number that is finite in FP32")
+            for number in (0, -1.0, math.nan, math.inf, 1e39)
+        ),
+        ({"scale": "1"}, "scale is a str; expected a number or a torch.Tensor"),
+        ({"scale": (1.0, 1.0)}, "scale is a tuple; expected a number"),
+        ({"scale": torch.ones(6)}, r"scale has shape \[6\]; expected \[4, 1\]"),
+        ({"scale": torch.ones(4), "dim": 0}, r"scale has shape \[4\]; expected \[1, 6\]"),
+        ({"scale": torch.ones(4).double()}, "scale has dtype torch.float64"),
+        ({"scale": torch.ones(4, device="meta")}, "scale is on meta; expected cpu, where t is"),
+    ],
+)
+def test_a_bad_option(options, message):
+    with pytest.raises(sm.FormatError, match=message):
+        sm.quantize(torch.ones(4, 6), "fp8_row", **options)

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import is_fake
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import FormatLike, TensorFormat, as_scaled_format, dense_format
 from scalemul._kernels.quantize import reference
-from scalemul._kernels.quantize.recipe import Recipe, with_row_scales
+from scalemul._kernels.quantize.recipe import Recipe, Request, with_row_scales
 from scalemul._ops import quantize_eager, quantize_library
 from scalemul._qtensor import QTensor, check_tensor, held_scale, scale_shape
 from scalemul._targets.fp8_types import format_on_device
@@ -83,6 +83,12 @@ def warm_activations(
     m: int, k: int, dtype: torch.dtype, format: FormatLike, device: torch.device
 ) -> None:
     """Compiles and loads what `quantize_activations` needs for a contiguous x[m, k]."""
+    if device.type == "cuda" and m and k:
+        device = (
+            torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+        )
+        recipe = _activation_recipe(format_on_device(format, device))
+        quantize_eager.build(Request(recipe, (1, m, k), (0, k, 1), dtype), device)
 
 
 def _activation_recipe(format: TensorFormat) -> Recipe:

@@ -34,6 +34,17 @@ class Recipe(NamedTuple):
         return format if dim == -1 else transposed(format)
 
 
+class Request(NamedTuple):
+    """A call on a stack of matrices, with no tensor in it."""
+
+    recipe: Recipe
+    shape: tuple[int, int, int]
+    strides: Strides
+    dtype: torch.dtype
+    alignment: int = 16
+    given_strides: tuple[Strides, ...] = ()  # of each result's static scales
+
+
 class Storage(NamedTuple):
     """How one result is allocated, in the tensor's own orientation."""
 
@@ -72,10 +83,10 @@ def largest_value(element: str) -> float:
     return torch.finfo(FP8_ELEMENTS[element].dtype).max if element in FP8_ELEMENTS else 127.0
 
 
-def peak_rule(element: str) -> tuple[float, float]:
-    """A scale is max(peak / the first, 2^-126) times the second.
+def peak_rule(element: str) -> tuple[float, int]:
+    """A scale is max(peak / the first, 2^-126), doubled as often as the second says.
 
     A fnuz element gets its OCP twin's bytes under twice the scale, so either moves to the other.
     """
     fp8 = FP8_ELEMENTS.get(element)
-    return (largest_value(fp8.twin), 2.0) if fp8 and fp8.is_fnuz else (largest_value(element), 1.0)
+    return (largest_value(fp8.twin), 1) if fp8 and fp8.is_fnuz else (largest_value(element), 0)

@@ -62,9 +62,9 @@ def _peaks(values: Tensor, recipe: Recipe) -> Tensor:
 def _scales(peak: Tensor, given: Tensor | None, recipe: Recipe) -> Tensor:
     """What each block is divided by: a normal, positive number or NaN."""
     if given is None:
-        largest, factor = peak_rule(recipe.format.element)
+        largest, doublings = peak_rule(recipe.format.element)
         # On a GPU, dividing by a Python number multiplies by its reciprocal, which rounds twice.
-        scale = (peak / torch.full_like(peak, largest)).clamp_min(SMALLEST_SCALE) * factor
+        scale = (peak / torch.full_like(peak, largest)).clamp_min(SMALLEST_SCALE) * 2**doublings
     else:
         scale = given.clamp_min(SMALLEST_SCALE).where(given >= 0, torch.inf)
     if recipe.power_of_two:
@@ -76,5 +76,5 @@ def _scales(peak: Tensor, given: Tensor | None, recipe: Recipe) -> Tensor:
 def _encode(values: Tensor, scale: Tensor, format: TensorFormat) -> Tensor:
     """Where the value or the scale is not finite, the code is 0."""
     largest = largest_value(format.element)
-    quotients = values.nan_to_num(0, 0, 0).div_(scale).clamp_(-largest, largest).nan_to_num_(0)
+    quotients = values.nan_to_num(0, 0, 0).div_(scale).clamp(-largest, largest).nan_to_num_(0)
     return (quotients.round_() if format.element == "int8" else quotients).to(format.dtype)

@@ -1,0 +1,51 @@
+"""How a quantizer's kernels get their arguments. Rows and columns are as they lie in memory."""
+
+from typing import Any, NamedTuple
+
+
+class Strides(NamedTuple):
+    matrix: Any
+    row: Any
+    column: Any
+
+
+class Sides(NamedTuple):
+    rows: Any
+    columns: Any
+
+
+class Grid(NamedTuple):
+    """Cuts each matrix of `size` into pieces of `sides`, one for each program."""
+
+    size: Sides
+    sides: Sides
+    counts: Sides
+    is_stack: Any
+
+
+class Rule(NamedTuple):
+    """Compile-time values that say how a scale comes about."""
+
+    largest: Any
+    doublings: Any
+    power_of_two: Any
+    is_static: Any
+    isolates_rows: Any
+    has_ptx: Any
+
+
+class Origin(NamedTuple):
+    """Static scales, or what a first pass left of each block's peak, in `parts` entries."""
+
+    strides: Strides
+    parts: Any
+    most_parts: Any  # 0 where a tile holds whole blocks and finds their peaks itself
+
+
+class Output(NamedTuple):
+    code_strides: Strides
+    scale_strides: Strides
+    peak_block: Sides  # the elements that share a divisor
+    scale_block: Sides  # those that share a stored scale
+    origin: Origin
+    is_preset: Any  # the scales are already stored, and a tile only marks those that it spoils

@@ -1,0 +1,51 @@
+"""The tile that one program quantizes. Rows and columns are as they lie in memory."""
+
+from typing import NamedTuple
+
+from scalemul._formats.blocks import WHOLE
+
+LONGEST_ROW = 32768  # that one program holds in its registers
+LARGEST_TILE = 128 * 128
+PEAK_PROGRAMS = 1024  # enough to keep the memory of any card busy
+
+Block = tuple[int, int]
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    threads: int
+    registers: int = 0  # a limit for each thread, so that more programs fit; 0 for none
+
+
+def choose(size: Block, block: Block, transposes: bool) -> Tile:
+    """A tile that holds whole blocks if it can. With `transposes`, some codes run down its columns.
+
+    The row count changes it in only two places, so a few kernels serve every M.
+    """
+    rows, columns = size
+    if block == (1, WHOLE) and columns <= LONGEST_ROW and not transposes:
+        width = max(1 << (columns - 1).bit_length(), 16)
+        return Tile(max(2048 // width, 1), width, min(max(width // 32, 128), 1024))
+
+    if transposes or block == (WHOLE, 1):  # each thread works out the scales of all its columns
+        height = 128
+    elif rows <= 256:  # more programs, for latency
+        height = 16
+    else:
+        height = 64 if block[0] == WHOLE else 32
+    tall, wide = (1 if side == WHOLE else side for side in block)
+    height, width = 16 if rows <= 16 else max(height, tall), max(128, wide)
+    while height * width > LARGEST_TILE:
+        if height > tall or (width <= wide and height >= width):
+            height //= 2
+        else:
+            width //= 2
+    return Tile(height, width, min(max(height * width // 32, 128), 256))
+
+
+def most_parts(block: Block) -> int:
+    """How many programs may share the search for one block's peak. Each tile reads them all."""
+    if block == (WHOLE, WHOLE):
+        return 512
+    return 16 if WHOLE in block else 1
