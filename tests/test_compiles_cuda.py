@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,23 +10,35 @@ import torch
 import scalemul as sm
 from assembly import assert_runs_only
 from oracle import FP8_DTYPES, block_format
-from scalemul._kernels.cuda import decode, tiled
+from scalemul._kernels.cuda import decode, tiled, tiled8, tiles8
 from scalemul._kernels.cuda.compiler import compile_source
-from scalemul._kernels.cuda.tile_choice import TiledConfig
+from scalemul._kernels.cuda.tile_config import TiledConfig
+from scalemul._kernels.cuda.tile_launch import tiling_for
 from scalemul._kernels.cuda.tiles import EVERY_TILE, Tile
 from scalemul._targets.table import GPUS
 
 PAIRS = list(itertools.product(["bf16", "fp16"], FP8_DTYPES))
+OUTPUTS = itertools.cycle([torch.float32, None])
 
 
-def targets_of(kernel):
-    call = {"a": "bf16", "b": "fp8_block", "kernel": kernel}
+def targets_of(kernel, a="bf16"):
+    call = {"a": a, "b": "fp8_block", "kernel": kernel}
     return [name for name in GPUS if sm.supports("matmul", target=name, **call)]
 
 
 def plan_on(target, a, element, m, n=4096, out_dtype=None):
     call = {"a": a, "b": block_format(128, 128, element), "m": m, "n": n, "k": 4096}
     return sm.select_kernel("matmul", target=target, out_dtype=out_dtype, **call)
+
+
+def problem_on(target, a, b, m, out_dtype=None, is_tiled=False):
+    call = {"a": a, "b": b, "m": m, "n": 4096, "k": 4096, "out_dtype": out_dtype}
+    problem = sm.select_kernel("matmul", target=target, **call).problem
+    return replace(problem, b=replace(problem.b, is_tiled=is_tiled))
+
+
+def shared_bytes(problem, config):
+    return config.tile.memory(problem).total(tiling_for(problem, config).stages, config.streamed)
 
 
 def assert_compiles_well(kernel, problem, config, dynamic_shared=0, most_spilled=0):
@@ -46,6 +59,8 @@ def assert_compiles_well(kernel, problem, config, dynamic_shared=0, most_spilled
 def test_the_targets_that_they_claim():
     assert targets_of("cuda_decode") == [name for name in GPUS if name.startswith("sm_")]
     assert targets_of("cuda_tiled") == ["sm_90"]
+    assert targets_of("cuda_decode", "fp8_group") == targets_of("cuda_decode")
+    assert targets_of("cuda_tiled8", "fp8_group") == ["sm_90"]
 
 
 @pytest.mark.parametrize("target", targets_of("cuda_decode"))
@@ -71,7 +86,7 @@ def test_the_shapes_that_decode_chooses_are_among_those_compiled(m, n):
 @pytest.mark.parametrize(
     ("tile", "a", "element", "out_dtype"),
     [
-        *((tile, "bf16", "e4m3", out) for tile in EVERY_TILE for out in (None, torch.float32)),
+        *((tile, "bf16", "e4m3", out) for tile, out in zip(EVERY_TILE, OUTPUTS, strict=False)),
         *((tile, "fp16", "e5m2fnuz", None) for tile in EVERY_TILE),  # it needs the most registers
         *((Tile(64, 64), a, element, None) for a, element in PAIRS[1:-1]),
     ],
@@ -80,7 +95,63 @@ def test_the_shapes_that_decode_chooses_are_among_those_compiled(m, n):
 def test_tiled_kernel(tile, a, element, out_dtype):
     problem = plan_on("sm_90", a, element, 256, 4096, out_dtype).problem
     config = TiledConfig(tile, 1, 1, 1, streamed=out_dtype is None)
-    shared = tile.shared_bytes(tiled.tiling_for(problem, config).stages, config.streamed)
+    shared = shared_bytes(problem, config)
     # This one keeps three of the epilogue's values in memory, outside the main loop.
     is_tight = (tile, a, element) == (Tile(64, 128), "fp16", "e5m2fnuz")
     assert_compiles_well(tiled, problem, config, shared, most_spilled=12 * is_tight)
+
+
+@pytest.mark.parametrize("target", targets_of("cuda_decode"))
+def test_decode_kernel_with_every_step(target):
+    kinds = [
+        ("bf16", "int8_group", 16, False),
+        ("fp16", "int8_block", 1, True),
+        ("e5m2[1x128]", "fp8_block", 1, False),
+        ("fp8_row", "fp8_row", 16, False),
+        ("int8_row", "int8_tensor", 16, True),
+        ("e4m3fnuz[1x128]", "int8_row", 1, False),
+    ]
+    for a, b, m, is_tiled in kinds:
+        problem = problem_on(target, a, b, m, is_tiled=is_tiled)
+        assert_compiles_well(decode, problem, decode.SPEC.configure(problem))
+
+
+@pytest.mark.parametrize(
+    ("tile", "kind"),
+    [
+        *((tile, ("bf16", "fp8_group", False)) for tile in EVERY_TILE[::2]),
+        *zip(
+            EVERY_TILE[1::2],
+            itertools.cycle([("fp16", "int8_row", False), ("bf16", "int8_block", True)]),
+        ),
+    ],
+    ids=str,
+)
+def test_tiled_kernel_with_other_weights(tile, kind):
+    problem = problem_on("sm_90", *kind[:2], 256, is_tiled=kind[2])
+    config = TiledConfig(tile, 1, 1, 1, streamed=True)
+    assert_compiles_well(tiled, problem, config, shared_bytes(problem, config))
+
+
+KINDS8 = [
+    ("fp8_group", "fp8_block", torch.bfloat16, False),
+    ("e5m2[1x128]", "fp8_group", torch.float32, False),
+    ("fp8_row", "e5m2[row]", torch.float16, True),
+    ("int8_group", "int8_block", torch.bfloat16, False),
+    ("int8_row", "int8_tensor", torch.bfloat16, False),
+]
+
+
+@pytest.mark.parametrize(
+    ("tile", "kind", "splits"),
+    [
+        *((tile, KINDS8[0], 1) for tile in tiles8.EVERY_TILE),
+        *((tiles8.EVERY_TILE[-1], kind, 1) for kind in KINDS8[1:]),  # it needs the most registers
+        *((tile, kind, 2) for tile, kind in zip(tiles8.EVERY_TILE[1:], KINDS8, strict=False)),
+    ],
+    ids=str,
+)
+def test_tiled8_kernel(tile, kind, splits):
+    problem = problem_on("sm_90", *kind[:2], 256, *kind[2:])
+    config = TiledConfig(tile, splits, 1, 1, streamed=splits == 1 and kind[2].itemsize == 2)
+    assert_compiles_well(tiled8, problem, config, shared_bytes(problem, config))

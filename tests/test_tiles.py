@@ -1,6 +1,5 @@
 """The tuned kernels' configurations: what may be chosen, and that each gives the right product."""
 
-import dataclasses
 
 import pytest
 import torch
@@ -8,20 +7,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scalemul as sm
-from oracle import assert_product, make_tensor, make_weight
-from routes import amid_nan, assert_only_nan_around, with_parts
+from configured import CARDS, H100, as_tiles, multiply_with, poisoned_output, ragged_weight
+from oracle import assert_product, make_tensor
+from routes import amid_nan, assert_only_nan_around
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.cuda import decode, tile_choice, tiled
-from scalemul._kernels.cuda.tile_choice import TiledConfig
-from scalemul._kernels.cuda.tiles import EVERY_TILE, RESERVED_SHARED_BYTES
+from scalemul._kernels.cuda.tile_config import TiledConfig
+from scalemul._kernels.cuda.tile_launch import tiling_for
+from scalemul._kernels.cuda.tile_memory import RESERVED_SHARED_BYTES
+from scalemul._kernels.cuda.tiles import EVERY_TILE
 from scalemul._kernels.triton import matmul as portable
 from scalemul._ops.matmul_problem import problem_of
-from scalemul._selection.plan import Plan, consider
+from scalemul._qtensor import assemble
 from scalemul._targets import as_target
-
-H100 = as_target("sm_90")
-# An H100 SXM, a PCIe one, an H20, and two slices of a partitioned card.
-CARDS = [dataclasses.replace(H100, processors=count) for count in (132, 114, 78, 32, 14)]
 
 
 def plan(m, n, k, target=H100, **options):
@@ -41,8 +39,8 @@ def plan(m, n, k, target=H100, **options):
 def test_every_candidate_fits_the_card_and_the_kernel(m, n, k, card, out_dtype):
     problem = plan(m, n, k, card, out_dtype=out_dtype, kernel="cuda_tiled").problem
     for config in {*tile_choice.candidates(problem), *tile_choice.candidates_to_time(problem)}:
-        tile, tiling = config.tile, tiled.tiling_for(problem, config)
-        needed = tile.shared_bytes(tiling.stages, config.streamed) + RESERVED_SHARED_BYTES
+        tile, tiling = config.tile, tiling_for(problem, config)
+        needed = tile.memory(problem).total(tiling.stages, config.streamed) + RESERVED_SHARED_BYTES
         assert needed * config.resident <= 228 * 1024
         assert tiling.stages * tile.stage_k >= 256  # two scale blocks, or reading ahead would hang
         assert tiling.split_blocks >= 1
@@ -71,32 +69,6 @@ def test_the_choice_keeps_most_of_the_card_busy(m, n, k, card):
     assert token_tiles * row_groups * chosen.config.cluster > card.processors / 2
 
 
-def multiply_with(spec, configure, x, w, bias, y, processors=None):
-    target = as_target(x.device)
-    if not (
-        support := sm.supports("matmul", target=target, a="bf16", b=w.format, kernel=spec.name)
-    ):
-        pytest.skip(support.reason)
-    target = dataclasses.replace(target, processors=processors or target.processors)
-    problem = problem_of(x, w, bias, y, y.dtype, target)
-    assert isinstance(consider(spec, problem), Plan)
-    spec.build(problem, configure(problem), x.device)(x, w, bias, y)
-
-
-def ragged_weight(n, k, far_scales):
-    """It starts and ends inside a scale block, along both axes."""
-    w = make_weight(n + 48, k + 32, "cuda")
-    if far_scales:  # these end a run of the scale chain, in some rows only
-        scale = w.scale.clone()
-        scale[::2, 2], scale[::3, 4:6] = 0, scale[::3, 4:6] * 2.0**-60
-        w = with_parts(w, scale=scale)
-    return w.narrow(0, 48, n).narrow(1, 32, k)
-
-
-def poisoned_output(m, n):
-    return amid_nan(torch.full((m, n), torch.nan, dtype=torch.bfloat16, device="cuda"))
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("splits", "sharers", "streamed"),
@@ -111,6 +83,24 @@ def test_every_tile_on_every_path(tile, splits, sharers, streamed):
         x, bias = amid_nan(make_tensor((m, k), "cuda")), make_tensor((n,), "cuda", seed=2)
         w, y = ragged_weight(n, k, far_scales), poisoned_output(m, n)
         multiply_with(tiled.SPEC, lambda _: config, x, w, bias, y, processors=2)
+        assert_product(y, x, w, bias)
+        assert_only_nan_around(y)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("granularity", "element", "is_tiled"),
+    [("group", "e4m3", False), ("row", "int8", False), ("block", "e4m3", True)],
+)
+@pytest.mark.parametrize("tile", EVERY_TILE, ids=repr)
+def test_every_tile_with_every_kind_of_weight(tile, granularity, element, is_tiled):
+    x, bias = make_tensor((3 * tile.tokens + 9, 1616), "cuda"), make_tensor((336,), "cuda", seed=2)
+    w = ragged_weight(336, 1616, True, granularity, element)
+    by_column = assemble(w.data, w.scale.T.contiguous().T, w.format, w._offset)
+    for splits, sharers, weight in [(1, 2, by_column), (3, 1, w)]:
+        config = TiledConfig(tile, splits, sharers, tile.blocks_per_sm, splits == 1)
+        y, stored = poisoned_output(len(x), 336), as_tiles(weight) if is_tiled else weight
+        multiply_with(tiled.SPEC, lambda _, config=config: config, x, stored, bias, y, processors=2)
         assert_product(y, x, w, bias)
         assert_only_nan_around(y)
 

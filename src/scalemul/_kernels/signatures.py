@@ -20,10 +20,8 @@ def at_every_granularity(elements: Iterable[str]) -> list[TensorFormat]:
 
 _DENSE = tuple(DENSE_FORMATS.values())
 HALVES = [format for format in _DENSE if format.dtype.itemsize == 2]
+COMMON = at_every_granularity(SCALED_ELEMENTS)  # what checkpoints and recipes use
 
 DENSE = SignatureGrids(*(([format], [format]) for format in _DENSE))
 WEIGHT_ONLY = SignatureGrids((_DENSE, SCALED_FORMATS))
 EVERY = SignatureGrids(*DENSE.grids, *WEIGHT_ONLY.grids, (SCALED_FORMATS, _DENSE + SCALED_FORMATS))
-HALF_BY_FP8_BLOCK = SignatureGrids(
-    (HALVES, [scaled_format(each, 128, 128) for each in SCALED_ELEMENTS if each != "int8"])
-)

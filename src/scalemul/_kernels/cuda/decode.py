@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from scalemul._formats.blocks import ceil_div
+from scalemul._formats.signature import SignatureGrids
+from scalemul._formats.tensor_format import block_of
 from scalemul._kernels import signatures
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
@@ -75,6 +77,25 @@ def _instruction(problem: Problem, config: DecodeConfig) -> Instruction | None:
     return infer_instruction(problem.target, w, x, tile=tile, warps=config.warps)
 
 
+def _step_lines(problem: Problem, config: DecodeConfig) -> list[str]:
+    """Those of config.cuh that name a step of decode_steps.cuh."""
+    x, w = problem.signature["a"], problem.signature["b"]
+    if x.scale is None:
+        types = product.C_TYPES[x.dtype], product.codes_type(w, x.dtype)
+        return ["using Step = WidenWeights<{}, {}>;".format(*types)]
+    instruction = _instruction(problem, config)
+    assert instruction is not None
+    if instruction.a == "f16":
+        types = product.codes_type(x, torch.float16), product.codes_type(w, torch.float16)
+        return ["using Step = WidenBoth<{}, {}>;".format(*types)]
+    part, ptx, register = ("int", "s32", "r") if x.element == "int8" else ("float", "f32", "f")
+    operands = f"{ptx}.{instruction.a}.{instruction.b}.{ptx}"
+    return [
+        f'EIGHT_BIT_MMA(Mma, {part}, "{operands}", "+{register}");',
+        "using Step = AsStored<Mma>;",
+    ]
+
+
 def source_for(problem: Problem, config: DecodeConfig) -> Source:
     constants = {
         "TOKENS": config.tokens,
@@ -83,8 +104,9 @@ def source_for(problem: Problem, config: DecodeConfig) -> Source:
         "SLICE_K": config.slice_k,
         "DEPTH": DEPTH,
         "BLOCKS_PER_SM": config.blocks_per_sm,
+        "ROW_SCALES": 2 if block_of(problem.signature["b"])[0] == 1 else 1,
     }
-    return product.source_for("decode", problem, constants)
+    return product.source_for("decode", problem, constants, *_step_lines(problem, config))
 
 
 def _build(problem: Problem, config: DecodeConfig, device: torch.device) -> Launch:
@@ -104,7 +126,7 @@ def _build(problem: Problem, config: DecodeConfig, device: torch.device) -> Laun
 SPEC = KernelSpec(
     name="cuda_decode",
     op="matmul",
-    signatures=signatures.HALF_BY_FP8_BLOCK,
+    signatures=SignatureGrids((signatures.HALVES + signatures.COMMON, signatures.COMMON)),
     traits=product.TRAITS | {"features": "mma", "max_m": MAX_TOKENS},
     rejects=product.rejects,
     configure=_configure,
@@ -112,4 +134,5 @@ SPEC = KernelSpec(
     instruction=_instruction,
     build=_build,
     priority=TUNED + 1,
+    _reads_tiles=True,
 )

@@ -67,25 +67,28 @@ def _function(source: Source, device: int) -> Any:
 
 
 class TensorMap:
-    """TMA's description of a matrix with contiguous rows, copied in swizzled boxes.
+    """TMA's description of a tensor that is contiguous along its last dimension.
+
+    `strides` are the others', in elements. A matrix is copied in swizzled boxes.
 
     It is encoded once and pointed at each call's tensor, so it keeps no tensor alive.
     """
 
     def __init__(
-        self, shape: tuple[int, int], row_stride: int, itemsize: int, box: tuple[int, int]
+        self, shape: Sequence[int], strides: Sequence[int], itemsize: int, box: Sequence[int]
     ) -> None:
+        swizzle = f"{box[1] * itemsize}B" if len(shape) == 2 else "NONE"
         self._address = 1024  # any aligned address will do until the first call
         encoded = driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
-            2,
+            len(shape),
             self._address,
             [driver.cuuint64_t(size) for size in reversed(shape)],
-            [driver.cuuint64_t(row_stride * itemsize)],
+            [driver.cuuint64_t(stride * itemsize) for stride in reversed(strides)],
             [driver.cuuint32_t(side) for side in reversed(box)],
-            [driver.cuuint32_t(1)] * 2,
+            [driver.cuuint32_t(1)] * len(shape),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[1] * itemsize}B"),
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
@@ -115,7 +118,7 @@ class Launcher:
         source: Source,
         device: int,
         arguments: Sequence[ctypes.Array[Any]],
-        fill: Callable[..., None],
+        fill: Callable[..., object],
         grid: tuple[int, int],
         threads: int,
         shared_bytes: int = 0,

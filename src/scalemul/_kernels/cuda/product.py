@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from scalemul._errors import KernelLoadError
-from scalemul._formats.blocks import block_count
+from scalemul._formats.blocks import WHOLE, block_count
 from scalemul._formats.fp8 import FP8_ELEMENTS
+from scalemul._formats.tensor_format import TensorFormat, block_of
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._qtensor import QTensor
-from scalemul._selection.problem import Problem
+from scalemul._selection.problem import Layout, Problem
 from scalemul._targets.table import GPUS
 from scalemul._targets.target import why_too_old
 
@@ -25,8 +26,9 @@ PREFETCH_BYTES = 5 << 20
 C_TYPES = {torch.bfloat16: "Bf16", torch.float16: "Fp16", torch.float32: "Fp32"}
 BIAS_TYPES = {None: 0, torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 
-_PER_CALL = struct.Struct("5Q3q")
-_PER_PLAN = struct.Struct("3q9i4x")
+_SCALES, _OPERANDS = struct.Struct("Q2q"), struct.Struct("4Qq")
+_PER_PLAN = struct.Struct("24x3i4x 24x3i4x 40x 3q8i")  # the whole, with gaps for those
+_W_SCALES_AT = 40
 
 TRAITS = {
     "backends": "cuda",
@@ -45,11 +47,22 @@ def rejects(problem: Problem) -> str | None:
         return reason
     if max(problem.m, problem.n, problem.k) > MAX_EXTENT:
         return f"M, N and K must be at most {MAX_EXTENT}"
+    if len(offsets := _k_offsets(problem)) > 1:
+        return "a and b start {} and {} into their scale blocks along K".format(*sorted(offsets))
     return None
 
 
+def is_scaled_along_k(format: TensorFormat) -> bool:
+    return format.scale is not None and format.scale.block[1] is not None
+
+
+def _k_offsets(problem: Problem) -> set[int]:
+    roles = (role for role, format in problem.signature.roles if is_scaled_along_k(format))
+    return {getattr(problem, role).block_offset[1] for role in roles} or {0}
+
+
 def k_blocks(problem: Problem) -> int:
-    return block_count(problem.k, SCALE_BLOCK, problem.b.block_offset[1])
+    return block_count(problem.k, SCALE_BLOCK, *_k_offsets(problem))
 
 
 def load_driver() -> Any:
@@ -59,54 +72,73 @@ def load_driver() -> Any:
         raise KernelLoadError(f"cuda-bindings is missing ({error})") from error
 
 
-def source_for(name: str, problem: Problem, constants: dict[str, int], macros: str = "") -> Source:
+def codes_type(format: TensorFormat, widened_to: torch.dtype) -> str:
+    """The C++ type that widens this format's codes."""
+    if (fp8 := FP8_ELEMENTS.get(format.element)) is None:
+        return f"Int8<{C_TYPES[widened_to]}>"
+    return f"Fp8<{C_TYPES[widened_to]}, {fp8.mantissa_bits}, {fp8.bias}>"
+
+
+def source_for(name: str, problem: Problem, constants: dict[str, int], *lines: str) -> Source:
     x, w, target = problem.signature["a"], problem.signature["b"], problem.target
-    codes = FP8_ELEMENTS[w.element]
-    lines = [
-        f"using Activation = {C_TYPES[x.dtype]};",
-        f"using Codes = Fp8<Activation, {codes.mantissa_bits}, {codes.bias}>;",
+    constants = {"X_BYTES": x.dtype.itemsize, "W_IS_TILED": problem.b.is_tiled} | constants
+    config = [
         f"using Output = {C_TYPES[problem.out_dtype]};",
         *(f"constexpr int {constant} = {int(value)};" for constant, value in constants.items()),
-        macros,
+        *lines,
     ]
     tile = f"{constants['TOKENS']}x{constants['ROWS']}"
     return Source(
         name,
-        "\n".join(lines),
+        "\n".join(config) + "\n",
         entry_point=f"scalemul_{name}_{x.element}_{w.element}_{tile}",
         architecture=target.name + "a" * ("wgmma" in target.features),
     )
+
+
+def _scale_rows(format: TensorFormat, layout: Layout, rows: int) -> tuple[int, int, int]:
+    """The fields of Scales that a plan fixes."""
+    side = block_of(format)[0] if format.scale else WHOLE
+    return rows, layout.block_offset[0], min(side.bit_length() - 1, 31)
 
 
 class ProductArgument:
     """A Product in host memory. What a plan fixes is written once, and the rest for each call."""
 
     def __init__(self, problem: Problem, prefetch_k: int, w_read_once: bool) -> None:
-        self.bytes = ctypes.create_string_buffer(_PER_CALL.size + _PER_PLAN.size)
-        itemsize = problem.out_dtype.itemsize
+        self.bytes = ctypes.create_string_buffer(_PER_PLAN.size)
+        x, w, itemsize = problem.signature["a"], problem.signature["b"], problem.out_dtype.itemsize
+        self._x_is_scaled = x.scale is not None
+        self._x_steps, self._w_steps = is_scaled_along_k(x), is_scaled_along_k(w)
         _PER_PLAN.pack_into(
             self.bytes,
-            _PER_CALL.size,
+            0,
+            *_scale_rows(x, problem.a, problem.m),
+            *_scale_rows(w, problem.b, problem.n),
             *(layout.strides[0] for layout in (problem.a, problem.b, problem.out)),
             problem.m,
             problem.n,
             problem.k,
-            *problem.b.block_offset,
+            *_k_offsets(problem),
             BIAS_TYPES[problem.bias_dtype],
             problem.out.row_alignment(itemsize) >= 2 * itemsize,
             prefetch_k,
             w_read_once,
         )
 
-    def fill(self, x: Tensor, w: QTensor, bias: Tensor | None, y: Tensor) -> None:
-        _PER_CALL.pack_into(
-            self.bytes,
-            0,
-            x.data_ptr(),
-            w.data.data_ptr(),
-            w.scale.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            y.data_ptr(),
-            0 if bias is None else bias.stride(0),
-            *w.scale.stride(),
+    def fill(self, x: Any, w: QTensor, bias: Tensor | None, y: Tensor) -> tuple[int, int, int]:
+        """Returns the addresses of x, w and y."""
+        if self._x_is_scaled:
+            row_stride, k_stride = x.scale.stride()
+            _SCALES.pack_into(
+                self.bytes, 0, x.scale.data_ptr(), row_stride, k_stride * self._x_steps
+            )
+            x = x.data
+        row_stride, k_stride = w.scale.stride()
+        _SCALES.pack_into(
+            self.bytes, _W_SCALES_AT, w.scale.data_ptr(), row_stride, k_stride * self._w_steps
         )
+        addresses = x.data_ptr(), w.data.data_ptr(), y.data_ptr()
+        addend = (0, 0) if bias is None else (bias.data_ptr(), bias.stride(0))
+        _OPERANDS.pack_into(self.bytes, 2 * _W_SCALES_AT, *addresses, *addend)
+        return addresses

@@ -5,16 +5,15 @@ fitted to H100 timings of 16 weight shapes at M from 17 to 2048.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.cuda.product import SCALE_BLOCK, k_blocks
+from scalemul._kernels.cuda.tile_config import TiledConfig, can_stream, usable_sms
 from scalemul._kernels.cuda.tiles import EVERY_TILE, Tile, tiles_for
 from scalemul._selection.problem import Problem
-from scalemul._targets import Target
 
 SPLITS = (1, 2, 3, 4, 6)
-SMS_PER_GROUP = 16  # a cluster must lie within one group of SMs (a GPC)
 
 # One warpgroup's scale block: its wgmma, then the widening that wgmma does not hide.
 CYCLES_PER_TOKEN, CYCLES_TO_WIDEN = 3.3, 260
@@ -25,40 +24,11 @@ CYCLES_TO_START_LATE = 560  # a block that fills its SM cannot start under the p
 STACKING_SLOWDOWN = 1.25  # large clusters get placed two to an SM while other SMs idle
 
 
-@dataclass(frozen=True)
-class TiledConfig:
-    tile: Tile
-    splits: int  # blocks that divide a tile's K
-    sharers: int  # blocks that share one load of x
-    resident: int  # blocks that fit on an SM together
-    streamed: bool  # the output leaves by TMA, and blocks go on to further tiles
-
-    @property
-    def cluster(self) -> int:
-        return self.splits * self.sharers
-
-    def tile_counts(self, problem: Problem) -> tuple[int, int]:
-        """A cluster's tiles along the tokens and along the rows."""
-        rows = self.tile.rows * self.sharers
-        return ceil_div(problem.m, self.tile.tokens), ceil_div(problem.n, rows)
-
-    def __str__(self) -> str:
-        split = f", K split {self.splits} ways" * (self.splits > 1)
-        shared = ", x shared by pairs" * (self.sharers > 1)
-        return f"tiles of {self.tile.tokens} tokens x {self.tile.rows} rows{split}{shared}"
-
-
-def choose(problem: Problem) -> TiledConfig:
+def choose(problem: Problem) -> TiledConfig[Tile]:
     return min(candidates(problem), key=lambda config: _cycles(problem, config))
 
 
-def can_stream(problem: Problem) -> bool:
-    """Whether TMA can write the output: 16-bit rows that start and end on 16 bytes."""
-    is_16_bit = problem.out_dtype.itemsize == 2
-    return is_16_bit and problem.out.row_alignment(2) == 16 and problem.n % 8 == 0
-
-
-def candidates_to_time(problem: Problem) -> Iterator[TiledConfig]:
+def candidates_to_time(problem: Problem) -> Iterator[TiledConfig[Tile]]:
     """Every tile, not only the weight's eight, and both sides of what `candidates` rules on."""
     for config in candidates(problem, EVERY_TILE):
         if config.tile.tokens >= max(2 * problem.m, 64):  # half of it would be padding
@@ -71,13 +41,15 @@ def candidates_to_time(problem: Problem) -> Iterator[TiledConfig]:
                 yield replace(config, sharers=sharers, resident=resident)
 
 
-def candidates(problem: Problem, tiles_to_try: tuple[Tile, ...] = ()) -> Iterator[TiledConfig]:
+def candidates(
+    problem: Problem, tiles_to_try: tuple[Tile, ...] = ()
+) -> Iterator[TiledConfig[Tile]]:
     target = problem.target
     for tile in tiles_to_try or tiles_for(problem.n, target):
         token_tiles = ceil_div(problem.m, tile.tokens)
         tiles = token_tiles * ceil_div(problem.n, tile.rows)
         for splits in SPLITS:
-            sms, depth = _usable_sms(target, splits), k_blocks(problem) / splits
+            sms, depth = usable_sms(target, splits), k_blocks(problem) / splits
             if splits > 1 and (depth < 2 or not sms):
                 continue
             # Half an SM's shared memory is too shallow a ring for a long or heavy tile.
@@ -91,19 +63,11 @@ def candidates(problem: Problem, tiles_to_try: tuple[Tile, ...] = ()) -> Iterato
                 yield TiledConfig(tile, splits, 1, resident, streamed=False)
 
 
-def _usable_sms(target: Target, cluster: int) -> int:
-    """How many SMs whole clusters can fill. Groups differ by card, so count one as half."""
-    if cluster <= 2:
-        return target.processors // cluster * cluster
-    groups = max(0, target.processors // SMS_PER_GROUP - 0.5)
-    return int(groups * (SMS_PER_GROUP // cluster)) * cluster
-
-
-def _cycles(problem: Problem, config: TiledConfig) -> float:
+def _cycles(problem: Problem, config: TiledConfig[Tile]) -> float:
     tile, sms = config.tile, problem.target.processors
     token_tiles, row_groups = config.tile_counts(problem)
     blocks = token_tiles * row_groups * config.cluster
-    per_sm = ceil_div(blocks, _usable_sms(problem.target, config.cluster))
+    per_sm = ceil_div(blocks, usable_sms(problem.target, config.cluster))
     depth = ceil_div(k_blocks(problem), config.splits)
 
     busy = CYCLES_PER_TOKEN * tile.tokens + CYCLES_TO_WIDEN

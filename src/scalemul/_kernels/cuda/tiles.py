@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
+from scalemul._kernels.cuda.tile_memory import Memory
+from scalemul._selection.problem import Problem
 from scalemul._targets import Target
-
-MAX_STAGES = 16
-RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
 
 
 @dataclass(frozen=True)
@@ -49,12 +48,13 @@ class Tile:
     def store_buffers(self) -> int:
         return 3 if self.stage_k == 64 else 2
 
-    def constants(self) -> dict[str, int]:
+    def constants(self, problem: Problem) -> dict[str, int]:
         """For config.cuh."""
         is_crowded = self.groups * self.blocks_per_sm > 2
         return {
             "TOKENS": self.tokens,
             "ROWS": self.rows,
+            "GROUPS": self.groups,
             "STAGE_K": self.stage_k,
             "STORE_TOKENS": self.store_tokens,
             "STORE_BUFFERS": self.store_buffers,
@@ -66,16 +66,13 @@ class Tile:
             "TAKE_TURNS": self.groups > 1 and not is_crowded,
         }
 
-    def shared_bytes(self, stages: int, streamed: bool) -> int:
-        """The size of tile_ring.cuh's layout."""
-        stage = (2 * self.tokens + self.rows) * self.stage_k + self.rows + 16
-        staging = self.groups * self.store_buffers * self.store_tokens * 128
-        return stages * stage + staging * streamed + 8
+    @property
+    def store_box(self) -> tuple[int, int]:
+        return self.store_tokens, 64
 
-    def stages(self, target: Target, resident: int, streamed: bool) -> int:
-        """The deepest ring with which `resident` blocks fit on an SM."""
-        room = (target.shared_memory + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
-        return max(s for s in range(MAX_STAGES + 1) if self.shared_bytes(s, streamed) <= room)
+    def memory(self, problem: Problem) -> Memory:
+        staging = self.groups * self.store_buffers * self.store_tokens * 128
+        return Memory((2 * self.tokens + self.rows) * self.stage_k, self.rows * 4, staging)
 
 
 _LONG = (Tile(128, 128), Tile(160, 128), Tile(192, 128), Tile(256, 128))

@@ -21,12 +21,38 @@ DEVICE u32 load_shared4(u32 address) {
   return v;
 }
 
+DEVICE float2 load_shared8(u32 address) {
+  float2 v;
+  asm volatile("ld.shared.v2.f32 {%0,%1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(address));
+  return v;
+}
+
+DEVICE void store_shared4(u32 address, float v) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(v));
+}
+
+// Copies in the background, with no register. See barrier::arrive_after_copies.
+DEVICE void copy_to_shared(u32 to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+DEVICE void copy16_to_shared(u32 to, const float* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 DEVICE void store_shared16(u32 address, float4 v) {
   asm volatile("st.shared.v4.f32 [%0], {%1,%2,%3,%4};" ::"r"(address), "f"(v.x), "f"(v.y),
                "f"(v.z), "f"(v.w));
 }
 
-// Stores four 8x8 fragments, transposed. Lane i addresses row i % 8 of fragment i / 8.
+// These store four 8x8 fragments. Lane i addresses row i % 8 of fragment i / 8.
+DEVICE void store_fragments(u32 address, const u32 (&v)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
+               "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]));
+}
+
 DEVICE void store_transposed(u32 address, const u32 (&v)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
                "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]));
@@ -85,6 +111,18 @@ DEVICE void wait(u32 at, u32 parity) {
       "@!done bra again; }" ::"r"(at), "r"(parity) : "memory");
 }
 
+DEVICE bool test(u32 at, u32 parity) {
+  u32 done;
+  asm volatile(
+      "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+      "selp.u32 %0, 1, 0, done; }" : "=r"(done) : "r"(at), "r"(parity) : "memory");
+  return done;
+}
+
+DEVICE void arrive_after_copies(u32 at) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(at) : "memory");
+}
+
 DEVICE void arrive(u32 at) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(at) : "memory");
 }
@@ -121,6 +159,14 @@ DEVICE void load(u32 to, const TensorMap& map, int column, int row, u32 full, u6
       "l"(policy) : "memory");
 }
 
+// From a matrix of 16x16 tiles. It lands as [column / 16][row][16].
+DEVICE void load_tiled(u32 to, const TensorMap& map, int column, int row, u32 full, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(row >> 4), "r"(column >> 4),
+      "r"(full), "l"(policy) : "memory");
+}
+
 // Writes to the same offset, and signals the same barrier, in every block of `ranks` (a bit mask).
 DEVICE void multicast(u32 to, const TensorMap& map, int column, int row, u32 full, u16 ranks) {
   asm volatile(
@@ -148,10 +194,23 @@ DEVICE void wait_for_stores() {
 
 namespace wgmma {
 
-// Describes rows of 64 16-bit elements in the 128-byte swizzle, eight rows to 1024 bytes.
-DEVICE u64 descriptor(u32 address) {
-  return 1ull << 62 | u64{1024 / 16} << 32 | 1 << 16 | (address & 0x3FFFF) >> 4;
-}
+// Where an operand lies in shared memory. Only the low word moves.
+struct Descriptor {
+  u32 low, high;
+
+  // Rows of 128 bytes in TMA's widest swizzle, eight rows to 1024 bytes.
+  static DEVICE Descriptor swizzled(u32 address) {
+    return {1 << 16 | (address & 0x3FFFF) >> 4, 1 << 30 | 1024 / 16};
+  }
+
+  // What tma::load_tiled leaves of `rows` rows.
+  static DEVICE Descriptor tiled(u32 address, int rows) {
+    return {rows << 16 | (address & 0x3FFFF) >> 4, 128 / 16};
+  }
+
+  DEVICE Descriptor on(u32 sixteens) const { return {low + sixteens, high}; }
+  DEVICE u64 bits() const { return u64{high} << 32 | low; }
+};
 
 DEVICE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -164,6 +223,7 @@ DEVICE void wait() {
 // wgmma uses its registers in the background. These keep the compiler's own use of a register on
 // its side of begin() and wait().
 DEVICE void pin(float& v) { asm volatile("" : "+f"(v)::"memory"); }
+DEVICE void pin(int& v) { asm volatile("" : "+r"(v)::"memory"); }
 DEVICE void pin(u32& v) { asm volatile("" : "+r"(v)::"memory"); }
 
 template <class T, int N>

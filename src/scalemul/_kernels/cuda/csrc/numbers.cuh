@@ -23,6 +23,11 @@
       asm(MULTIPLY_PAIRS(ptx) : "+r"(a) : "r"(b), "r"(0x80008000));                             \
       return a;                                                                                 \
     }                                                                                           \
+    static DEVICE u32 add(u32 a, u32 b) {                                                       \
+      constexpr u32 ONES = (EXPONENT_BIAS << MANTISSA_BITS) * 0x10001u;                         \
+      asm("fma.rn." ptx "x2 %0, %0, %2, %1;" : "+r"(a) : "r"(b), "r"(ONES));                    \
+      return a;                                                                                 \
+    }                                                                                           \
     static DEVICE float load(const void* base, i64 index) {                                     \
       float v;                                                                                  \
       asm("cvt.f32." ptx " %0, %1;" : "=f"(v) : "h"(load_u16((const u16*)base + index)));       \
@@ -72,11 +77,11 @@ struct Fp8 {
     return IS_HIGH_BYTE ? 0x1404 + first * 0x1010 : 0x9180 + first * 0x1111;
   }
 
-  // `factor` is REBIAS, or zero to make both weights zero.
-  static DEVICE u32 widen(u32 codes, u32 selectors, u32 factor) {
+  // Unless `keep`, both come out zero.
+  static DEVICE u32 widen(u32 codes, u32 selectors, bool keep = true) {
     const u32 pair = permute_bytes(codes, selectors);
-    if (!IS_HIGH_BYTE) return Float::multiply(pair << SHIFT & MASK, factor);
-    return (BIAS == Float::EXPONENT_BIAS ? pair : halved(pair)) & (factor ? ~0u : 0);
+    if (!IS_HIGH_BYTE) return Float::multiply(pair << SHIFT & MASK, keep ? REBIAS : 0);
+    return (BIAS == Float::EXPONENT_BIAS ? pair : halved(pair)) & (keep ? ~0u : 0);
   }
 
   // The largest codes of e5m2fnuz would be Inf and NaN in FP16, so it is halved as an integer:
@@ -85,5 +90,22 @@ struct Fp8 {
     u32 less = pair & 0x7FFF7FFF;
     asm("min.f16x2 %0, %0, %1;" : "+r"(less) : "r"(0x08000800));  // min ignores a NaN
     return pair - (less >> 1);
+  }
+};
+
+// The same for INT8. From BASE = 2^(mantissa bits) on, a float's last bit counts 1, so a code's
+// low seven bits and its sign bit can each be planted there:
+//
+//   code  =  (BASE + low seven bits)  -  (BASE + 128 if it is negative)
+template <class Float>
+struct Int8 {
+  static constexpr u32 BASE =
+      (Float::EXPONENT_BIAS + Float::MANTISSA_BITS << Float::MANTISSA_BITS) * 0x10001u;
+
+  static DEVICE u32 selectors(int first) { return 0x4140 + first * 0x0101; }
+
+  static DEVICE u32 widen(u32 codes, u32 selectors, bool keep = true) {
+    const u32 pair = permute_bytes(keep ? codes : 0, selectors);
+    return Float::add(and_or(pair, 0x007F007F, BASE), and_or(pair, 0x00800080, BASE | 0x80008000));
   }
 };

@@ -1,21 +1,39 @@
-// The operands of y[m, n] = x[m, k] @ (w[n, k] * scale).T + bias, as every kernel receives them.
+// The operands of y[m, n] = x[m, k] @ w[n, k].T + bias, as every kernel receives them.
+//
+// config.cuh gives every kernel KERNEL_NAME, the type Output, and:
+//   X_BYTES      2 for dense activations, and 1 for quantized ones
+//   W_IS_TILED   w is stored as contiguous 16x16 tiles
 #pragma once
 #include "numbers.cuh"
+#include "config.cuh"
 
-constexpr int SCALE_BLOCK = 128;
+constexpr int SCALE_BLOCK = 128;  // along K, unless one scale spans the whole of it
 
 enum BiasType : int { NO_BIAS, BIAS_BF16, BIAS_FP16, BIAS_FP32 };
 
-// Packed by product.py. Strides count elements; rows of x, w and y are contiguous.
+// One operand's scales.
+struct Scales {
+  const float* first;
+  i64 row_stride, k_stride;  // the second is 0 if a scale spans K
+  int rows;
+  int row_offset, row_shift;  // from a row to its block
+
+  // Rows past the end read the last row's scales; their results are never stored.
+  DEVICE const float* of(int row, int k_block = 0) const {
+    return first + (u32(min(row, rows - 1) + row_offset) >> row_shift) * row_stride +
+           k_block * k_stride;
+  }
+};
+
+// Packed by product.py. Strides count elements; rows of x, y and an untiled w are contiguous.
 struct Product {
-  const u16* x;
-  const u8* w;
-  const float* scale;
-  const void* bias;
+  Scales x_scales, w_scales;
+  const u8 *x, *w;
   void* y;
-  i64 bias_stride, scale_row_stride, scale_k_stride, x_stride, w_stride, y_stride;
+  const void* bias;
+  i64 bias_stride, x_stride, w_stride, y_stride;
   int m, n, k;
-  int row_offset, k_offset;  // where w starts inside its first scale block; multiples of 16
+  int k_offset;  // where K starts inside its first scale block; a multiple of 16
   BiasType bias_type;
   int y_takes_pairs;    // every row of y is aligned for stores of two elements
   int prefetch_k;       // how much of each weight row to ask of L2 before the previous kernel ends
@@ -24,10 +42,11 @@ struct Product {
   // Kernels walk K in whole scale blocks, so the first may begin before column 0.
   DEVICE int k_blocks() const { return ceil_div(k + k_offset, SCALE_BLOCK); }
 
-  // Rows past the end read the last row's scales; their results are never stored.
-  DEVICE const float* scales_of(int row) const {
-    return scale + (u32)(min(row, n - 1) + row_offset) / SCALE_BLOCK * scale_row_stride;
+  // The 16 codes from a column that is a multiple of 16 lie at w_row(row) + w_column(column).
+  DEVICE const u8* w_row(int row) const {
+    return W_IS_TILED ? w + (row & ~15) * w_stride + (row & 15) * 16 : w + row * w_stride;
   }
+  static DEVICE u64 w_column(u32 column) { return W_IS_TILED ? u64{column} * 16 : column; }
 
   DEVICE float bias_of(int row) const {
     if (bias_type == NO_BIAS) return 0;
@@ -50,7 +69,9 @@ struct Product {
     for (int r = thread / 2; r < rows; r += threads / 2)
 #pragma unroll 1
       for (int column = from + thread % 2 * LINE_BYTES; column < to; column += 2 * LINE_BYTES)
-        prefetch_line(w + (row + r) * w_stride + column);
+        // Sixteen tiled rows share their lines, so each pair asks for a different tile's.
+        prefetch_line(w_row(row + (W_IS_TILED ? r & ~15 | r % 2 * 8 : r)) +
+                      w_column(W_IS_TILED ? min(column + r % 16 / 2 * 16, k - 16) : column));
   }
 
   template <class Output>

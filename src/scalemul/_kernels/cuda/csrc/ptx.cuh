@@ -86,6 +86,12 @@ DEVICE void store_local(float4& to, float4 v) {
                "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
 }
 
+// (bits & mask) | set. Given two constants, the compiler would take two instructions.
+DEVICE u32 and_or(u32 bits, u32 mask, u32 set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(bits) : "r"(mask), "r"(set));
+  return bits;
+}
+
 // Unlike __byte_perm, this honours bit 3 of a selector, which fills a byte with its source's sign.
 DEVICE u32 permute_bytes(u32 bytes, u32 selectors) {
   u32 v;

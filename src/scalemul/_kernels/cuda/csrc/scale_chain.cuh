@@ -43,10 +43,13 @@ struct ScaleChain {
     return a;
   }
 
+  DEVICE bool cannot_reach(float next) const {
+    return !(fabsf(next) * REACH > first && fabsf(next) < first * REACH) && next != scale;
+  }
+
   // The current block's step, given the scale of the block after it.
-  DEVICE ScaleStep advance(float next) {
-    const bool near = fabsf(next) * REACH > first && fabsf(next) < first * REACH;
-    const ScaleStep step = {carry, scale, !near && next != scale};
+  DEVICE ScaleStep advance(float next, bool ends_run) {
+    const ScaleStep step = {carry, scale, ends_run};
     carry = step.ends_run ? 0 : next == scale ? 1 : divide(scale, next);
     if (step.ends_run) first = fabsf(next);
     scale = next;

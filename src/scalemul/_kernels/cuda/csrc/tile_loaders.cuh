@@ -1,5 +1,5 @@
-// The two warps that fill the ring: one copies x and w, the other prepares the scales. Their loops
-// are kept short because they take issue slots from the warps that multiply.
+// The warps that fill the ring: one copies x and w, and others the scales. Their loops are kept
+// short because they take issue slots from the warps that multiply.
 #pragma once
 #include "tile_ring.cuh"
 
@@ -12,7 +12,7 @@ template <bool SHARED_X>
 DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
                        const TensorMap& x_map, const TensorMap& w_map) {
   const int own_tokens = schedule.tiling.loaded_tokens / 2 * schedule.sharer;
-  const int stage_bytes = (schedule.tiling.loaded_tokens * 2 + ROWS) * STAGE_K;
+  const int stage_bytes = (schedule.tiling.loaded_tokens * X_BYTES + ROWS) * STAGE_K;
   const u16 sharing_ranks = 0b11 << schedule.rank(schedule.split, 0);
   const u64 w_policy = eviction_policy(p.w_read_once);
   const int k_begin = schedule.first_block * SCALE_BLOCK - p.k_offset;
@@ -25,53 +25,94 @@ DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
       if (k >= k_end - HANDOVER_K) let_next_kernel_start();
       ring.wait_until_empty();
       barrier::arrive_expecting(ring.full(), stage_bytes);
-      tma::load(ring.w(), w_map, k, tile.row, ring.full(), w_policy);
+      if (W_IS_TILED) tma::load_tiled(ring.w(), w_map, k, tile.row, ring.full(), w_policy);
+      else tma::load(ring.w(), w_map, k, tile.row, ring.full(), w_policy);
 #pragma unroll
-      for (int slab = 0; slab < STAGE_K / 64; slab++) {
+      for (int slab = 0; slab < STAGE_K / SLAB_K; slab++) {
         const u32 to = ring.x() + slab * SLAB_BYTES + own_tokens * 128;
-        const int column = k + slab * 64, token = tile.token + own_tokens;
+        const int column = k + slab * SLAB_K, token = tile.token + own_tokens;
         if (SHARED_X) tma::multicast(to, x_map, column, token, ring.full(), sharing_ranks);
         else tma::load(to, x_map, column, token, ring.full());
       }
     }
   });
+  // The block must not leave while the other sharer's releases are on their way to it.
+#pragma unroll 1
+  for (int i = 0; SHARED_X && i < ring.stages; i++, ring.advance()) ring.wait_until_empty();
 }
 
-// Run by one warp, before the previous kernel has ended.
-DEVICE void prefetch_first_tile(const Product& p, const Schedule& schedule) {
+// Run by one warp, before the previous kernel has ended. `scale_rows` rows share a scale.
+DEVICE void prefetch_first_tile(const Product& p, const Schedule& schedule, int scale_rows) {
   constexpr int PER_SECTOR = 8;  // scales in the least that L2 fetches
   const Tile tile = schedule.first_tile;
-  const float* scales = p.scales_of(tile.row + lane_index() % 2 * (ROWS - 1));
+  const int lane = lane_index(), rows = scale_rows == 1 ? ROWS : 2;
+  const int sectors = p.w_scales.k_stride ? ceil_div(schedule.blocks, PER_SECTOR) : 1;
 #pragma unroll 1
-  for (int i = lane_index() / 2 * PER_SECTOR; i < schedule.blocks; i += 16 * PER_SECTOR)
-    prefetch_line(scales + (schedule.first_block + i) * p.scale_k_stride);
+  for (int i = lane; i < rows * min(sectors, scale_rows == 1 ? 2 : 64); i += 32) {
+    const int row = scale_rows == 1 ? i % rows : i % 2 * (ROWS - 1);
+    prefetch_line(p.w_scales.of(tile.row + row, schedule.first_block + i / rows * PER_SECTOR));
+  }
   if (tile.token > 0) return;
-  if (lane_index() < ROWS / 16) p.prefetch_bias(tile.row + lane_index() * 16);
+  if (lane < ROWS / 16) p.prefetch_bias(tile.row + lane * 16);
   const int from = schedule.first_block * SCALE_BLOCK - p.k_offset;
   const int to = from + min(p.prefetch_k, schedule.blocks * SCALE_BLOCK);
-  p.prefetch_weights(tile.row, ROWS, from, to, lane_index(), 32);
+  p.prefetch_weights(tile.row, ROWS, from, to, lane, 32);
 }
 
-// Run by one warp. Lane i follows the scales of multiplying warp i's 16 rows.
-DEVICE void load_scales(const Product& p, const Schedule& schedule, Ring ring) {
-  const int lane = lane_index(), warp = lane % MULTIPLIER_WARPS;
-  prefetch_first_tile(p, schedule);
-  wait_for_previous_kernel();
-  schedule.for_each_tile([&](Tile tile) {
-    const float* at = p.scales_of(tile.row + warp * 16) + schedule.first_block * p.scale_k_stride;
-    ScaleChain chain(load_float(at));
-    float next = schedule.blocks > 1 ? load_float(at += p.scale_k_stride) : 0;
+// Copies COUNT scales into each stage, at `offset` among its scales: those of every STEP-th row of
+// a tile, and of the block AHEAD of the stage's if there is one. Run by one warp.
+template <int COUNT, int STEP = 1, int AHEAD = 0>
+struct ScaleCopier {
+  static constexpr int LANES = COUNT < 32 ? COUNT : 32;
+
+  const Scales& scales;
+  const Schedule& schedule;
+  Ring ring;
+  const int offset;
+
+  // `start` is the member of Tile that counts this operand's rows.
+  DEVICE void run(int Tile::*start) {
+    if (lane_index() >= LANES) return;
+    wait_for_previous_kernel();
+    schedule.for_each_tile([&](Tile tile) {
+      if (COUNT >= 128 && lie_in_fours(tile.*start)) copy_tile<4>(tile.*start);
+      else copy_tile<1>(tile.*start);
+    });
+    wait_for_copies();
+  }
+
+  // As quantize lays them out. Copied singly, 256 scales slow the multipliers by 4%.
+  DEVICE bool lie_in_fours(int row) const {
+    return STEP == 1 && scales.row_stride == 1 && scales.row_shift == 0 &&
+           row + COUNT <= scales.rows && ((u64)scales.of(row) | scales.k_stride * 4) % 16 == 0;
+  }
+
+  template <int WIDTH>
+  DEVICE void copy_tile(int row) {
+    constexpr int SPAN = 32 * WIDTH, COPIES = (COUNT + SPAN - 1) / SPAN;
+    const int own = lane_index() * WIDTH;
+    const int block = schedule.first_block + min(AHEAD, schedule.blocks - 1);
+    const float* from[COPIES];
+#pragma unroll
+    for (int i = 0; i < COPIES; i++)
+      from[i] = WIDTH > 1 && i ? from[0] + i * SPAN : scales.of(row + (i * SPAN + own) * STEP, block);
 #pragma unroll 1
     for (int left = schedule.blocks; left > 0; left--) {
-      const ScaleStep step = chain.advance(next);
-      if (left > 2) next = load_float(at += p.scale_k_stride);
 #pragma unroll
       for (int stage = 0; stage < STAGES_PER_BLOCK; stage++, ring.advance()) {
         ring.wait_until_empty();
-        if (stage == 0 && lane == warp) step.store(ring.step(warp));
-        __syncwarp();
-        if (lane == 0) barrier::arrive(ring.full());
+#pragma unroll
+        for (int i = 0; i < COPIES * (stage == 0); i++) {
+          const u32 to = ring.scales() + offset + (i * SPAN + own) * 4;
+          if (i * SPAN + LANES * WIDTH > COUNT && i * SPAN + own >= COUNT) break;
+          if (WIDTH > 1) copy16_to_shared(to, from[i]);
+          else copy_to_shared(to, from[i]);
+        }
+        barrier::arrive_after_copies(ring.full());
       }
+      const i64 step = AHEAD && left <= AHEAD + 1 ? 0 : scales.k_stride;
+#pragma unroll
+      for (int i = 0; i < COPIES; i++) from[i] = WIDTH > 1 && i ? from[0] + i * SPAN : from[i] + step;
     }
-  });
-}
+  }
+};

@@ -1,54 +1,88 @@
-// The tiled kernel's shared memory: a ring of stages between the loaders and the multipliers.
+// The tiled kernels' shared memory: a ring of stages between the loaders and the multipliers.
 //
-//   | stage 0: x, w | stage 1: x, w | ... | output staging | scale steps | barriers |
+//   | stage 0: x, w | stage 1: x, w | ... | output staging | factors | stages' scales | barriers |
 //
-// A stage is full once its bytes have landed and its scale steps are written, and empty once every
-// multiplying warp that the same loads feed has finished with it. tiles.py mirrors these sizes.
+// A stage is full once its bytes and scales have landed, and empty once every multiplying warp that
+// the same loads feed has finished with it. config.cuh gives the sizes; see tile_memory.py.
 #pragma once
-#include "scale_chain.cuh"
+#include "hopper.cuh"
 #include "tile_schedule.cuh"
 
-constexpr int GROUPS = ROWS / 64;  // a warpgroup multiplies 64 rows, 16 to a warp
 constexpr int MULTIPLIER_WARPS = GROUPS * 4, MULTIPLIER_THREADS = GROUPS * 128;
 constexpr int STAGES_PER_BLOCK = SCALE_BLOCK / STAGE_K;
-constexpr int SLAB_BYTES = TOKENS * 128;  // 64 columns of x: the width of the swizzle
-constexpr int X_BYTES = STAGE_K / 64 * SLAB_BYTES, STAGE_BYTES = X_BYTES + ROWS * STAGE_K;
-constexpr int STEPS_BYTES = MULTIPLIER_WARPS * ScaleStep::BYTES;
-constexpr int STORE_BYTES = STORE_TOKENS * 128;
+constexpr int SLAB_BYTES = TOKENS * 128;  // x lies in slabs as wide as the swizzle
+constexpr int SLAB_K = 128 / X_BYTES;
+constexpr int STAGE_X_BYTES = STAGE_K / SLAB_K * SLAB_BYTES;
+constexpr int STAGE_BYTES = STAGE_X_BYTES + ROWS * STAGE_K;
 
 // Named barriers. Each warpgroup has one of the last two kinds.
 constexpr int ALL_MULTIPLIERS = 1, OWN_GROUP = 2, OWN_TURN = OWN_GROUP + GROUPS;
 
 struct Ring {
-  u32 base, staging, steps, barriers;
+  u32 base, staging, first_scales, barriers;
   int stages, slot = 0;
   u32 lap = 0;  // parity of the number of times round
 
   DEVICE Ring(u32 base, const Tiling& tiling) : base(base), stages(tiling.stages) {
     staging = base + stages * STAGE_BYTES;
-    steps = staging + (tiling.streamed ? GROUPS * STORE_BUFFERS * STORE_BYTES : 0);
-    barriers = steps + stages * STEPS_BYTES;
+    first_scales = staging + (tiling.streamed ? STAGING_BYTES : 0) + FACTOR_BYTES;
+    barriers = first_scales + stages * SCALE_BYTES;
   }
 
-  DEVICE void init_barriers(int sharers) const {
+  // `scale_loaders` is how many threads arrive with a stage's scales.
+  DEVICE void init_barriers(int sharers, int scale_loaders) const {
     if (threadIdx.x >= stages) return;
     if (threadIdx.x == 0) barrier::init(delivered(), MULTIPLIER_WARPS);
-    barrier::init(barriers + threadIdx.x * 16, 2);  // the tile loader and the scale loader
+    if (threadIdx.x == 1 && FACTOR_BYTES)
+      barrier::init(ready(), 32), barrier::init(done(), MULTIPLIER_WARPS);
+    barrier::init(barriers + threadIdx.x * 16, 1 + scale_loaders);
     barrier::init(barriers + threadIdx.x * 16 + 8, MULTIPLIER_WARPS * sharers);
     barrier::publish_init();
   }
 
   DEVICE u32 x() const { return base + slot * STAGE_BYTES; }
-  DEVICE u32 w() const { return x() + X_BYTES; }
-  DEVICE u32 step(int warp) const { return steps + slot * STEPS_BYTES + warp * ScaleStep::BYTES; }
+  DEVICE u32 w() const { return x() + STAGE_X_BYTES; }
+  DEVICE u32 scales() const { return first_scales + slot * SCALE_BYTES; }
   DEVICE u32 full() const { return barriers + slot * 16; }
   DEVICE u32 empty() const { return full() + 8; }
-  DEVICE u32 delivered() const { return barriers + stages * 16; }  // for GatheredEpilogue
+
+  DEVICE u32 delivered() const { return barriers + stages * 16; }  // for SplitSums
+  DEVICE u32 factors() const { return first_scales - FACTOR_BYTES; }  // these three for tiled8.cu
+  DEVICE u32 ready() const { return delivered() + 8; }
+  DEVICE u32 done() const { return delivered() + 16; }
 
   DEVICE void wait_until_full() const { barrier::wait(full(), lap); }
   DEVICE void wait_until_empty() const { barrier::wait(empty(), lap ^ 1); }  // passes on lap 0
 
   DEVICE void advance() {
     if (++slot == stages) slot = 0, lap ^= 1;
+  }
+};
+
+// A multiplying thread's place in its block, and its end of the ring.
+struct Consumer {
+  const Schedule& schedule;
+  Ring ring;
+  int group, warp, lane;  // the warp counts within its group
+  u32 to_sharer;          // from this block's shared memory to that of sharer `lane`
+
+  DEVICE Consumer(const Schedule& schedule, Ring ring, int block_warp)
+      : schedule(schedule), ring(ring), group(block_warp / 4), warp(block_warp % 4),
+        lane(lane_index()) {
+    const int sharer = schedule.rank(schedule.split, min(lane, schedule.tiling.sharers - 1));
+    to_sharer = cluster::address_in(sharer, ring.base) - ring.base;
+    if (group == GROUPS - 1) pass_turn();
+  }
+
+  // Left alone, the groups fall into step and leave the tensor cores idle all at once.
+  DEVICE void wait_for_turn() const {
+    if (TAKE_TURNS) sync_threads(OWN_TURN + group, 256);
+  }
+  DEVICE void pass_turn() const {
+    if (TAKE_TURNS) signal_threads(OWN_TURN + (group + 1) % GROUPS, 256);
+  }
+
+  DEVICE void release(u32 empty) const {
+    if (lane < schedule.tiling.sharers) barrier::arrive_in_cluster(empty + to_sharer);
   }
 };

@@ -1,13 +1,13 @@
-// Which tiles, and which part of K, a block of the tiled kernel computes.
+// Which tiles, and which part of K, a block of a tiled kernel computes.
 #pragma once
 #include "product.cuh"
 
-// Packed by tiled.py, which also does the divisions: here each would delay the first load.
+// Packed by tile_launch.py, which also does the divisions: here each would delay the first load.
 struct Tiling {
   int stages;         // slots in the ring
   int splits;         // blocks of a cluster that share a tile and divide K
   int sharers;        // 1, or 2 blocks that take neighbouring rows and share one load of x
-  int streamed;       // the output leaves by TMA; if not, it is gathered and a block has one tile
+  int streamed;       // the output leaves by TMA
   int loaded_tokens;  // TOKENS, or fewer if M is: TMA is slow to fill rows that do not exist
   int band;           // token tiles that go through the whole weight together
   int token_tiles, row_groups;    // a row group is a tile for each sharer
@@ -45,6 +45,8 @@ struct Schedule {
 
   DEVICE int rank(int split, int sharer) const { return split * tiling.sharers + sharer; }
 
+  DEVICE int tile_count() const { return tiling.token_tiles * tiling.row_groups; }
+
   DEVICE Tile tile(u32 index) const {
     const u32 per_band = tiling.band * tiling.row_groups, within = index % per_band;
     const int band_start = index / per_band * tiling.band;
@@ -58,7 +60,7 @@ struct Schedule {
     Tile current = first_tile;
     for (int index = blockIdx.x;; current = tile(index)) {
       work(current);
-      if ((index += gridDim.x) >= tiling.token_tiles * tiling.row_groups) break;
+      if ((index += gridDim.x) >= tile_count()) break;
     }
   }
 };

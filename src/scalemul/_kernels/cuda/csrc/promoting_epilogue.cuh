@@ -1,0 +1,89 @@
+// Three ways for a tile of the 8-bit kernel to leave. Its sums are final, but for a split K.
+#pragma once
+#include "promoting_scales.cuh"
+#include "tile_split_sums.cuh"
+
+// For aligned 16-bit outputs. The multipliers leave the whole tile in shared memory, as columns of
+// STORE_ROWS, and go on to the next. Another warp has TMA drain it.
+struct StreamedEpilogue {
+  static constexpr int PITCH = STORE_ROWS * 2, COLUMN_BYTES = TOKENS * PITCH;
+
+  template <class Output>
+  static DEVICE void stage(const Consumer& self, const Sums& sums) {
+    const u32 line = (first_token(self, 0) + self.lane % 16) * PITCH;
+    const u32 own = self.ring.staging + line + (self.lane / 16 ^ line / 128 % (PITCH / 16)) * 16;
+#pragma unroll
+    for (int first = 0; first < STRIPS * ROWS; first += 16) {
+      const int strip = first / ROWS, row = first % ROWS;
+      const float* v = sums.value[strip] + row / 2;
+      u32 pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) pairs[i] = Output::pack(v[i * 2], v[i * 2 + 1]);
+      const u32 swizzled = own ^ row % STORE_ROWS * 2;
+      store_fragments(swizzled + row / STORE_ROWS * COLUMN_BYTES + strip * 64 * PITCH, pairs);
+    }
+  }
+
+  // Run by one thread. Sent all at once, the stores would hold up the next tile's loads, so they
+  // are spread over about half the time that its `blocks` take.
+  static DEVICE void drain(const TensorMap& y_map, u32 staging, Tile tile, int blocks) {
+    const u32 pause_ns = min(blocks, 64) * (STORE_ROWS * 3 / 4);
+    tma::publish_shared();
+#pragma unroll 1
+    for (int token = 0; token < TOKENS; token += 64)
+#pragma unroll 1
+      for (int row = 0; row < ROWS; row += STORE_ROWS) {
+        if (pause_ns) __nanosleep(pause_ns);
+        const u32 from = staging + row / STORE_ROWS * COLUMN_BYTES + token * PITCH;
+        tma::store(y_map, tile.row + row, tile.token + token, from);
+      }
+    tma::wait_for_stores<0>();
+  }
+};
+
+// For any output, straight from registers.
+struct DirectEpilogue {
+  const Product& p;
+  const Consumer& self;
+  const Tile tile;
+  const bool has_whole_pairs = p.y_takes_pairs && tile.row + ROWS <= p.n;
+
+  template <bool WHOLE_PAIRS>
+  DEVICE void write(float4 v, int four) const {
+    const int token = tile.token + first_token(self, four / Sums::STRIP_FOURS) + self.lane / 4;
+    const int row = tile.row + four % Sums::STRIP_FOURS * 8 + self.lane % 4 * 2;
+#pragma unroll
+    for (int later = 0; later < 2; later++) {
+      const float a = later ? v.z : v.x, b = later ? v.w : v.y;
+      if (token + later * 8 >= p.m) continue;
+      if (WHOLE_PAIRS) Output::store_pair(p.at<Output>(token + later * 8, row), a, b);
+      else p.store_singly<Output>(token + later * 8, row, a, b);
+    }
+  }
+
+  template <bool WHOLE_PAIRS>
+  DEVICE void write(const Sums& sums) const {
+#pragma unroll
+    for (int four = 0; four < Sums::FOURS; four++) write<WHOLE_PAIRS>(sums.worth(four), four);
+  }
+
+  DEVICE void store(const Sums& sums) const {
+    if (has_whole_pairs) write<true>(sums);
+    else write<false>(sums);
+  }
+
+  // For split K.
+  DEVICE void gather(const Sums& own) const {
+    const int tokens = p.m - tile.token - first_token(self, 0);
+    const int wanted = min(ceil_div(max(tokens, 0), 64), STRIPS) * Sums::STRIP_FOURS;
+    SplitSums{self, wanted}.gather(own, [&](const float4 (&sums)[SplitSums::BATCH], int first) {
+#pragma unroll
+      for (int i = 0; i < SplitSums::BATCH; i++) {
+        const int four = first + i * self.schedule.tiling.splits;
+        if (four >= wanted) break;
+        if (has_whole_pairs) write<true>(sums[i], four);
+        else write<false>(sums[i], four);
+      }
+    });
+  }
+};

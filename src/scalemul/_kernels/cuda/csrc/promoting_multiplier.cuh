@@ -1,0 +1,112 @@
+// The warpgroups that empty the 8-bit kernel's ring.
+//
+// Hopper sums FP8 products in about 14 bits, so every RUN_K of them get fresh accumulators, and the
+// result is promoted: scaled and added into FP32 sums. Meanwhile the tensor cores need other work.
+// A large tile has registers for one piece, so its two groups take turns; a small one has a second
+// piece under way, through OVERLAP blocks at a stretch.
+#pragma once
+#include "promoting_scales.cuh"
+
+struct Multiplier : Consumer {
+  static constexpr int STEPS = SCALE_BLOCK / 32, RUN_STEPS = RUN_K / 32;  // one wgmma each
+  static constexpr int RUNS = SCALE_BLOCK / RUN_K, PIECES = STRIPS * RUNS;
+  using Descriptor = wgmma::Descriptor;
+
+  // What must be kept of a block from its first wgmma to its last promotion.
+  struct Block {
+    BlockScales scales;
+    u32 empty;
+  };
+
+  const Descriptor first_x = Descriptor::swizzled(ring.x() + group * STRIPS * 64 * 128);
+  const Descriptor first_w =
+      W_IS_TILED ? Descriptor::tiled(ring.w(), ROWS) : Descriptor::swizzled(ring.w());
+  bool is_full = false;  // the current stage was seen to be, while the last was multiplied
+
+  DEVICE void multiply(Piece& part, int strip, int step, bool adds) const {
+    const u32 stage = ring.slot * (STAGE_BYTES / 16);
+    WGMMA(part, first_x.on(stage).bits() + (strip * 64 * 128 + step * 32) / 16,
+          first_w.on(stage).bits() + step * (W_IS_TILED ? 32 * ROWS : 32) / 16, adds);
+  }
+
+  // Starts one piece of the ring's current block. Its last piece moves the ring on.
+  DEVICE void start(Piece& part, Block& block, int piece) {
+    // If it could see that the old values are dropped, the compiler would start in other registers
+    // before these are promoted, and spill.
+    const bool never = schedule.tiling.stages == 0;
+    if (piece == 0 && !is_full) ring.wait_until_full();
+    wait_for_turn();
+    wgmma::begin();
+#pragma unroll
+    for (int i = 0; i < RUN_STEPS; i++)
+      multiply(part, piece / RUNS, piece % RUNS * RUN_STEPS + i, i > 0 || never);
+    wgmma::commit();
+    pass_turn();
+    if (piece == 0) block.scales.read(*this), block.empty = ring.empty();
+    if (piece == PIECES - 1) ring.advance(), is_full = barrier::test(ring.full(), ring.lap);
+  }
+
+  // Promotes a piece, once all but the latest PENDING are done.
+  template <int PENDING>
+  DEVICE void finish(Sums& sums, Piece& part, const Block& block, int piece) const {
+    const bool is_last = piece == PIECES - 1;
+    wgmma::wait<PENDING>();
+    wgmma::pin(part);
+    if (is_last && !BlockScales::READS_LATE) release(block.empty);
+    block.scales.add(sums, part, *this, piece / RUNS);
+    if (is_last && BlockScales::READS_LATE) __syncwarp(), release(block.empty);
+    wgmma::pin(sums.value[piece / RUNS]);
+  }
+
+  template <int BLOCKS>
+  DEVICE void multiply_stretch(Sums& sums, Piece (&part)[2]) {
+    Block block[2];
+    if (OVERLAP) start(part[0], block[0], 0);
+#pragma unroll
+    for (int i = 0; i < BLOCKS * PIECES; i++) {
+      const int next = OVERLAP ? i + 1 : i;
+      Piece& current = part[OVERLAP ? i % 2 : 0];
+      const bool has_next = next < BLOCKS * PIECES;
+      if (has_next) start(part[OVERLAP ? next % 2 : 0], block[next / PIECES % 2], next % PIECES);
+      if (OVERLAP && has_next) finish<1>(sums, current, block[i / PIECES % 2], i % PIECES);
+      else finish<0>(sums, current, block[i / PIECES % 2], i % PIECES);
+    }
+  }
+
+  // Integers add exactly, so under scales that span K they are never promoted.
+  DEVICE void multiply_exactly(Sums& sums) {
+    Piece parts[STRIPS] = {};
+    u32 previous = 0;
+#pragma unroll 1
+    for (int block = 0; block < schedule.blocks; block++, ring.advance()) {
+      ring.wait_until_full();
+      wgmma::pin(parts), wgmma::begin();
+#pragma unroll
+      for (int i = 0; i < STRIPS * STEPS; i++) {
+        multiply(parts[i % STRIPS], i % STRIPS, i / STRIPS, true);
+        if (i > 0) continue;
+        wgmma::commit(), wgmma::wait<1>();  // the block before is done, and this one under way
+        if (block > 0) release(previous);
+      }
+      wgmma::commit();
+      previous = ring.empty();
+    }
+    wgmma::wait<0>(), wgmma::pin(parts), release(previous);
+#pragma unroll
+    for (int i = 0; i < STRIPS * ROWS / 2; i++)
+      sums.value[i % STRIPS][i / STRIPS] = parts[i % STRIPS][i / STRIPS];
+  }
+
+  DEVICE Sums multiply_tile() {
+    Sums sums = {};
+    if (SUMS_EXACTLY) return multiply_exactly(sums), sums;
+    Piece part[2] = {};
+    int left = schedule.blocks;
+    if constexpr (OVERLAP > 1)
+#pragma unroll 1
+      for (; left >= OVERLAP; left -= OVERLAP) multiply_stretch<OVERLAP>(sums, part);
+#pragma unroll 1
+    for (; left > 0; left--) multiply_stretch<1>(sums, part);
+    return sums;
+  }
+};

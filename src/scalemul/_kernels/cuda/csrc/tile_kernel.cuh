@@ -1,0 +1,49 @@
+// What the tiled kernels have in common: their arguments, their start, and the warps' roles.
+//
+// `Parts` gives SCALE_LOADERS, assist() for each warp after the one that loads tiles, and multiply().
+#pragma once
+#include "tile_loaders.cuh"
+
+// A lane's registers after the trade, in steps of 8. The block has those that it started with.
+constexpr int STARTING_REGISTERS = 512 / BLOCKS_PER_SM / (GROUPS + 1) / 8 * 8;
+constexpr int FEW_REGISTERS = 40;
+constexpr int MOST_REGISTERS = (STARTING_REGISTERS * (GROUPS + 1) - FEW_REGISTERS) / GROUPS / 8 * 8;
+
+template <class Parts>
+DEVICE void run_tiles(const Product& p, const Tiling& tiling, const TensorMap& x_map,
+                      const TensorMap& w_map, const TensorMap& y_map) {
+  extern __shared__ __align__(1024) u8 shared[];
+  const Ring ring(__cvta_generic_to_shared(shared), tiling);
+  const Schedule schedule(tiling);
+  const int warp = warp_index();
+
+  if (threadIdx.x == MULTIPLIER_THREADS) tma::prefetch_map(x_map), tma::prefetch_map(w_map);
+  if (threadIdx.x == 32 && tiling.streamed) tma::prefetch_map(y_map);
+  ring.init_barriers(tiling.sharers, Parts::SCALE_LOADERS);
+  __syncthreads();
+  if (tiling.sharers > 1) cluster::meet();
+
+  if (warp < MULTIPLIER_WARPS) {
+    if constexpr (TRADE_REGISTERS)
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MOST_REGISTERS));
+    const Consumer self(schedule, ring, warp);
+    wait_for_previous_kernel();
+    Parts::multiply(p, self, y_map);
+  } else {
+    if constexpr (TRADE_REGISTERS)
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEW_REGISTERS));
+    if (const int nth = warp - MULTIPLIER_WARPS - 1; nth >= 0)
+      Parts::assist(p, schedule, ring, y_map, nth);
+    if (warp != MULTIPLIER_WARPS || !elect_one_lane()) return;
+    if (tiling.sharers == 1) load_tiles<false>(p, schedule, ring, x_map, w_map);
+    else load_tiles<true>(p, schedule, ring, x_map, w_map);
+  }
+}
+
+#define TILED_KERNEL(Parts)                                                                       \
+  extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL_NAME(               \
+      const __grid_constant__ Product p, const __grid_constant__ Tiling tiling,                   \
+      const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap w_map,           \
+      const __grid_constant__ TensorMap y_map) {                                                  \
+    run_tiles<Parts>(p, tiling, x_map, w_map, y_map);                                             \
+  }

@@ -1,0 +1,92 @@
+// Two ways for a tile of the widening kernel to leave. The accumulators hold y transposed.
+#pragma once
+#include "tile_split_sums.cuh"
+#include "widening_scales.cuh"
+
+// For aligned 16-bit outputs. Each warpgroup stages STORE_TOKENS x 64 outputs at a time for TMA,
+// and goes on to its next tile while they drain.
+struct StreamedEpilogue {
+  static constexpr int STORE_BYTES = STORE_TOKENS * 128;
+
+  const Product& p;
+  const TensorMap& y_map;
+  int buffer = 0;
+
+  template <class Output>
+  DEVICE void store(const Consumer& self, const Accumulators& acc, Tile tile) {
+    const bool leader = self.warp == 0 && self.lane == 0;
+    const int own_token = self.lane / 16 * 8 + self.lane % 8;
+    const int own_chunk = self.warp * 2 + self.lane / 8 % 2;
+    const u32 own = own_token * 128 + (own_chunk ^ self.lane % 8) * 16;
+    const int row = tile.row + own_row(self);
+    const float bias[2] = {p.bias_of(row), p.bias_of(row + 8)};
+#pragma unroll
+    for (int first = 0; first < TOKENS; first += STORE_TOKENS) {
+      const u32 staging = self.ring.staging + (self.group * STORE_BUFFERS + buffer) * STORE_BYTES;
+      buffer = buffer + 1 == STORE_BUFFERS ? 0 : buffer + 1;
+#pragma unroll
+      for (int token = 0; token < STORE_TOKENS; token += 16) {
+        u32 pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+          const float* v = acc.value + (first + token) / 2 + i * 2;
+          const float unit = acc.unit[i % 2];
+          pairs[i] = Output::pack(v[0] * unit + bias[i % 2], v[1] * unit + bias[i % 2]);
+        }
+        store_transposed(staging + token * 128 + own, pairs);
+      }
+      tma::publish_shared();
+      // The one barrier says both that this buffer is written and that the next is free.
+      if (leader) tma::wait_for_stores<STORE_BUFFERS - 2>();
+      sync_threads(OWN_GROUP + self.group, 128);
+      if (leader) tma::store(y_map, tile.row + self.group * 64, tile.token + first, staging);
+    }
+  }
+};
+
+// For split K and for any output.
+struct GatheredEpilogue {
+  using Batch = float4[SplitSums::BATCH];
+
+  const Product& p;
+  const Consumer& self;
+  const Tile tile;
+  const int tokens = min(TOKENS, p.m - tile.token);
+
+  // A thread holds rows 8 apart. Before storing it trades one with the next quad, for a pair that
+  // are neighbours in y.
+  const bool odd_quad = self.lane / 4 % 2;
+  const int row = tile.row + own_row(self) + odd_quad * 7;
+
+  DEVICE void store(const Accumulators& acc) const {
+    const float2 bias = p.bias_pair(row);
+    SplitSums{self, ceil_div(tokens, 8)}.gather(acc, [&](Batch& sums, int four) {
+#pragma unroll
+      for (float4& v : sums) v = trade_rows(v) + make_float4(bias.x, bias.x, bias.y, bias.y);
+      const int token = four * 8 + self.lane % 4 * 2;
+      if (p.has_whole_pair(row)) write<true>(sums, token);
+      else write<false>(sums, token);
+    });
+  }
+
+  // (x, y) are two tokens of the lower row, and (z, w) of the higher.
+  DEVICE float4 trade_rows(float4 v) const {
+    const float a = __shfl_xor_sync(~0u, odd_quad ? v.x : v.z, 4);
+    const float b = __shfl_xor_sync(~0u, odd_quad ? v.y : v.w, 4);
+    return odd_quad ? make_float4(a, b, v.z, v.w) : make_float4(v.x, v.y, a, b);
+  }
+
+  // `first` is this thread's first token within the tile.
+  template <bool WHOLE_PAIRS>
+  DEVICE void write(const Batch& sums, int first) const {
+#pragma unroll
+    for (int i = 0; i < SplitSums::BATCH * 2; i++) {
+      const int token = first + i / 2 * self.schedule.tiling.splits * 8 + i % 2;
+      const float4 v = sums[i / 2];
+      const float lower = i % 2 ? v.y : v.x, higher = i % 2 ? v.w : v.z;
+      if (token >= tokens) continue;
+      if (WHOLE_PAIRS) Output::store_pair(p.at<Output>(tile.token + token, row), lower, higher);
+      else p.store_singly<Output>(tile.token + token, row, lower, higher);
+    }
+  }
+};

@@ -1,0 +1,128 @@
+// Three ways for the widening kernel to apply the weight's scales. config.cuh names one as Scaling.
+//
+// Each has a loader's side, load(), and a multiplying thread's, which lasts for a tile: it read()s
+// an Entry from each block's stage, and enter()s the block with it, which says if a run ends there.
+#pragma once
+#include "scale_chain.cuh"
+#include "tile_loaders.cuh"
+
+// A thread's part of the tile. Element i belongs to the lower or higher of its two rows as i / 2 is
+// even or odd, and to token i / 4 * 8 + lane % 4 * 2 + i % 2. It is worth its row's unit times this.
+struct Accumulators {
+  static constexpr int FOURS = TOKENS / 8;
+  float value[FOURS * 4];
+  float unit[2];
+
+  DEVICE float4 worth(int four) const {
+    const float* v = value + four * 4;
+    return make_float4(v[0] * unit[0], v[1] * unit[0], v[2] * unit[1], v[3] * unit[1]);
+  }
+
+  DEVICE void carry(float lower, float higher) {
+#pragma unroll
+    for (int i = 0; i < FOURS * 4; i++) value[i] *= i / 2 % 2 ? higher : lower;
+  }
+};
+
+// The lower of the two rows, within the tile. The higher is 8 on.
+DEVICE int own_row(const Consumer& self) { return self.group * 64 + self.warp * 16 + self.lane / 4; }
+
+// 128x128 blocks. A warp's 16 rows share one chain, which the loader follows for it.
+struct ByBlock {
+  static constexpr int LOADERS = 1, SHARED_BY = 128;
+  using Entry = ScaleStep;
+
+  static DEVICE void load(const Product& p, const Schedule& schedule, Ring ring) {
+    const int lane = lane_index(), warp = lane % MULTIPLIER_WARPS;
+    const i64 k_stride = p.w_scales.k_stride;
+    wait_for_previous_kernel();
+    schedule.for_each_tile([&](Tile tile) {
+      const float* at = p.w_scales.of(tile.row + warp * 16, schedule.first_block);
+      ScaleChain chain(load_float(at));
+      float next = schedule.blocks > 1 ? load_float(at += k_stride) : 0;
+#pragma unroll 1
+      for (int left = schedule.blocks; left > 0; left--) {
+        const ScaleStep step = chain.advance(next, chain.cannot_reach(next));
+        if (left > 2) next = load_float(at += k_stride);
+#pragma unroll
+        for (int stage = 0; stage < STAGES_PER_BLOCK; stage++, ring.advance()) {
+          ring.wait_until_empty();
+          if (stage == 0 && lane == warp) step.store(ring.scales() + warp * ScaleStep::BYTES);
+          __syncwarp();
+          if (lane == 0) barrier::arrive(ring.full());
+        }
+      }
+    });
+  }
+
+  float unit;
+
+  DEVICE ByBlock(const Product&, const Consumer&, Tile) {}
+
+  static DEVICE Entry read(const Consumer& self) {
+    return ScaleStep::load(self.ring.scales() + (self.group * 4 + self.warp) * ScaleStep::BYTES);
+  }
+
+  DEVICE bool enter(Accumulators& acc, Entry step) {
+    acc.carry(step.carry, step.carry);
+    unit = step.unit;
+    return step.ends_run;
+  }
+
+  DEVICE void end_run(Accumulators& acc) const { acc.unit[0] = acc.unit[1] = unit; }
+};
+
+// 1x128 groups. That is too many chains for the loader, so it only brings each row's next scale.
+// A quad's even lanes follow its lower row and its odd lanes the higher, and a warp's runs end
+// together.
+struct ByGroup {
+  static constexpr int LOADERS = ScaleCopier<ROWS>::LANES, SHARED_BY = 1;
+  using Entry = float;
+
+  static DEVICE void load(const Product& p, const Schedule& schedule, Ring ring) {
+    ScaleCopier<ROWS, 1, 1>{p.w_scales, schedule, ring, 0}.run(&Tile::row);
+  }
+
+  ScaleChain chain;
+  float unit;
+
+  static DEVICE int followed_row(const Consumer& self) { return own_row(self) + self.lane % 2 * 8; }
+
+  DEVICE ByGroup(const Product& p, const Consumer& self, Tile tile)
+      : chain(load_float(p.w_scales.of(tile.row + followed_row(self), self.schedule.first_block))) {}
+
+  static DEVICE Entry read(const Consumer& self) {
+    return __uint_as_float(load_shared4(self.ring.scales() + followed_row(self) * 4));
+  }
+
+  static DEVICE float of_row(float value, int row) { return __shfl_sync(~0u, value, row, 4); }
+
+  DEVICE bool enter(Accumulators& acc, Entry next) {
+    const ScaleStep step = chain.advance(next, __any_sync(~0u, chain.cannot_reach(next)));
+    acc.carry(of_row(step.carry, 0), of_row(step.carry, 1));
+    unit = step.unit;
+    return step.ends_run;
+  }
+
+  DEVICE void end_run(Accumulators& acc) const {
+    acc.unit[0] = of_row(unit, 0), acc.unit[1] = of_row(unit, 1);
+  }
+};
+
+// A scale that spans K, for each row or for the tensor, costs the main loop nothing.
+struct ByRow {
+  static constexpr int LOADERS = 0, SHARED_BY = 1;
+  struct Entry {};
+
+  static DEVICE void load(const Product&, const Schedule&, Ring) {}
+
+  float unit[2];
+
+  DEVICE ByRow(const Product& p, const Consumer& self, Tile tile) {
+    for (int i = 0; i < 2; i++) unit[i] = load_float(p.w_scales.of(tile.row + own_row(self) + i * 8));
+  }
+
+  static DEVICE Entry read(const Consumer&) { return {}; }
+  DEVICE bool enter(Accumulators&, Entry) { return false; }
+  DEVICE void end_run(Accumulators& acc) const { acc.unit[0] = unit[0], acc.unit[1] = unit[1]; }
+};

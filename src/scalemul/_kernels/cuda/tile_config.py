@@ -1,0 +1,51 @@
+"""How a tiled kernel spreads a product over the card."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from scalemul._formats.blocks import ceil_div
+from scalemul._kernels.cuda.tiles import Tile
+from scalemul._kernels.cuda.tiles8 import Tile8
+from scalemul._selection.problem import Problem
+from scalemul._targets import Target
+
+SMS_PER_GROUP = 16  # a cluster must lie within one group of SMs (a GPC)
+
+AnyTile = TypeVar("AnyTile", Tile, Tile8)
+
+
+@dataclass(frozen=True)
+class TiledConfig(Generic[AnyTile]):
+    tile: AnyTile
+    splits: int  # blocks that divide a tile's K
+    sharers: int  # blocks that share one load of x
+    resident: int  # blocks that fit on an SM together
+    streamed: bool  # the output leaves by TMA
+
+    @property
+    def cluster(self) -> int:
+        return self.splits * self.sharers
+
+    def tile_counts(self, problem: Problem) -> tuple[int, int]:
+        """A cluster's tiles along the tokens and along the rows."""
+        rows = self.tile.rows * self.sharers
+        return ceil_div(problem.m, self.tile.tokens), ceil_div(problem.n, rows)
+
+    def __str__(self) -> str:
+        split = f", K split {self.splits} ways" * (self.splits > 1)
+        shared = ", x shared by pairs" * (self.sharers > 1)
+        return f"tiles of {self.tile.tokens} tokens x {self.tile.rows} rows{split}{shared}"
+
+
+def can_stream(problem: Problem) -> bool:
+    """Whether TMA can write the output: 16-bit rows that start and end on 16 bytes."""
+    is_16_bit = problem.out_dtype.itemsize == 2
+    return is_16_bit and problem.out.row_alignment(2) == 16 and problem.n % 8 == 0
+
+
+def usable_sms(target: Target, cluster: int) -> int:
+    """How many SMs whole clusters can fill. Groups differ by card, so count one as half."""
+    if cluster <= 2:
+        return target.processors // cluster * cluster
+    groups = max(0, target.processors // SMS_PER_GROUP - 0.5)
+    return int(groups * (SMS_PER_GROUP // cluster)) * cluster

@@ -1,0 +1,151 @@
+"""What the tiled kernels share on the host: their demands, their arguments and their launch."""
+
+import ctypes
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from scalemul._formats.blocks import ceil_div
+from scalemul._kernels.cuda import product
+from scalemul._kernels.cuda.compiler import Source
+from scalemul._kernels.cuda.tile_config import TiledConfig
+from scalemul._qtensor import QTensor
+from scalemul._selection.problem import Problem
+from scalemul._selection.spec import Launch
+from scalemul._targets.instruction import Instruction
+from scalemul._targets.table import GPUS
+from scalemul._tiled_qtensor import TILE_SIDE
+
+BAND = 8
+MIN_PREFETCH_K = 256
+PREFETCH_TOKENS = 64
+SLAB_BYTES = 128  # TMA's widest swizzle
+
+TRAITS = product.TRAITS | {"features": ("wgmma", "tma")}
+
+
+class Tiling(NamedTuple):
+    """The Tiling of tile_schedule.cuh, which explains the fields."""
+
+    stages: int
+    splits: int
+    sharers: int
+    streamed: int
+    loaded_tokens: int
+    band: int
+    token_tiles: int
+    row_groups: int
+    split_blocks: int
+    long_splits: int
+    last_token: int
+
+
+def tiling_for(problem: Problem, config: TiledConfig[Any]) -> Tiling:
+    # A sharer's half of x must start where the swizzle does, every 8 rows.
+    tokens = problem.m if config.sharers == 1 else ceil_div(problem.m, 16) * 16
+    return Tiling(
+        config.tile.memory(problem).stages(problem.target, config.resident, config.streamed),
+        config.splits,
+        config.sharers,
+        config.streamed,
+        min(tokens, config.tile.tokens),
+        BAND,
+        *config.tile_counts(problem),
+        *divmod(product.k_blocks(problem), config.splits),
+        max(0, problem.m - config.tile.tokens),
+    )
+
+
+def rejects(problem: Problem) -> str | None:
+    if (found := problem.target.shared_memory) < (needed := GPUS["sm_90"].shared_memory):
+        return f"its tiles need {needed >> 10} KiB of shared memory, not {found >> 10}"
+    return product.rejects(problem)
+
+
+def source_for(name: str, problem: Problem, config: TiledConfig[Any], *lines: str) -> Source:
+    constants = config.tile.constants(problem) | config.tile.memory(problem).constants()
+    return product.source_for(name, problem, constants, *lines)
+
+
+def wgmma_macro(instruction: Instruction, a_in_registers: bool) -> str:
+    """WGMMA(d, a, b, adds). It names each accumulator register, so its text depends on the width."""
+    part, register = ("s32", "r") if instruction.a == "s8" else ("f32", "f")
+    m, n, k = instruction.shape
+    count = n // 2
+    sums = [f'"+{register}"(d[{i}])' for i in range(count)]
+    left = [f'"r"(a[{i}])' for i in range(4)] if a_in_registers else ['"l"(a)']
+    *numbers, b, adds = (f"%{i}" for i in range(count + len(left) + 2))
+    d, a = ",".join(numbers[:count]), ",".join(numbers[count:])
+    # Floats have a sign for each operand, and 16-bit ones a transposition for each in memory.
+    options = {"s8": "", "f16": ", 1, 1, 0", "bf16": ", 1, 1, 0"}.get(instruction.a, ", 1, 1")
+    text = (
+        f"{{ .reg .pred p; setp.ne.b32 p, {adds}, 0; wgmma.mma_async.sync.aligned."
+        f"m{m}n{n}k{k}.{part}.{instruction.a}.{instruction.b} {{{d}}}, "
+        f"{'{' + a + '}' if a_in_registers else a}, {b}, p{options}; }}"
+    )
+    operands = f'{",".join(sums)} : {",".join(left)}, "l"(b), "r"(int(adds))'
+    return f'#define WGMMA(d, a, b, adds) asm volatile("{text}" : {operands})'
+
+
+def _weight_map(driver: Any, problem: Problem, rows: int, columns: int) -> Any:
+    n, k, row_stride, side = problem.n, problem.k, problem.b.strides[0], TILE_SIDE
+    if not problem.b.is_tiled:
+        return driver.TensorMap((n, k), [row_stride], 1, (rows, columns))
+    # With K outermost, a box lands with its rows evenly spaced, as wgmma wants them.
+    shape, box = (k // side, n // side, side**2), (columns // side, rows // side, side**2)
+    return driver.TensorMap(shape, [side**2, side * row_stride], 1, box)
+
+
+def build(
+    source: Source,
+    problem: Problem,
+    config: TiledConfig[Any],
+    device: torch.device,
+    is_persistent: bool,
+) -> Launch:
+    """A persistent block goes on to further tiles."""
+    driver = product.load_driver()
+    tile, tiling = config.tile, tiling_for(problem, config)
+    m, n, k, x_bytes = problem.m, problem.n, problem.k, problem.signature["a"].dtype.itemsize
+    # Only short tiles wait on memory, so only they gain from a long prefetch.
+    prefetch_k = (
+        product.PREFETCH_BYTES // (n * config.splits) if tile.tokens <= PREFETCH_TOKENS else 0
+    )
+    operands = product.ProductArgument(
+        problem, max(prefetch_k, MIN_PREFETCH_K), w_read_once=m <= 256
+    )
+    with driver.on_device(device.index):
+        x_box = tiling.loaded_tokens // config.sharers, SLAB_BYTES // x_bytes
+        x_map = driver.TensorMap((m, k), problem.a.strides[:1], x_bytes, x_box)
+        w_map = _weight_map(driver, problem, tile.rows, tile.stage_k)
+        y_map = x_map  # any other output needs no map, but the argument must be there
+        if config.streamed:
+            y_map = driver.TensorMap((m, n), problem.out.strides[:1], 2, tile.store_box)
+    clusters = tiling.token_tiles * tiling.row_groups
+    if is_persistent:
+        clusters = min(clusters, problem.target.processors * config.resident // config.cluster)
+
+    def fill(x: Tensor | QTensor, w: QTensor, bias: Tensor | None, y: Tensor) -> None:
+        x_at, w_at, y_at = operands.fill(x, w, bias, y)
+        x_map.point_at(x_at)
+        w_map.point_at(w_at)
+        if config.streamed:
+            y_map.point_at(y_at)
+
+    return driver.Launcher(
+        source,
+        device.index,
+        [
+            operands.bytes,
+            (ctypes.c_int * len(tiling))(*tiling),
+            x_map.bytes,
+            w_map.bytes,
+            y_map.bytes,
+        ],
+        fill,
+        grid=(clusters, config.cluster),
+        threads=tile.threads,
+        shared_bytes=tile.memory(problem).total(tiling.stages, config.streamed),
+        cluster=config.cluster,
+    )

@@ -1,0 +1,34 @@
+"""The size of tile_ring.cuh's layout."""
+
+from typing import NamedTuple
+
+from scalemul._targets import Target
+
+MAX_STAGES = 16
+RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
+BARRIER_BYTES = 8
+
+
+class Memory(NamedTuple):
+    """The bytes of each part of a block's shared memory."""
+
+    operands: int  # in each stage
+    scales: int  # in each stage
+    staging: int  # only for a streamed output
+    factors: int = 0
+
+    def constants(self) -> dict[str, int]:
+        return {
+            "SCALE_BYTES": self.scales,
+            "STAGING_BYTES": self.staging,
+            "FACTOR_BYTES": self.factors,
+        }
+
+    def total(self, stages: int, streamed: bool) -> int:
+        stage = self.operands + self.scales + 2 * BARRIER_BYTES
+        return stages * stage + self.staging * streamed + self.factors + 3 * BARRIER_BYTES
+
+    def stages(self, target: Target, resident: int, streamed: bool) -> int:
+        """The deepest ring with which `resident` blocks fit on an SM."""
+        room = (target.shared_memory + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
+        return max((s for s in range(MAX_STAGES + 1) if self.total(s, streamed) <= room), default=0)

@@ -1,0 +1,54 @@
+"""tiled8.cu, the TMA and wgmma kernel for batches and prompts of 8-bit activations."""
+
+import torch
+
+from scalemul._formats.signature import SignatureGrids
+from scalemul._kernels import signatures
+from scalemul._kernels.cuda import tile8_choice, tile_launch
+from scalemul._kernels.cuda.compiler import Source
+from scalemul._kernels.cuda.tile_config import TiledConfig
+from scalemul._kernels.cuda.tiles8 import Tile8
+from scalemul._selection.problem import Problem
+from scalemul._selection.spec import TUNED, KernelSpec, Launch
+from scalemul._targets.instruction import Instruction
+
+_FP8 = signatures.at_every_granularity(["e4m3", "e5m2"])
+_INT8 = signatures.at_every_granularity(["int8"])
+
+
+def _instruction(problem: Problem, config: TiledConfig[Tile8]) -> Instruction:
+    a, b = (problem.signature[role].element.replace("int8", "s8") for role in "ab")
+    return Instruction("wgmma", (64, config.tile.rows, 32), a, b)
+
+
+def source_for(problem: Problem, config: TiledConfig[Tile8]) -> Source:
+    wgmma = _instruction(problem, config)
+    part = "int" if wgmma.a == "s8" else "float"
+    return tile_launch.source_for(
+        "tiled8",
+        problem,
+        config,
+        f"using Part = {part};",
+        f"constexpr bool IS_STREAMED = {config.streamed:d}, IS_SPLIT = {config.splits > 1:d};",
+        tile_launch.wgmma_macro(wgmma, a_in_registers=False),
+    )
+
+
+def _build(problem: Problem, config: TiledConfig[Tile8], device: torch.device) -> Launch:
+    source = source_for(problem, config)
+    return tile_launch.build(source, problem, config, device, is_persistent=config.splits == 1)
+
+
+SPEC = KernelSpec(
+    name="cuda_tiled8",
+    op="matmul",
+    signatures=SignatureGrids((_FP8, _FP8), (_INT8, _INT8)),
+    traits=tile_launch.TRAITS,
+    rejects=tile_launch.rejects,
+    configure=tile8_choice.choose,
+    candidates=tile8_choice.candidates_to_time,
+    instruction=_instruction,
+    build=_build,
+    priority=TUNED,
+    _reads_tiles=True,
+)

@@ -1,0 +1,90 @@
+"""The tile shapes that tiled8.cu is compiled for, and what each asks of an SM."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from scalemul._formats.tensor_format import block_of
+from scalemul._kernels.cuda.product import SCALE_BLOCK, is_scaled_along_k
+from scalemul._kernels.cuda.tile_memory import Memory
+from scalemul._selection.problem import Problem
+
+MAX_EXACT_K = 2**17 - 1  # more products of -128 x -128 would overflow an int32
+
+
+@dataclass(frozen=True)
+class Tile8:
+    """`tokens` of x by `rows` of the weight. All else in a compiled variant follows from these."""
+
+    tokens: int
+    rows: int
+
+    stage_k = SCALE_BLOCK
+
+    @property
+    def groups(self) -> int:
+        """Warpgroups that multiply."""
+        return 2 if self.tokens == 256 else self.tokens // 64
+
+    @property
+    def threads(self) -> int:
+        return (self.groups + 1) * 128
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """How many blocks an SM has the registers for."""
+        return 2 if self.groups == 1 else 1
+
+    @property
+    def overlap(self) -> int:
+        """Blocks in a stretch with two pieces under way, or 0 if a second piece would not fit."""
+        return 0 if self.tokens * self.rows > 128 * 128 else 2 if self.tokens == 256 else 4
+
+    @property
+    def store_box(self) -> tuple[int, int]:
+        return 64, math.gcd(self.rows, 64)
+
+    def scale_counts(self, problem: Problem) -> tuple[int, int]:
+        """How many of x's scales and of w's a stage holds."""
+        x, w = problem.signature["a"], problem.signature["b"]
+        sharing_rows = math.gcd(self.rows, block_of(w)[0], problem.b.block_offset[0])
+        return self.tokens * is_scaled_along_k(x), self.rows // sharing_rows * is_scaled_along_k(w)
+
+    def constants(self, problem: Problem) -> dict[str, int]:
+        """For config.cuh."""
+        x_scales, w_scales = self.scale_counts(problem)
+        is_integer = problem.signature["a"].element == "int8"
+        sums_exactly = is_integer and x_scales == w_scales == 0 and problem.k <= MAX_EXACT_K
+        # Sums of 128 positive FP8 products can be off by 1e-3, which only BF16's rounding hides.
+        run_k = 128 if is_integer or problem.out_dtype == torch.bfloat16 else 64
+        promotion_is_long = is_integer or w_scales == self.rows
+        return {
+            "TOKENS": self.tokens,
+            "ROWS": self.rows,
+            "GROUPS": self.groups,
+            "STAGE_K": self.stage_k,
+            "STORE_ROWS": self.store_box[1],
+            "THREADS": self.threads,
+            "BLOCKS_PER_SM": self.blocks_per_sm,
+            "TRADE_REGISTERS": True,
+            "X_SCALES": x_scales,
+            "W_SCALES": w_scales,
+            "SUMS_EXACTLY": sums_exactly,
+            "RUN_K": run_k,
+            "OVERLAP": self.overlap * run_k // SCALE_BLOCK,
+            "TAKE_TURNS": not self.overlap and not promotion_is_long,
+        }
+
+    def memory(self, problem: Problem) -> Memory:
+        x_scales, w_scales = self.scale_counts(problem)
+        return Memory(
+            operands=(self.tokens + self.rows) * self.stage_k,
+            scales=(x_scales + w_scales + 3) // 4 * 16,
+            staging=self.tokens * self.rows * 2,
+            factors=4 * (2 * self.rows + self.tokens - x_scales),
+        )
+
+
+_SIZES = {64: (32, 64, 128), 128: (64, 96, 128), 192: (128,), 256: (96, 128)}
+EVERY_TILE = tuple(Tile8(tokens, rows) for tokens, each in _SIZES.items() for rows in each)

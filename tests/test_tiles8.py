@@ -1,0 +1,145 @@
+"""The tuned kernels' configurations for 8-bit activations."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import scalemul as sm
+from configured import CARDS, H100, as_tiles, multiply_with, poisoned_output, ragged_weight
+from oracle import GRANULARITIES, assert_product, assert_same_bits, make_tensor, make_weight
+from routes import assert_only_nan_around
+from scalemul._formats.blocks import ceil_div
+from scalemul._kernels.cuda import decode, tile8_choice, tiled8
+from scalemul._kernels.cuda.tile_config import TiledConfig
+from scalemul._kernels.cuda.tile_launch import tiling_for
+from scalemul._kernels.cuda.tile_memory import RESERVED_SHARED_BYTES
+from scalemul._kernels.cuda.tiles8 import EVERY_TILE, MAX_EXACT_K, Tile8
+from scalemul._qtensor import assemble
+
+K = 1616  # 13 scale blocks, with the offset: whole stretches and a rest
+
+
+def plan(m, n, k, target=H100, a="fp8_group", b="fp8_block", **options):
+    return sm.select_kernel("matmul", target=target, a=a, b=b, m=m, n=n, k=k, **options)
+
+
+@settings(max_examples=150)
+@given(
+    m=st.integers(1, 300) | st.integers(1, 100_000),
+    n=st.integers(1, 5000) | st.integers(1, 200_000),
+    k=st.integers(1, 2000).map(lambda sixteens: 16 * sixteens),
+    card=st.sampled_from(CARDS),
+    b=st.sampled_from(["fp8_block", "fp8_group", "fp8_row"]),
+    out_dtype=st.sampled_from([torch.bfloat16, torch.float32]),
+)
+def test_every_candidate_fits_the_card_and_the_kernel(m, n, k, card, b, out_dtype):
+    problem = plan(m, n, k, card, b=b, out_dtype=out_dtype, kernel="cuda_tiled8").problem
+    offered = set(tile8_choice.candidates_to_time(problem))
+    for config in {tile8_choice.choose(problem), *offered}:
+        tile, tiling = config.tile, tiling_for(problem, config)
+        memory = tile.memory(problem)
+        needed = memory.total(tiling.stages, config.streamed) + RESERVED_SHARED_BYTES
+        assert needed * config.resident <= 228 * 1024
+        assert tiling.stages >= 3  # a stretch holds two
+        assert tiling.split_blocks >= 1
+        assert not config.streamed or (config.splits == 1 and out_dtype == torch.bfloat16)
+        if config.splits > 1:
+            fours = ceil_div(tile.tokens * tile.rows // (tile.groups * 512), config.splits)
+            assert fours * config.splits * tile.groups * 2048 <= tiling.stages * memory.operands
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (28672, 4096), (4096, 14336), (192, 576)])
+def test_a_sweep_of_m_needs_at_most_twelve_kernels(n, k):
+    modules = {"cuda_decode": decode, "cuda_tiled8": tiled8}
+    plans = (plan(m, n, k) for m in (1, *range(16, 4097, 16)))
+    assert len({modules[p.kernel].source_for(p.problem, p.config) for p in plans}) <= 12
+
+
+def test_operands_that_cut_k_at_different_places_are_declined():
+    x = make_weight(70, 608, block=(1, 128)).narrow(1, 32, 576)
+    explanation = sm.explain("matmul", target=H100, a=x, b=make_weight(192, 576).T)
+    assert "start 0 and 32 into their scale blocks" in explanation.rejected["cuda_tiled8"]
+
+
+def ragged_tokens(m, granularity, element):
+    """Group scales lie as quantize leaves them, which the kernel copies four at a time."""
+    x = make_weight(m, K + 32, "cuda", block=GRANULARITIES[granularity], seed=3, element=element)
+    by_column = x.scale.new_empty(x.scale.shape[1], ceil_div(len(x.scale), 4) * 4).T
+    scale = by_column[: len(x.scale)].copy_(x.scale)
+    return assemble(x.data, scale, x.format).narrow(1, 32, K)
+
+
+def check(spec, config, x, w, dtype=torch.bfloat16, is_tiled=False, has_bias=True, processors=2):
+    """Two processors, so that each block goes through many tiles."""
+    (m, _), (n, _) = x.shape, w.shape
+    y, bias = poisoned_output(m, n, dtype), make_tensor((n,), "cuda", seed=2) if has_bias else None
+    configure = (lambda _: config) if config else spec.configure
+    multiply_with(spec, configure, x, as_tiles(w) if is_tiled else w, bias, y, processors)
+    assert_product(y, x, w, bias)
+    assert_only_nan_around(y)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("splits", "sharers", "streamed"),
+    [(1, 1, True), (1, 2, True), (1, 2, False), (2, 1, False), (4, 1, False)],
+)
+@pytest.mark.parametrize("tile", EVERY_TILE, ids=repr)
+def test_every_tile_on_every_path(tile, splits, sharers, streamed):
+    config = TiledConfig(tile, splits, sharers, tile.blocks_per_sm, streamed)
+    w = ragged_weight(328 if streamed else 329, K, far_scales=True)
+    for m in (3, tile.tokens - 7, 9 * tile.tokens + 9):
+        check(tiled8.SPEC, config, ragged_tokens(m, "group", "e4m3"), w, has_bias=m > 3)
+
+
+KINDS = [  # the granularity and element of x and of w, the output, and whether w is preshuffled
+    ("group", "e5m2", "group", "e4m3", torch.float32, False),
+    ("row", "e4m3", "row", "e5m2", torch.float16, False),
+    ("tensor", "e4m3", "block", "e4m3", torch.bfloat16, True),
+    ("block", "int8", "tensor", "int8", torch.bfloat16, False),
+    ("row", "int8", "row", "int8", torch.bfloat16, False),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("tile", EVERY_TILE, ids=repr)
+def test_every_tile_with_every_kind_of_scale(tile, kind):
+    x, w = ragged_tokens(3 * tile.tokens + 9, *kind[:2]), ragged_weight(336, K, True, *kind[2:4])
+    splits = 2 if tile == Tile8(64, 64) else 1
+    streamed = kind[4].itemsize == 2 and splits == 1
+    check(tiled8.SPEC, TiledConfig(tile, splits, 1, tile.blocks_per_sm, streamed), x, w, *kind[4:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "kind", [*KINDS, ("group", "e4m3fnuz", "row", "int8", torch.float32, True)], ids=str
+)
+@pytest.mark.parametrize(("m", "processors"), [(7, 132), (16, 132), (9, 2)])
+def test_decode_with_every_kind_of_scale(m, processors, kind):
+    x, w = ragged_tokens(m, *kind[:2]), ragged_weight(336, K, True, *kind[2:4])
+    check(decode.SPEC, None, x, w, *kind[4:], processors=processors)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [MAX_EXACT_K - 15, MAX_EXACT_K + 1])
+def test_integer_sums_do_not_overflow(k):
+    codes = torch.full((64, k), -128, dtype=torch.int8, device="cuda")
+    x = sm.QTensor(codes, torch.ones(64, device="cuda"), "int8_row")
+    y = poisoned_output(64, 64, torch.float32)
+    multiply_with(tiled8.SPEC, lambda _: TiledConfig(Tile8(64, 64), 1, 1, 1, False), x, x, None, y)
+    assert (y == 128.0 * 128 * k).all()
+
+
+@pytest.mark.gpu
+def test_a_sharer_stays_until_the_other_has_released_its_stages():
+    """Short tiles, back to back: a block that left early would fault the one that signals it."""
+    x, w = make_weight(64, 512, "cuda", block=(1, 128), seed=3), make_weight(28672, 512, "cuda")
+    config = TiledConfig(Tile8(64, 32), 1, 2, 2, streamed=False)
+    y, again = poisoned_output(64, 28672), poisoned_output(64, 28672)
+    launch = multiply_with(tiled8.SPEC, lambda _: config, x, w, None, y)
+    for _ in range(3000):
+        launch(x, w, None, again)
+    assert_product(y, x, w)
+    assert_same_bits(again, y)
