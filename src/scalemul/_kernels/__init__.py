@@ -12,6 +12,7 @@ for _spec in (
     cublas.SPEC,
     cublas_fp8.SPEC,
     matmul.SPEC,
+    matmul.DEQUANT_SPEC,
     reference.SPEC,
 ):
     register_kernel(_spec)
