@@ -1,102 +1,169 @@
-"""The Triton kernel compiles, with no GPU, for each target that it claims, and as planned.
+"""The Triton kernels compile, with no GPU, for each target that they claim, and as planned.
 
 `make test` runs this file under the oldest Triton that is supported and under the newest.
 """
+
+import re
 
 import pytest
 import torch
 
 import scalemul as sm
-from assembly import assert_runs_only, instructions_in
-from oracle import FP8_DTYPES, make_tensor, make_weight
+from assembly import assert_runs_only
+from oracle import CODE_DTYPES, make_tensor, make_weight, preshuffled
 from scalemul._kernels.triton import compiler, matmul
+from scalemul._ops.matmul_problem import problem_of
+from scalemul._selection.plan import plan_for
 from scalemul._targets.table import GPUS
 
 triton = pytest.importorskip("triton")
 tl = triton.language
 
-UNLISTED = ["sm_75", "sm_87", "gfx90a", "gfx1100", "gfx1201"]
-
-
-def call(m, a, b, n=4096, k=4096, **more):
-    return {
-        "a": a,
-        "b": b if a == b or "[" in b else f"{b}[128x128]",
-        "m": m,
-        "n": n,
-        "k": k,
-    } | more
-
-
-def ragged(element):
-    x, w = make_tensor((70, 600), dtype=torch.float16), make_weight(200, 600, element=element)
-    w = w.narrow(0, 3, 150).narrow(1, 7, 298)
-    return {"a": x[:, 5::2], "b": w.T, "bias": make_tensor(150)}
-
-
-# Between them: every tile that is chosen, and every element in each type of activations.
-CASES = {
-    "split": call(1, "bf16", "e4m3", n=256),
-    "decode": call(16, "fp16", "e5m2fnuz", n=28672),
-    "few": call(32, "bf16", "e5m2fnuz", n=28672),
-    "batch": call(64, "fp16", "e4m3fnuz", n=28672),
-    "prompt": call(4096, "bf16", "e5m2"),
-    "gradient": call(4096, "bf16", "e4m3fnuz", layout="input_gradient"),
-    "ragged": ragged("e5m2"),
-    "small blocks": call(20, "fp16", "e4m3[16x16]", n=48, k=64),
-    "fp32": call(4096, "fp32", "e5m2fnuz"),
-    "fp32 decode": call(1, "fp32", "e4m3", k=512),
-    "dense": call(4096, "fp16", "fp16", layout="weight_gradient"),
-    "dense fp32": call(4096, "fp32", "fp32"),
+# Each step's choices of `a` and `b`. A "*" stands for "fnuz" on the card whose own FP8 that is.
+STEPS = {
+    "dense": ["fp16 fp16", "bf16 bf16"],
+    "fp8 weight": ["bf16 e4m3[128x128]", "fp16 e5m2fnuz[row]", "bf16 e5m2fnuz[1x128]", "fp16 e4m3fnuz[16x16]", "bf16 e5m2[tensor]"],
+    "int8 weight": ["bf16 int8_row", "fp16 int8_block"],
+    "fp8": ["e4m3*[1x128] e4m3*[128x128]", "e5m2*[row] e4m3*[row]", "e4m3*[1x128] e5m2*[1x128]", "e5m2*[tensor] e5m2*[tensor]"],
+    "int8": ["int8_row int8_row", "int8_group int8_block", "int8_tensor int8[1x32]"],
+    "emulated": ["int8_group e5m2[row]", "e4m3fnuz[row] e4m3[128x128]", "e4m3[1x16] e4m3[row]"],
+    "quantized a": ["e4m3[1x128] bf16", "int8_row fp16"],
+    "dequant": ["bf16 e4m3[128x1]", "fp16 int8[column]", "e5m2[128x1] e4m3[1x128]", "int8[1x1] e4m3[column]"],
+    "fp32": ["fp32 e5m2fnuz[128x128]", "fp32 fp32", "int8_group fp32", "fp32 e4m3[column]"],
 }
+# The tile of 16 tokens compiles fastest, and with many rows it takes the newest instruction.
+SHAPES = {
+    "split": {"m": 1, "n": 256},
+    "decode": {"m": 16},
+    "prompt": {"m": 4096},
+    "short": {"m": 9, "k": 64, "out_dtype": torch.float32},
+    "input gradient": {"m": 16, "layout": "input_gradient"},
+    "few": {"m": 32, "k": 1008},
+    "weight gradient": {"m": 16, "layout": "weight_gradient"},
+    "batch": {"m": 64},
+    "one": {"m": 1, "k": 512, "out_dtype": torch.float16},
+}
+# Each target meets every step and every shape, and so does each step meet every shape.
+CASES = [
+    (target, choices[row % len(choices)], list(SHAPES)[(row + column) % len(SHAPES)])
+    for row, target in enumerate(GPUS)
+    for column, choices in enumerate(STEPS.values())
+]
+# What the compilers get wrong or lack, and samples of the cards that have no row.
+CASES += [
+    ("sm_90", "e4m3[row] e4m3[row]", "split"),
+    ("sm_90", "bf16 e4m3[128x128]", "prompt"),
+    ("sm_100", "int8_row int8_row", "decode"),
+    ("sm_100", "fp32 fp32", "decode"),
+    ("sm_103", "int8_row int8_row", "decode"),
+    ("gfx942", "e4m3fnuz[row] e5m2fnuz[row]", "decode"),
+    ("gfx950", "e4m3[row] e5m2[row]", "decode"),
+    ("gfx950", "e4m3[1x64] e5m2[row]", "decode"),
+    ("sm_75", "fp16 e4m3[16x16]", "decode"),
+    ("sm_75", "fp16 int8[column]", "decode"),
+    ("sm_87", "int8_group int8_block", "decode"),
+    ("gfx90a", "fp16 e5m2fnuz[128x128]", "decode"),
+    ("gfx90a", "int8_row int8_row", "decode"),
+    ("gfx1100", "bf16 e4m3[column]", "decode"),
+    ("gfx1100", "int8_row int8_row", "decode"),
+    ("gfx1201", "e4m3[1x128] e4m3[128x128]", "decode"),
+    ("gfx1201", "e4m3[row] e5m2[row]", "decode"),
+]
+
+
+def card(name):
+    """With this Triton, on which some plans depend."""
+    return sm.Target(name, triton=triton.__version__)
+
+
+def plan_of(target, pair, **options):
+    a, b = pair.replace("*", "fnuz" * (target == "gfx942")).split()
+    kernel = "triton_dequant" if re.search(r"x1]|column", pair) else "triton"
+    call = {"a": a, "b": b, "n": 28672, "k": 4096, "kernel": kernel} | options
+    return sm.select_kernel("matmul", target=card(target), **call)
 
 
 def assembly_of(kernel):
     return kernel.asm["amdgcn" if "amdgcn" in kernel.asm else "ptx"]
 
 
-def assert_compiles_as_planned(problem, config):
+def assert_compiles_as_planned(plan, config=None):
+    problem, config = plan.problem, config or plan.config
     variants = matmul.variants_for(problem, config)
     product, *adder = map(compiler.compile_variant, variants)
     assert len(adder) == (config.splits > 1)
-    assert product.name.startswith(f"scalemul_triton_{problem.signature['a']}_")
+    assert product.name.startswith(f"scalemul_{plan.kernel}_{problem.signature['a'].element}_")
     assert product.metadata.shared <= problem.target.shared_memory
-    assert_runs_only(matmul.SPEC.instruction(problem, config), assembly_of(product))
+    assert_runs_only(plan.spec.instruction(problem, config), assembly_of(product))
+    return product
+
+
+@pytest.mark.parametrize(("target", "pair", "shape"), CASES)
+def test_the_chosen_tile(target, pair, shape):
+    assert_compiles_as_planned(plan_of(target, pair, **SHAPES[shape]))
 
 
 @pytest.mark.parametrize(
-    ("target", "case"),
-    [
-        *((target, case) for target in GPUS for case in CASES),
-        *((target, case) for target in UNLISTED for case in ("decode", "batch", "fp32")),
-    ],
+    ("target", "element", "x_offset"),
+    [("sm_80", "e5m2", 7), ("sm_90", "e4m3", 39), ("sm_120", "int8", 7), ("gfx942", "int8", 5)],
 )
-def test_the_chosen_tile(target, case):
-    plan = sm.select_kernel("matmul", target=target, kernel="triton", **CASES[case])
-    assert_compiles_as_planned(plan.problem, plan.config)
+def test_views_that_start_inside_a_block(target, element, x_offset):
+    x = make_weight(9, 400, block=(1, 128), element=element).narrow(1, x_offset, 298)
+    w = make_weight(200, 600, element=element).narrow(0, 3, 150).narrow(1, 7, 298)
+    out = torch.empty(9, 300)[:, ::2]
+    problem = problem_of(x, w, make_tensor(150), out, out.dtype, card(target))
+    assert_compiles_as_planned(plan_for(problem, None))
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_90", "gfx950"])
+def test_a_preshuffled_weight_is_read_16_bytes_at_a_time(target):
+    x, w = make_tensor((16, 512)), preshuffled(make_weight(256, 512))
+    plan = plan_for(problem_of(x, w, None, None, x.dtype, card(target)), "triton")
+    assembly = assembly_of(assert_compiles_as_planned(plan))
+    assert not re.search(r"ld\.global\S*\.[bus](8|16)\b|_load_[us](byte|short)", assembly)
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
+def test_fp8_products_are_summed_afresh_for_each_tile(target):
+    """With one scale for all of K, Triton would gladly keep the sums in the tensor cores."""
+    plan = plan_of(target, "fp8_tensor fp8_tensor", m=16, out_dtype=torch.float32)
+    ir = assert_compiles_as_planned(plan).asm["ttir"]
+    (start,) = re.findall(r"tt\.dot %\w+, %\w+, (%\w+)", ir)
+    assert f"{start} = arith.constant dense<0.0" in ir
+    assert plan.config.tile_k == 64
 
 
 @pytest.mark.parametrize(
-    ("target", "family", "m"),
+    ("target", "family", "pair", "m"),
     [
-        *((target, "mma", m) for target in ("sm_90", "sm_100") for m in (16, 64, 4096)),
-        ("sm_90", "wgmma", 1),
-        ("sm_100", "tcgen05", 1),
+        ("sm_90", "mma", "bf16 e4m3[128x128]", 4096),
+        ("sm_100", "mma", "e4m3[row] e5m2[row]", 16),
+        ("sm_90", "wgmma", "int8_row int8_row", 1),
+        ("sm_100", "tcgen05", "bf16 e4m3[128x128]", 1),
     ],
 )
-def test_a_forced_instruction_is_the_only_one(target, family, m):
-    forced = call(m, "bf16", "e4m3", n=28672 if family == "mma" else 256, instruction=family)
-    plan = sm.select_kernel("matmul", target=target, kernel="triton", **forced)
+def test_a_forced_instruction_is_the_only_one(target, family, pair, m):
+    plan = plan_of(target, pair, m=m, n=28672 if family == "mma" else 256, k=512, instruction=family)
     assert plan.instruction.family == family
-    assert_compiles_as_planned(plan.problem, plan.config)
+    assert plan.config.tokens <= 64  # two warps spill with more
+    assert_compiles_as_planned(plan)
 
 
-@pytest.mark.parametrize("target", ["sm_86", "sm_90", "sm_100", "gfx942", "gfx950"])
-def test_the_largest_tile_that_tuning_may_pick(target):
-    problem = sm.select_kernel("matmul", target=target, **CASES["prompt"]).problem
-    configs = matmul.SPEC.candidates(problem)
+@pytest.mark.parametrize(
+    ("target", "pair"),
+    [
+        ("sm_86", "bf16 fp8_block"),
+        ("sm_90", "int8_group fp8_block"),
+        ("sm_100", "bf16 fp8_block"),
+        ("gfx942", "bf16 fp8_block"),
+        ("gfx950", "fp8_group fp8_block"),
+    ],
+)
+def test_the_largest_tile_that_tuning_may_pick(target, pair):
+    plan = plan_of(target, pair, m=4096)
+    configs = plan.spec.candidates(plan.problem)
     largest = max(configs, key=lambda c: c.stages * c.tile_k * (2 * c.tokens + c.rows))
-    assert_compiles_as_planned(problem, largest)
+    assert_compiles_as_planned(plan, largest)
 
 
 @triton.jit
@@ -109,26 +176,19 @@ def one_tile(a, b, out, rows: tl.constexpr, columns: tl.constexpr, depth: tl.con
 @pytest.mark.parametrize(
     ("target", "a", "b", "tile"),
     [
-        ("sm_89", "e4m3", "e5m2", (64, 64, 64)),
         ("sm_90", "e4m3", "e5m2", (128, 64, 64)),
         ("sm_100", "e5m2", "e4m3", (128, 128, 64)),
-        ("sm_120", "e4m3", "e4m3", (64, 64, 64)),
         ("gfx942", "e4m3fnuz", "e5m2fnuz", (16, 16, 64)),
         ("gfx942", "e5m2fnuz", "e4m3fnuz", (64, 64, 64)),
         ("gfx942", "e4m3", "e4m3", (64, 64, 64)),
         ("gfx950", "e4m3", "e5m2", (16, 16, 128)),
         ("gfx950", "e4m3", "e4m3", (64, 64, 64)),
         ("gfx950", "e5m2", "e5m2", (64, 64, 32)),
-        ("gfx1201", "e4m3", "e4m3", (64, 64, 64)),
     ],
 )
 def test_the_rules_for_fp8_by_fp8_are_the_compiler_s(target, a, b, tile):
-    names = dict(zip(FP8_DTYPES, ["*fp8e4nv", "*fp8e5", "*fp8e4b8", "*fp8e5b16"], strict=True))
-    pointers = (compiler.Value(name, True) for name in (names[a], names[b], "*fp32"))
+    pointers = (compiler.pointer(t, 16) for t in (CODE_DTYPES[a], CODE_DTYPES[b], torch.float32))
     options = (("num_warps", 4), ("enable_fp_fusion", True))
     variant = compiler.Variant(one_tile, sm.Target(target), (*pointers, *tile), options)
     inferred = sm.infer_instruction(target, a, b, tile=tile, warps=4)
-    (found,) = instructions_in(assembly_of(compiler.compile_variant(variant)))
-    # On AMD some releases compute the tile transposed, which swaps the operands.
-    orders = [(inferred.a, inferred.b), *[(inferred.b, inferred.a)] * target.startswith("gfx")]
-    assert found in [(inferred.family, inferred.shape, *order) for order in orders]
+    assert_runs_only(inferred, assembly_of(compiler.compile_variant(variant)))

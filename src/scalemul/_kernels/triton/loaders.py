@@ -44,8 +44,10 @@ def scale_at(MOMENT: tl.constexpr, pointers, scales, tile, HOW: tl.constexpr):
 
 @triton.jit
 def ready_for_dot(tile, pointers, scales, columns, k, WIDEN: tl.constexpr, HOW: tl.constexpr):
-    if HOW.dtype is not None:
+    if HOW.codec is not None:
         tile = WIDEN(tile, _dtype(HOW.dtype), tl.constexpr(HOW.codec))
+    elif HOW.dtype is not None:
+        tile = tile.to(_dtype(HOW.dtype))
     if HOW.scaled_at == "element":
         inside = (columns >= 0) & (columns < k)
         tile = tile.to(tl.float32) * tl.load(_along_k(pointers, scales, columns), inside, other=0)

@@ -35,8 +35,8 @@ class Bias(NamedTuple):
 class Handling:
     """What is compiled in about an operand."""
 
-    dtype: str | None  # what its codes are widened to, if they are
-    codec: str | None  # what the function that widens them needs to know
+    dtype: str | None  # what it is widened to, if it is
+    codec: str | None  # if it is codes, what the function that widens them needs to know
     scaled_at: Moment | None
     has_one_scale: bool  # all of a tile's rows lie in one scale block
     pieces: int  # how many BF16 numbers stand for each value; 1 also where the dot is not BF16

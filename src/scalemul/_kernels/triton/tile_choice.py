@@ -109,24 +109,31 @@ def _is_fp32(problem: Problem) -> bool:
     return arithmetic.dot_elements(problem, arithmetic.MIN_TILE_K)[0] == "fp32"
 
 
+def _gathers_scales(problem: Problem) -> bool:
+    """Whether a tile may load a scale for every one of its elements."""
+    return not all(has_one_scale(problem, role, 64) for role in arithmetic.scaled_by_element(problem))
+
+
 def _most_tokens(problem: Problem) -> int:
+    """Any more would spill registers."""
+    features = problem.target.features
     is_rdna = problem.target.backend == "hip" and problem.target.lanes == 32
-    has_costly_scales = arithmetic.pieces(problem, "a") > 1 or (
-        "b" in arithmetic.scaled_by_element(problem) and not has_one_scale(problem, "b", 64)
-    )
-    most = 64 if _is_fp32(problem) or is_rdna or has_costly_scales else 128  # more would spill
-    return min(max(16, 1 << (problem.m - 1).bit_length()), most)
+    is_crowded = _is_fp32(problem) or is_rdna or _gathers_scales(problem)
+    if arithmetic.scaled_by_element(problem):  # mma holds both operands' pieces in registers
+        is_crowded |= "mma" in features and not _has_newer_than_mma(problem)
+        is_crowded |= arithmetic.pieces(problem, "a") > 1
+    return min(max(16, 1 << (problem.m - 1).bit_length()), 64 if is_crowded else 128)
 
 
 def _longest_k(problem: Problem) -> int:
-    is_dense = not any(format.scale for _, format in problem.signature.roles)
+    a, b = (problem.signature[role].scale for role in "ab")
     # Over 128 products of one sign, a coarse sum loses most of what FP16 and FP32 results may.
     would_drift = arithmetic.sums_coarsely(problem) and problem.out_dtype != torch.bfloat16
-    would_spill = "wmma" in problem.target.features and problem.signature["a"].scale
-    is_short = is_dense or would_drift or would_spill or arithmetic.scaled_by_element(problem)
-    return min(
-        32 if _is_fp32(problem) else 64 if is_short else 128, arithmetic.longest_run(problem)
-    )
+    would_spill = (a and "wmma" in problem.target.features) or arithmetic.scaled_by_element(problem)
+    longest = 64 if would_drift or would_spill or not (a or b) else 128
+    if _is_fp32(problem) or _gathers_scales(problem):
+        longest = 32
+    return min(longest, arithmetic.longest_run(problem))
 
 
 def _most_stages(problem: Problem, config: PortableConfig) -> int:

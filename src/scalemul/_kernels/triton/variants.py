@@ -39,8 +39,8 @@ def variants_for(problem: Problem, config: PortableConfig) -> list[Variant]:
     x, w = (_handling(problem, config, role) for role in "ab")
     arguments = (
         # Codes to be widened are bytes, because not every target can so much as load their type.
-        _matrix(torch.int8 if x.dtype else problem.signature["a"].dtype, problem.a),
-        _matrix(torch.int8 if w.dtype else problem.signature["b"].dtype, problem.b),
+        _matrix(torch.int8 if x.codec else problem.signature["a"].dtype, problem.a),
+        _matrix(torch.int8 if w.codec else problem.signature["b"].dtype, problem.b),
         *(_scales(problem, config, role) for role in "ab"),
         *((bias, out) if config.splits == 1 else (None, parts)),
         *sizes,
@@ -97,9 +97,10 @@ def _scales(problem: Problem, config: PortableConfig, role: str) -> Scales | Non
 def _handling(problem: Problem, config: PortableConfig, role: str) -> Handling:
     format, side = problem.signature[role], config.tokens if role == "a" else config.rows
     wide = arithmetic.dot_elements(problem, config.tile_k)["ba".index(role)]
-    dtype = wide if format.scale and wide != format.element else None
-    codec = dtype and format.element
-    if dtype and _widens_by_ptx(problem, dtype):
+    is_cut_up = format.scale is None and wide == "bf16"  # which the step does itself
+    dtype = None if wide == format.element or is_cut_up else wide
+    codec = format.element if dtype and format.scale else None
+    if dtype and codec and _widens_by_ptx(problem, dtype):
         from scalemul._kernels.triton import widening
 
         codec = widening.widening_ptx(format.element, dtype)
