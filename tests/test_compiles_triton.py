@@ -10,7 +10,8 @@ import torch
 
 import scalemul as sm
 from assembly import assert_runs_only
-from oracle import CODE_DTYPES, make_tensor, make_weight, preshuffled
+from oracle import CODE_DTYPES, make_tensor, make_weight
+from preshuffling import preshuffled
 from scalemul._kernels.triton import compiler, matmul
 from scalemul._ops.matmul_problem import problem_of
 from scalemul._selection.plan import plan_for
@@ -22,13 +23,29 @@ tl = triton.language
 # Each step's choices of `a` and `b`. A "*" stands for "fnuz" on the card whose own FP8 that is.
 STEPS = {
     "dense": ["fp16 fp16", "bf16 bf16"],
-    "fp8 weight": ["bf16 e4m3[128x128]", "fp16 e5m2fnuz[row]", "bf16 e5m2fnuz[1x128]", "fp16 e4m3fnuz[16x16]", "bf16 e5m2[tensor]"],
+    "fp8 weight": [
+        "bf16 e4m3[128x128]",
+        "fp16 e5m2fnuz[row]",
+        "bf16 e5m2fnuz[1x128]",
+        "fp16 e4m3fnuz[16x16]",
+        "bf16 e5m2[tensor]",
+    ],
     "int8 weight": ["bf16 int8_row", "fp16 int8_block"],
-    "fp8": ["e4m3*[1x128] e4m3*[128x128]", "e5m2*[row] e4m3*[row]", "e4m3*[1x128] e5m2*[1x128]", "e5m2*[tensor] e5m2*[tensor]"],
+    "fp8": [
+        "e4m3*[1x128] e4m3*[128x128]",
+        "e5m2*[row] e4m3*[row]",
+        "e4m3*[1x128] e5m2*[1x128]",
+        "e5m2*[tensor] e5m2*[tensor]",
+    ],
     "int8": ["int8_row int8_row", "int8_group int8_block", "int8_tensor int8[1x32]"],
     "emulated": ["int8_group e5m2[row]", "e4m3fnuz[row] e4m3[128x128]", "e4m3[1x16] e4m3[row]"],
     "quantized a": ["e4m3[1x128] bf16", "int8_row fp16"],
-    "dequant": ["bf16 e4m3[128x1]", "fp16 int8[column]", "e5m2[128x1] e4m3[1x128]", "int8[1x1] e4m3[column]"],
+    "dequant": [
+        "bf16 e4m3[128x1]",
+        "fp16 int8[column]",
+        "e5m2[128x1] e4m3[1x128]",
+        "int8[1x1] e4m3[column]",
+    ],
     "fp32": ["fp32 e5m2fnuz[128x128]", "fp32 fp32", "int8_group fp32", "fp32 e4m3[column]"],
 }
 # The tile of 16 tokens compiles fastest, and with many rows it takes the newest instruction.
@@ -143,7 +160,9 @@ def test_fp8_products_are_summed_afresh_for_each_tile(target):
     ],
 )
 def test_a_forced_instruction_is_the_only_one(target, family, pair, m):
-    plan = plan_of(target, pair, m=m, n=28672 if family == "mma" else 256, k=512, instruction=family)
+    plan = plan_of(
+        target, pair, m=m, n=28672 if family == "mma" else 256, k=512, instruction=family
+    )
     assert plan.instruction.family == family
     assert plan.config.tokens <= 64  # two warps spill with more
     assert_compiles_as_planned(plan)

@@ -12,7 +12,14 @@ import torch
 
 import scalemul as sm
 from oracle import assert_product, make_tensor, make_weight
-from routes import FLOATS, HALVES, amid_nan, assert_every_code_is_exact, every_element
+from routes import (
+    FLOATS,
+    HALVES,
+    amid_nan,
+    assert_every_code_is_exact,
+    every_element,
+    make_quantized,
+)
 from scalemul._kernels.cuda import compiler as nvrtc
 from scalemul._kernels.triton import compiler
 from scalemul._targets import as_target
@@ -44,7 +51,9 @@ def _foreign_code(monkeypatch):
 
 def linear_as(target, kernel, x, w, bias=None):
     plan = sm.select_kernel("matmul", target=target, a=x, b=w.T, bias=bias, kernel=kernel)
-    y = x.new_full((len(x), w.shape[0]), torch.nan)
+    y = torch.full(
+        (x.shape[0], w.shape[0]), torch.nan, dtype=plan.problem.out_dtype, device=x.device
+    )
     plan.spec.build(plan.problem, plan.config, x.device)(x, w, bias, y)
     return y
 
@@ -72,3 +81,33 @@ def test_a_shard_on_each_card_s_own_tiles(target, m):
     w = make_weight(377, 4208, "cuda", element=element).narrow(0, 48, 329).narrow(1, 32, 4176)
     for kernel in ["triton", *["cuda_decode"] * (target in OLDER and m <= 16)]:
         assert_product(linear_as(target, kernel, x, w, bias), x, w, bias)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("sm_80", torch.bfloat16), ("gfx942", torch.float16)]
+)
+def test_every_int8_code_is_exact(target, dtype):
+    linear = functools.partial(linear_as, target, "triton")
+    assert_every_code_is_exact(linear, 70, dtype, "int8", "cuda")
+
+
+@pytest.mark.parametrize(
+    ("target", "a", "b"),
+    [
+        ("sm_80", "e4m3_group", "e5m2_block"),
+        ("sm_80", "int8_row", "int8_row"),
+        ("sm_89", "e4m3_group", "e4m3_block"),
+        ("gfx942", "e5m2_row", "e4m3_group"),
+        ("gfx942", "int8_group", "e5m2fnuz_block"),
+        ("gfx950", "e5m2_group", "e4m3_block"),
+    ],
+)
+def test_quantized_activations(target, a, b):
+    x, w = make_quantized(70, 592, a, "cuda", seed=1), make_quantized(200, 592, b, "cuda")
+    assert_product(linear_as(target, "triton", x, w), x, w)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_the_input_gradient_of_a_grouped_weight(target):
+    x, w = make_tensor((70, 336), "cuda"), make_quantized(336, 208, "e4m3_group", "cuda").T
+    assert_product(linear_as(target, "triton_dequant", x, w), x, w)

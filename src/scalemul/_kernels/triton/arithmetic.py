@@ -98,12 +98,7 @@ def _can_mix_fp8(target: Target, tile_k: int) -> bool:
     """
     if "mfma" not in target.features:
         return "wmma" not in target.features
-    return tile_k >= 128 if "mx" in target.features else has_mended_triton(target)
-
-
-def has_mended_triton(target: Target) -> bool:
-    """The releases between 3.6 and 3.9 are not tested, and so are taken to be like 3.6."""
-    return why_too_old(target, "triton", (3, 9)) is None
+    return tile_k >= 128 if "mx" in target.features else not why_too_old(target, "triton", (3, 7))
 
 
 def sums_coarsely(problem: Problem) -> bool:

@@ -13,6 +13,7 @@ from scalemul._formats.tensor_format import ELEMENTS, block_of
 from scalemul._kernels.triton import arithmetic
 from scalemul._selection.problem import Problem
 from scalemul._targets.instruction import Instruction, infer_instruction
+from scalemul._targets.target import why_too_old
 
 SPLITS = (1, 2, 4, 8)
 MIN_SPLIT_K = 512  # a shorter split does not pay for the kernel that adds the splits up
@@ -40,9 +41,14 @@ def instruction_of(problem: Problem, config: PortableConfig) -> Instruction | No
     w, x = arithmetic.dot_elements(problem, config.tile_k)
     # Triton turns a tile that is not contiguous along K as it stores it, so all are K-major.
     infer = functools.partial(infer_instruction, problem.target, tile=tile, warps=config.warps)
+    is_before_3_8 = why_too_old(problem.target, "triton", (3, 8)) is not None
+    if w == "int8" and "tcgen05" in problem.target.features and is_before_3_8:
+        return infer(w, x, instruction="mma")
     found = infer(w, x)
-    if found and found.family == "mma" and w in FP8_ELEMENTS and _has_newer_than_mma(problem):
-        return infer("fp16", "fp16")  # these cards' mma has no FP8, and Triton converts it
+    # Triton turns FP8 into FP16 for the mma of a card whose own has none, and once did for sm_121.
+    converts = _has_newer_than_mma(problem) or (problem.target.name == "sm_121" and is_before_3_8)
+    if found and found.family == "mma" and w in FP8_ELEMENTS and converts:
+        return infer("fp16", "fp16")
     return found
 
 
@@ -98,11 +104,8 @@ def _most_rows(problem: Problem) -> int:
     features = problem.target.features
     # Triton 3.6 gives FP32 to tcgen05, which rounds it to TF32, even when asked for IEEE.
     would_round = "tcgen05" in features and _is_fp32(problem)
-    # It gives INT8 to mma, and some later release to tcgen05, so only 32 rows leave no doubt.
-    is_in_doubt = "tcgen05_int8" in features and not arithmetic.has_mended_triton(problem.target)
-    is_in_doubt &= all(format.element == "int8" for _, format in problem.signature.roles)
     is_held_back = problem.instruction == "mma" and _has_newer_than_mma(problem)
-    return 32 if would_round or is_in_doubt or is_held_back else 128
+    return 32 if would_round or is_held_back else 128
 
 
 def _is_fp32(problem: Problem) -> bool:
@@ -111,7 +114,9 @@ def _is_fp32(problem: Problem) -> bool:
 
 def _gathers_scales(problem: Problem) -> bool:
     """Whether a tile may load a scale for every one of its elements."""
-    return not all(has_one_scale(problem, role, 64) for role in arithmetic.scaled_by_element(problem))
+    return not all(
+        has_one_scale(problem, role, 64) for role in arithmetic.scaled_by_element(problem)
+    )
 
 
 def _most_tokens(problem: Problem) -> int:
