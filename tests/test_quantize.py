@@ -14,7 +14,6 @@ import scalemul as sm
 from oracle import E4M3, VALUES, assert_same_bits, block_format, make_tensor, make_weight, values_of
 from quantizing import assert_quantizes, assert_same, grid_of, hard_values, near_ties
 from routes import FLOATS, K, N, amid_nan
-from scalemul import _qtensor
 from scalemul._ops.quantize import activation_format, quantize_activations
 
 every_element = pytest.mark.parametrize("element", VALUES)
@@ -57,7 +56,7 @@ def test_any_block_shape_and_magnitude(block, shape, exponent):
 
 @pytest.mark.parametrize("block", ["tensor", "row", "column", "1x128", "128x1", "16x32"])
 def test_a_weight_of_several_slices(block, monkeypatch):
-    monkeypatch.setattr(_qtensor, "SLICE_ELEMENTS", 3000)
+    monkeypatch.setattr("scalemul._qtensor.grid.SLICE_ELEMENTS", 3000)
     t = uneven(150, 140)
     assert_quantizes(sm.quantize(t, f"e5m2[{block}]"), t)
 
