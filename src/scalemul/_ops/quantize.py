@@ -75,7 +75,8 @@ def activation_format(format: FormatLike) -> TensorFormat:
 
 def quantize_activations(x: Tensor, format: FormatLike) -> QTensor:
     """`quantize`'s values for x[M, K], but a NaN or an Inf spoils only its own row."""
-    format = format_on_device(format, x.device)
+    if not isinstance(format, TensorFormat):
+        format = format_on_device(format, x.device)
     return _run(x, _activation_recipe(format), ())[0]
 
 
@@ -93,13 +94,13 @@ def warm_activations(
 
 def _activation_recipe(format: TensorFormat) -> Recipe:
     assert format.scale is not None
-    return Recipe(format, isolates_rows=format.scale.block[0] != 1)
+    return Recipe(format, (-1,), False, format.scale.block[0] != 1)
 
 
 def _run(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> list[QTensor]:
     if torch.compiler.is_compiling() or _is_traced():
         return quantize_library.run(t, recipe, given)
-    if all(map(_is_plain, (t, *given))):
+    if _is_plain(t) and (not given or all(map(_is_plain, given))):
         return quantize_eager.run(t, recipe, given)
     if t.is_meta or is_fake(t):
         return quantize_library.run(t, recipe, given)
@@ -115,7 +116,7 @@ def _is_traced() -> bool:
 def _is_plain(t: Tensor) -> bool:
     """Whether its values are in its own memory. Any other tensor only knows PyTorch's ops."""
     return (
-        type(t).__torch_dispatch__ is Tensor.__torch_dispatch__
+        (type(t) is Tensor or type(t).__torch_dispatch__ is Tensor.__torch_dispatch__)
         and not (t.is_meta or t.is_neg())
         and not torch._C._functorch.is_functorch_wrapped_tensor(t)
     )

@@ -21,7 +21,7 @@ class Tile(NamedTuple):
 def choose(size: Block, block: Block, transposes: bool) -> Tile:
     """A tile that holds whole blocks if it can. With `transposes`, some codes run down its columns.
 
-    The row count changes it in only two places, so a few kernels serve every M.
+    The row count changes it only at powers of two, which `warmup` relies on to serve every M.
     """
     rows, columns = size
     if block == (1, WHOLE) and columns <= LONGEST_ROW and not transposes:
