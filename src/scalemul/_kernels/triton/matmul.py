@@ -55,7 +55,7 @@ def _build(problem: Problem, config: PortableConfig, device: torch.device) -> La
         if torch._C._cuda_getDevice() != index:
             with torch.cuda.device(index):
                 return launch(a, b, bias, out)
-        operands = (
+        operands: Any = (
             (a.data.data_ptr() if x_blocks else a.data_ptr(), *x_strides),
             (b.data.data_ptr() if w_blocks else b.data_ptr(), *w_strides),
             x_blocks and ((a.scale.data_ptr(), *a.scale.stride()), *x_blocks),
