@@ -48,14 +48,15 @@ def _build(problem: Problem, config: PortableConfig, device: torch.device) -> La
     # A launch takes every parameter, and ignores those that were compiled in.
     sizes = m, n, k, arithmetic.lead_in(problem, config.tile_k), *variants[0].arguments[10:]
     sum_sizes = m, n, *variants[-1].arguments[5:]
-    x_blocks, w_blocks = (scale_indexing(problem, config, role) for role in "ab")
+    x_blocks: Any = scale_indexing(problem, config, "a")
+    w_blocks: Any = scale_indexing(problem, config, "b")
     x_strides, w_strides, y_strides = problem.a.strides, problem.b.strides, problem.out.strides
 
     def launch(a: Any, b: Any, bias: Tensor | None, out: Tensor) -> None:
         if torch._C._cuda_getDevice() != index:
             with torch.cuda.device(index):
                 return launch(a, b, bias, out)
-        operands: Any = (
+        operands = (
             (a.data.data_ptr() if x_blocks else a.data_ptr(), *x_strides),
             (b.data.data_ptr() if w_blocks else b.data_ptr(), *w_strides),
             x_blocks and ((a.scale.data_ptr(), *a.scale.stride()), *x_blocks),
