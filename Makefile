@@ -6,7 +6,7 @@ PROMPT ?= Explain in two sentences why the sky is blue.
 PYTEST_ARGS ?= -n 2
 
 BIN := $(VENV)/bin
-TRITON_TESTS := tests/test_compiles_triton.py
+TRITON_TESTS := tests/test_compiles_triton.py tests/test_compiles_quantizers.py
 TRITON_oldest := triton==3.6.*
 TRITON_newest := triton
 
@@ -21,7 +21,7 @@ test: test-triton-oldest test-triton-newest
 endif
 
 test-python: $(VENV)/.installed-test
-	$(BIN)/pytest --ignore $(TRITON_TESTS) $(PYTEST_ARGS)
+	$(BIN)/pytest $(addprefix --ignore ,$(TRITON_TESTS)) $(PYTEST_ARGS)
 
 test-triton-%: $(VENV)/triton-%/.installed $(VENV)/.installed-test
 	PYTHONPATH=$(VENV)/triton-$* $(BIN)/pytest $(TRITON_TESTS) $(PYTEST_ARGS)

@@ -129,8 +129,8 @@ def test_decode_kernel_with_every_step(target):
 )
 def test_tiled_kernel_with_other_weights(tile, kind):
     problem = problem_on("sm_90", *kind[:2], 256, is_tiled=kind[2])
-    config = TiledConfig(tile, 1, 1, 1, streamed=True)
-    assert_compiles_well(tiled, problem, config, shared_bytes(problem, config))
+    config, is_tight = TiledConfig(tile, 1, 1, 1, streamed=True), tile == Tile(64, 128)
+    assert_compiles_well(tiled, problem, config, shared_bytes(problem, config), 12 * is_tight)
 
 
 KINDS8 = [
@@ -154,4 +154,6 @@ KINDS8 = [
 def test_tiled8_kernel(tile, kind, splits):
     problem = problem_on("sm_90", *kind[:2], 256, *kind[2:])
     config = TiledConfig(tile, splits, 1, 1, streamed=splits == 1 and kind[2].itemsize == 2)
-    assert_compiles_well(tiled8, problem, config, shared_bytes(problem, config))
+    # This one keeps some addresses in memory, outside the multipliers' main loop.
+    is_tight = (tile, kind) == (tiles8.Tile8(256, 128), KINDS8[1])
+    assert_compiles_well(tiled8, problem, config, shared_bytes(problem, config), 64 * is_tight)

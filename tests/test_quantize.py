@@ -38,8 +38,8 @@ def test_scales_and_codes(device, dtype, shape):
 def test_every_tie_rounds_to_even(device):
     middles = ((E4M3[:126] + E4M3[1:127]) / 2).float()
     rows = [middles, middles.nextafter(middles * 2), middles.nextafter(middles * 0)]
-    t = torch.stack([*rows, *(-row for row in rows), torch.full((126,), 448.0)])
-    q = sm.quantize(t.to(device), "fp8_block")
+    t = torch.stack([*rows, *(-row for row in rows), torch.full((126,), 448.0)]).to(device)
+    q = sm.quantize(t, "fp8_block")
     assert q.scale.item() == 1
     assert_quantizes(q, t)
 

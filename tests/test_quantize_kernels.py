@@ -13,7 +13,7 @@ from scalemul._kernels.quantize import portable, reference
 from scalemul._kernels.quantize.recipe import Recipe, Request
 from scalemul._kernels.triton import compiler
 from scalemul._ops import quantize_eager
-from scalemul._ops.quantize import quantize_activations, warm_activations
+from scalemul._ops.quantize import quantize_activations
 
 gpu = pytest.mark.gpu
 BF16, FP16, FP32, BOTH = torch.bfloat16, torch.float16, torch.float32, (-1, -2)
@@ -108,8 +108,8 @@ def test_every_mantissa_of_a_peak_with_a_value_on_a_tie():
 @pytest.mark.parametrize("block", ["tensor", "row", "1x128", "128x128"])
 def test_activations_in_a_graph_at_an_unseen_m(block, monkeypatch):
     format, k = f"e4m3[{block}]", 2048
-    for m in (1, 16, 256, 512):
-        warm_activations(m, k, BF16, format, torch.device("cuda"))
+    call = {"a": "bf16", "b": "fp8_row", "n": 64, "k": k, "act": format, "kernel": "reference"}
+    sm.warmup([call | {"m": m} for m in (1, 16, 256, 512)])
     monkeypatch.setattr(compiler, "compile_variant", None)
     for m in (1, 7, 130, 301):
         x, graph = torch.zeros(m, k, dtype=BF16, device="cuda"), torch.cuda.CUDAGraph()

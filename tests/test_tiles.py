@@ -1,6 +1,5 @@
 """The tuned kernels' configurations: what may be chosen, and that each gives the right product."""
 
-
 import pytest
 import torch
 from hypothesis import given, settings

@@ -62,14 +62,16 @@ def test_a_model_gets_each_configuration_once(builds):
 
 def test_act_warms_the_quantizer_and_the_product_that_follows_it(builds, monkeypatch):
     quantizers = []
-    monkeypatch.setattr("scalemul._warmup.warm_activations", lambda *call: quantizers.append(call))
+    monkeypatch.setattr(
+        "scalemul._warmup.activation_quantizer", lambda *call: quantizers.append(call)
+    )
     model = model_on("cpu", torch.float16)
     model[0].act = "fp8_block"  # the last layer has this one's shape, and no act
     sm.warmup(model, tokens=3)
     sm.warmup(CALL | {"m": 4, "act": "fp8_group"}, device="cpu")
     warmed = [(3, N, "fp16"), (3, N, "fp8_group"), (3, K, "fp16"), (4, N, "fp8_group")]
     assert sorted(builds) == warmed
-    assert [(m, k, dtype, str(format)) for m, k, dtype, format, _ in quantizers] == [
+    assert [(x.m, x.k, x.signature["a"].dtype, str(format)) for x, format, _ in quantizers] == [
         (3, K, torch.float16, "fp8_block"),
         (4, K, torch.bfloat16, "fp8_group"),
     ]

@@ -14,7 +14,7 @@ from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import DENSE_FORMATS, dense_format
 from scalemul._ops.act import ActChoice, act_name, choose_act
 from scalemul._ops.matmul_problem import Operand, layout_of
-from scalemul._ops.quantize import warm_activations
+from scalemul._ops.quantize import activation_quantizer
 from scalemul._ops.queries import choice_asked
 from scalemul._selection.overrides import check_kernel_type, requested_kernel
 from scalemul._selection.plan import Plan, build_launch, fresh_plan_for, plan_for
@@ -40,7 +40,7 @@ class _Job(NamedTuple):
     def build_quantizer(self) -> None:
         asked, format, _ = self.choice
         if format is not None:
-            warm_activations(asked.m, asked.k, asked.signature["a"].dtype, format, self.device)
+            activation_quantizer(asked, format, self.device)
 
 
 def warmup(

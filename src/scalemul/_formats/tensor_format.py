@@ -18,7 +18,7 @@ BLOCK_SIDES = (1, 16, 32, 64, 128, 256)
 
 Block = tuple[int | None, int | None]
 _SPANNING_BLOCKS: dict[Block, str] = {(1, None): "row", (None, 1): "column", (None, None): "tensor"}
-BLOCKS: tuple[Block, ...] = (*product(BLOCK_SIDES, repeat=2), *_SPANNING_BLOCKS)
+BLOCKS: tuple[Block, ...] = (*product(BLOCK_SIDES, BLOCK_SIDES), *_SPANNING_BLOCKS)
 GRANULARITIES: dict[str, Block] = {
     "tensor": (None, None),
     "row": (1, None),

@@ -19,7 +19,7 @@ from scalemul._ops.matmul_problem import (
     matrix_of,
     problem_of,
 )
-from scalemul._ops.quantize import quantize_activations
+from scalemul._ops.quantize import activation_quantizer
 from scalemul._qtensor import QTensor, check_intact
 from scalemul._selection import registry
 from scalemul._selection.capture import capture
@@ -154,9 +154,10 @@ def _build(
         return problem, product
     if act == AUTO and choose_act(asked, act, kernel).format is None:  # its kernel did not load
         return asked, build_launch(asked, kernel, device)
+    quantize = activation_quantizer(asked, format, device)
 
     def launch(a: Tensor, b: Operand, bias: Tensor | None, out: Tensor) -> None:
-        product(quantize_activations(a, format), b, bias, out)
+        product(quantize(a), b, bias, out)
 
     return problem, launch
 

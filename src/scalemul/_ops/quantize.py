@@ -1,6 +1,6 @@
 """The public quantizer, and the one that a product uses for its activations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import overload
 
 import torch
@@ -13,6 +13,7 @@ from scalemul._kernels.quantize import reference
 from scalemul._kernels.quantize.recipe import Recipe, Request, with_row_scales
 from scalemul._ops import quantize_eager, quantize_library
 from scalemul._qtensor import QTensor, check_tensor, held_scale, scale_shape
+from scalemul._selection.problem import Problem
 from scalemul._targets.fp8_types import format_on_device
 
 Scale = Tensor | float
@@ -80,16 +81,13 @@ def quantize_activations(x: Tensor, format: FormatLike) -> QTensor:
     return _run(x, _activation_recipe(format), ())[0]
 
 
-def warm_activations(
-    m: int, k: int, dtype: torch.dtype, format: FormatLike, device: torch.device
-) -> None:
-    """Compiles and loads what `quantize_activations` needs for a contiguous x[m, k]."""
-    if device.type == "cuda" and m and k:
-        device = (
-            torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
-        )
-        recipe = _activation_recipe(format_on_device(format, device))
-        quantize_eager.build(Request(recipe, (1, m, k), (0, k, 1), dtype), device)
+def activation_quantizer(
+    asked: Problem, format: TensorFormat, device: torch.device
+) -> Callable[[Tensor], QTensor]:
+    """`quantize_activations`, compiled and loaded for the dense x of one problem."""
+    shape, strides = (1, asked.m, asked.k), (0, *asked.a.strides)
+    dtype, recipe = asked.signature["a"].dtype, _activation_recipe(format)
+    return quantize_eager.bind(Request(recipe, shape, strides, dtype, asked.a.alignment), device)
 
 
 def _activation_recipe(format: TensorFormat) -> Recipe:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,8 +30,8 @@ _load_failures: dict[str, KernelLoadError] = {}  # by target
 
 
 def run(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> list[QTensor]:
-    given_strides = given and tuple(map(Tensor.stride, given))
-    key = t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16, recipe, given_strides or None
+    given_strides = tuple([scale.stride() for scale in given])
+    key = t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16, recipe, given_strides
     call = _calls.get(key)
     if call is None:
         call = _Call(_launch_for(t, recipe, given), storages_of(t.shape, recipe))
@@ -41,6 +41,19 @@ def run(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> list[QTensor]:
     results = allocate(t, call.storages)
     call.launch(t, given, results)
     return results
+
+
+def bind(request: Request, device: torch.device) -> Callable[[Tensor], QTensor]:
+    """For a caller whose own key already fixes the request: one matrix, and no static scale."""
+    storages = storages_of(request.shape[1:], request.recipe)
+    launch = build(request, device)
+
+    def quantize(t: Tensor) -> QTensor:
+        results = allocate(t, storages)
+        launch(t, (), results)
+        return results[0]
+
+    return quantize
 
 
 def _launch_for(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> Launch:
@@ -58,7 +71,7 @@ def _launch_for(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> Launch:
 def build(request: Request, device: torch.device) -> Launch:
     """The Triton quantizer. If it does not load, that warns once and the reference runs."""
     target = as_target(device)
-    if target.name not in _load_failures:
+    if device.type == "cuda" and target.name not in _load_failures:
         try:
             return portable.build(request, target, device.index)
         except KernelLoadError as error:

@@ -55,12 +55,18 @@ def _configure(problem: Problem) -> DecodeConfig:
     return _fitted(problem, config)
 
 
+def _row_scales(problem: Problem) -> int:
+    return 2 if block_of(problem.signature["b"])[0] == 1 else 1
+
+
 def _fitted(problem: Problem, config: DecodeConfig) -> DecodeConfig:
     features = problem.target.features
     if "early_start" not in features:  # there is no earlier kernel to prefetch under
         config = replace(config, prefetch_k=0)
     if "nvfp4" in features and config.tokens == 16:  # Blackwell's code would spill the long slice
         config = replace(config, slice_k=64)
+    if "nvfp4" in features and config.tokens == 8 and _row_scales(problem) == 2:  # and these too
+        config = replace(config, blocks_per_sm=config.blocks_per_sm // 2)
     return config
 
 
@@ -104,7 +110,7 @@ def source_for(problem: Problem, config: DecodeConfig) -> Source:
         "SLICE_K": config.slice_k,
         "DEPTH": DEPTH,
         "BLOCKS_PER_SM": config.blocks_per_sm,
-        "ROW_SCALES": 2 if block_of(problem.signature["b"])[0] == 1 else 1,
+        "ROW_SCALES": _row_scales(problem),
     }
     return product.source_for("decode", problem, constants, *_step_lines(problem, config))
 

@@ -14,7 +14,15 @@ from scalemul._kernels.cuda.tiles8 import EVERY_TILE, Tile8
 from scalemul._selection.problem import Problem
 
 SPLITS = (2, 4)
-MOST_SPLIT_TOKENS = 192  # a larger tile has too many sums to send
+MOST_SPLIT_SUMS = 192 * 128  # a larger tile has too many sums to send
+
+# For each 1024 sums of a tile. The first is for one scale block.
+CYCLES_TO_MULTIPLY, CYCLES_BETWEEN_TILES, CYCLES_TO_STORE, CYCLES_TO_GATHER = 23, 160, 69, 320
+CYCLES_PER_OPERAND_ROW = 0.85  # its way through shared memory
+CYCLES_IDLE_ALONE = 60  # waits that only another warpgroup can fill
+CYCLES_TO_FILL_STAGE, CYCLES_TO_MEET = 1500, 550
+CYCLES_TO_START_LATE = 500  # with no room for two such grids, it cannot start under the last
+DRAM_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE_AND_SM = 1900, 48
 
 
 def choose(problem: Problem) -> TiledConfig[Tile8]:
@@ -39,7 +47,7 @@ def _candidates(problem: Problem) -> Iterator[TiledConfig[Tile8]]:
         sharers = 2 if tile.groups > 1 and tiles > 2 * target.processors > 2 else 1
         for resident in range(1, tile.blocks_per_sm + 1):
             yield TiledConfig(tile, 1, sharers, resident, can_stream(problem))
-            for splits in SPLITS if tile.tokens <= MOST_SPLIT_TOKENS else ():
+            for splits in SPLITS if tile.tokens * tile.rows <= MOST_SPLIT_SUMS else ():
                 is_one_wave = tiles * splits <= usable_sms(target, splits) * resident
                 if is_one_wave and k_blocks(problem) >= 2 * splits:
                     yield TiledConfig(tile, splits, 1, resident, streamed=False)
@@ -50,18 +58,23 @@ def _cycles(problem: Problem, config: TiledConfig[Tile8]) -> float:
     token_tiles, row_groups = config.tile_counts(problem)
     blocks = token_tiles * row_groups * config.cluster
     per_sm = ceil_div(blocks, usable_sms(problem.target, config.cluster))
-    depth, area = ceil_div(k_blocks(problem), config.splits), tile.tokens * tile.rows / 32
-    busy = 0.74 * area + 0.87 * (tile.tokens + tile.rows)
-    l2 = (
-        blocks
-        * depth
-        * SCALE_BLOCK
-        * (min(tile.tokens, problem.m) / config.sharers + tile.rows)
-        / 48
-        / sms
+    depth, sums = ceil_div(k_blocks(problem), config.splits), tile.tokens * tile.rows / 1024
+
+    busy = CYCLES_TO_MULTIPLY * sums + CYCLES_PER_OPERAND_ROW * (tile.tokens + tile.rows)
+    busy += CYCLES_IDLE_ALONE * (tile.groups * min(per_sm, config.resident) == 1)
+    column_bytes = min(tile.tokens, problem.m) / config.sharers + tile.rows
+    stages = tile.memory(problem).stages(problem.target, config.resident, config.streamed)
+    limits = (
+        depth * per_sm * busy,
+        blocks * depth * SCALE_BLOCK * column_bytes / (L2_BYTES_PER_CYCLE_AND_SM * sms),
+        problem.n * problem.k / DRAM_BYTES_PER_CYCLE,
+        depth * ceil_div(per_sm, config.resident) * CYCLES_TO_FILL_STAGE / stages,
     )
-    return (
-        ((depth * per_sm * busy) ** 4 + l2**4 + (problem.n * problem.k / 1820) ** 4) ** 0.25
-        + (config.splits > 1) * (500 + 10 * area)
-        + 2.4 * area
-    )
+    main_loop = sum(limit**4 for limit in limits) ** 0.25  # they overlap, but not perfectly
+
+    leaving = CYCLES_TO_STORE * sums
+    if config.splits > 1:
+        leaving = CYCLES_TO_MEET + CYCLES_TO_GATHER * sums * per_sm
+    starts_late = 2 * blocks > sms * config.resident
+    between = CYCLES_BETWEEN_TILES * sums * (per_sm - 1)
+    return main_loop + between + leaving + CYCLES_TO_START_LATE * starts_late

@@ -69,7 +69,7 @@ def source_for(name: str, problem: Problem, config: TiledConfig[Any], *lines: st
 
 
 def wgmma_macro(instruction: Instruction, a_in_registers: bool) -> str:
-    """WGMMA(d, a, b, adds). It names each accumulator register, so its text depends on the width."""
+    """WGMMA(d, a, b, adds). It names each accumulator, so its text depends on the width."""
     part, register = ("s32", "r") if instruction.a == "s8" else ("f32", "f")
     m, n, k = instruction.shape
     count = n // 2

@@ -31,4 +31,5 @@ class Memory(NamedTuple):
     def stages(self, target: Target, resident: int, streamed: bool) -> int:
         """The deepest ring with which `resident` blocks fit on an SM."""
         room = (target.shared_memory + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
-        return max((s for s in range(MAX_STAGES + 1) if self.total(s, streamed) <= room), default=0)
+        fixed = self.total(0, streamed)
+        return min(MAX_STAGES, (room - fixed) // (self.total(1, streamed) - fixed))

@@ -39,7 +39,7 @@ class Tile8:
     @property
     def overlap(self) -> int:
         """Blocks in a stretch with two pieces under way, or 0 if a second piece would not fit."""
-        return 0 if self.tokens * self.rows > 128 * 128 else 2 if self.tokens == 256 else 4
+        return 0 if self.tokens * self.rows > 128 * 128 else 4 if self.groups == 1 else 8
 
     @property
     def store_box(self) -> tuple[int, int]:
@@ -58,6 +58,9 @@ class Tile8:
         sums_exactly = is_integer and x_scales == w_scales == 0 and problem.k <= MAX_EXACT_K
         # Sums of 128 positive FP8 products can be off by 1e-3, which only BF16's rounding hides.
         run_k = 128 if is_integer or problem.out_dtype == torch.bfloat16 else 64
+        overlap = self.overlap if run_k == SCALE_BLOCK else min(self.overlap, 2)
+        if w_scales == 128 and self.blocks_per_sm == 2:  # they take the second piece's registers
+            overlap = 0
         promotion_is_long = is_integer or w_scales == self.rows
         return {
             "TOKENS": self.tokens,
@@ -72,7 +75,7 @@ class Tile8:
             "W_SCALES": w_scales,
             "SUMS_EXACTLY": sums_exactly,
             "RUN_K": run_k,
-            "OVERLAP": self.overlap * run_k // SCALE_BLOCK,
+            "OVERLAP": overlap,
             "TAKE_TURNS": not self.overlap and not promotion_is_long,
         }
 
@@ -86,5 +89,5 @@ class Tile8:
         )
 
 
-_SIZES = {64: (32, 64, 128), 128: (64, 96, 128), 192: (128,), 256: (96, 128)}
+_SIZES = {64: (32, 64, 128), 128: (64, 96, 128), 192: (128,), 256: (64, 96, 128)}
 EVERY_TILE = tuple(Tile8(tokens, rows) for tokens, each in _SIZES.items() for rows in each)

@@ -4,9 +4,6 @@ Each gives the bits of IEEE arithmetic, which Triton's `/` and its FP8 casts do 
 takes (quotients, CODEC) and returns saturated int8 bytes.
 """
 
-# ruff: noqa: N803, N806
-# mypy: allow-untyped-defs, allow-incomplete-defs
-
 import triton
 import triton.language as tl
 

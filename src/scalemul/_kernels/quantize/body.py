@@ -7,9 +7,6 @@ an Inf does not show in the divisor, tiles that share a scale could race to stor
 `buffers` holds the addresses of each output's codes, scales and origin.
 """
 
-# ruff: noqa: N803, N806
-# mypy: allow-untyped-defs, allow-incomplete-defs
-
 import triton
 import triton.language as tl
 
@@ -182,6 +179,43 @@ def scalemul_quantize(
     values = tl.load(t + offsets, inside, other=0.0).to(tl.float32)
     for index in tl.static_range(len(outputs)):
         _produce(values, corner, grid, buffers[index], outputs[index], rule, ENCODE, CODEC)
+
+
+@triton.jit
+def _produce_half(
+    t, corner, half, strides, grid, buffers, output, rule, ENCODE: tl.constexpr, CODEC: tl.constexpr
+):
+    if grid.sides.rows < grid.sides.columns:
+        corner = corner[0], corner[1] + half * grid.sides.rows, corner[2]
+    else:
+        corner = corner[0], corner[1], corner[2] + half * grid.sides.columns
+    offsets, inside = _elements(corner, strides, grid.size, grid.sides)
+    values = tl.load(t + offsets, inside, other=0.0).to(tl.float32)
+    _produce(values, corner, grid, buffers, output, rule, ENCODE, CODEC)
+
+
+@triton.jit
+def scalemul_quantize_both(
+    t,
+    buffers,
+    strides,
+    grid,
+    halves,
+    outputs,
+    rule,
+    ENCODE: tl.constexpr,
+    CODEC: tl.constexpr,
+    EARLY_START: tl.constexpr,
+):
+    """Four programs in a row share a tile, which L2 fetches once. Each makes half of one output."""
+    program = tl.program_id(0)
+    corner, half = _corner(program // 4, grid), program % 2
+    overlap_with_neighbours(EARLY_START)
+    for i in tl.static_range(2):
+        if program // 2 % 2 == i:
+            _produce_half(
+                t, corner, half, strides, halves[i], buffers[i], outputs[i], rule, ENCODE, CODEC
+            )
 
 
 @triton.jit

@@ -51,9 +51,8 @@ class _Result(NamedTuple):
 
 def jobs_for(request: Request, target: Target) -> list[Job]:
     """One job for both orientations if a tile can serve both, or else one for each."""
-    stack, rows, columns = request.shape
     # A column-major tensor is quantized as its transpose, so that tiles are wide where it is dense.
-    flips = request.strides[1] == 1 != request.strides[2] and rows > 1
+    flips = request.strides[1] == 1 != request.strides[2] and request.shape[1] > 1
 
     def turned(values: Any) -> Any:
         return (*values[:-2], values[-1], values[-2]) if flips else tuple(values)
@@ -65,8 +64,7 @@ def jobs_for(request: Request, target: Target) -> list[Job]:
         parts = map(turned, (*blocks, storage.data_strides, storage.scale_strides))
         given = turned(request.given_strides[index]) if request.given_strides else None
         results.append(_Result(index, *parts, given, (dim == -2) != flips))  # type: ignore[call-arg]
-    request = request._replace(shape=(stack, *turned((rows, columns))))
-    request = request._replace(strides=turned(request.strides))
+    request = request._replace(shape=turned(request.shape), strides=turned(request.strides))
     tile = _tile_for(request, results)
     is_one_job = len({result.peak_block for result in results}) == 1 or all(
         _holds(tile, result.peak_block, request) for result in results
@@ -97,7 +95,8 @@ def _job(request: Request, results: list[_Result], target: Target) -> Job:
     presets = (is_static or recipe.isolates_rows) and not _holds(tile, first.scale_block, request)
     transposes = any(result.is_transposed for result in results)
 
-    peaks, origin, stages = 0, Origin(Strides(0, 0, 0), 0, 0), []
+    peaks, origin = 0, Origin(Strides(0, 0, 0), 0, 0)
+    stages: list[tuple[Any, tuple[int, int, int], tuple[Any, ...]]] = []
     strides = _strides(request.strides, request)
     if seeks_peaks:
         grid, programs = _grid(request, _around(first.peak_block, tile), transposes)
@@ -117,8 +116,13 @@ def _job(request: Request, results: list[_Result], target: Target) -> Job:
         stages.append((body.scalemul_quantize_preset, (programs, 1, 1), (grid, outputs, rule)))
     grid, programs = _grid(request, sides, transposes)
     encoder = _encoder(recipe.format.element, is_static, target)
-    last = strides, grid, outputs, rule, *encoder, seeks_peaks
-    stages.append((body.scalemul_quantize, (programs, 1, 1), last))  # type: ignore[arg-type]
+    if not stages and (halves := tile_choice.halves(tile, [r.peak_block for r in results])):
+        grids = tuple(grid._replace(sides=Sides(half.rows, half.columns)) for half in halves)
+        both, tile = (strides, grid, grids, outputs, rule, *encoder), halves[0]
+        stages.append((body.scalemul_quantize_both, (4 * programs, 1, 1), both))
+    else:
+        last = strides, grid, outputs, rule, *encoder, seeks_peaks
+        stages.append((body.scalemul_quantize, (programs, 1, 1), last))
 
     floats = compiler.pointer(torch.float32)
     buffers = compiler.pointer(torch.int8, 16), floats, floats

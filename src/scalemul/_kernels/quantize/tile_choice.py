@@ -35,13 +35,25 @@ def choose(size: Block, block: Block, transposes: bool) -> Tile:
     else:
         height = 64 if block[0] == WHOLE else 32
     tall, wide = (1 if side == WHOLE else side for side in block)
-    height, width = 16 if rows <= 16 else max(height, tall), max(128, wide)
+    # Groups that run down the tile take many registers, so it is narrow, and more programs fit.
+    width = max(64 if wide == 1 and tall > 1 else 128, wide)
+    height = 16 if rows <= 16 else max(height, tall)
     while height * width > LARGEST_TILE:
         if height > tall or (width <= wide and height >= width):
             height //= 2
         else:
             width //= 2
-    return Tile(height, width, min(max(height * width // 32, 128), 256))
+    return Tile(height, width, 256 if height * width > (8192 if width == 64 else 4096) else 128)
+
+
+def halves(tile: Tile, blocks: list[Block]) -> list[Tile] | None:
+    """For groups in both orientations, the half of `tile` with which a program makes each.
+
+    One program that made both would take an SM's registers, and leave the memory idle meanwhile.
+    """
+    if tile[:2] != (128, 128) or [block.count(1) for block in blocks] != [1, 1]:
+        return None
+    return [Tile(64, 128, 128) if rows == 1 else Tile(128, 64, 128) for rows, _ in blocks]
 
 
 def most_parts(block: Block) -> int:

@@ -8,7 +8,8 @@ import contextlib
 import multiprocessing
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -50,10 +51,12 @@ def compile_ahead(
             pool.submit(call_each, lineup.settings, lineup.contenders, *size): (lineup, size)
             for lineup, size in cases
         }
-        others = [pool.submit(_quantize, variant, quantizer_shape, device) for variant in variants]
-        total = len(products) + len(others)
-        done = as_completed([*products, *others])
-        for future in tqdm(done, "compiling", total, leave=False, mininterval=1):
+        futures: list[Future[Any]] = [*products]
+        if quantizer_shape:
+            futures += [pool.submit(_quantize, each, quantizer_shape, device) for each in variants]
+        for future in tqdm(
+            as_completed(futures), "compiling", len(futures), leave=False, mininterval=1
+        ):
             if future in products and future.exception() is None:
                 lineup, size = products[future]
                 lineup.failures[size] = future.result()

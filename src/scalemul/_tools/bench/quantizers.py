@@ -1,5 +1,6 @@
 """The quantizers against a device copy, in bytes moved a second."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,6 @@ from scalemul._targets.fp8_types import format_on_device
 from scalemul._tools.bench import timing
 from scalemul._tools.bench.accuracy import WrongResultError
 from scalemul._tools.bench.case import failure
-from scalemul._tools.bench.contenders import Call
 from scalemul._tools.bench.report import QuantizerReport, QuantizerResult
 from scalemul._tools.bench.settings import check_fits, on_device
 
@@ -46,7 +46,7 @@ class Variant:
         scale = torch.tensor(STATIC_SCALE, device=device) if self.is_static else None
         return {"scale": scale, "power_of_two": self.power_of_two}
 
-    def call(self, device: torch.device) -> Call:
+    def call(self, device: torch.device) -> Callable[[Tensor], Any]:
         format, options = format_on_device(self.format, device), self.options(device)
         return lambda t: quantize(t, format, dim=self.dim, **options)
 

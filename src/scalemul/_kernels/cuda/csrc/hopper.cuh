@@ -32,12 +32,10 @@ DEVICE void store_shared4(u32 address, float v) {
 }
 
 // Copies in the background, with no register. See barrier::arrive_after_copies.
+template <int COUNT = 1>
 DEVICE void copy_to_shared(u32 to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
-}
-
-DEVICE void copy16_to_shared(u32 to, const float* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(COUNT * 4)
+               : "memory");
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -73,6 +73,14 @@ struct Multiplier : Consumer {
     }
   }
 
+  // What is left over goes in shorter stretches.
+  template <int BLOCKS>
+  DEVICE void multiply_stretches(Sums& sums, Piece (&part)[2], int left) {
+#pragma unroll 1
+    for (; left >= BLOCKS; left -= BLOCKS) multiply_stretch<BLOCKS>(sums, part);
+    if constexpr (BLOCKS > 1) multiply_stretches<(BLOCKS + 3) / 4>(sums, part, left);
+  }
+
   // Integers add exactly, so under scales that span K they are never promoted.
   DEVICE void multiply_exactly(Sums& sums) {
     Piece parts[STRIPS] = {};
@@ -101,12 +109,7 @@ struct Multiplier : Consumer {
     Sums sums = {};
     if (SUMS_EXACTLY) return multiply_exactly(sums), sums;
     Piece part[2] = {};
-    int left = schedule.blocks;
-    if constexpr (OVERLAP > 1)
-#pragma unroll 1
-      for (; left >= OVERLAP; left -= OVERLAP) multiply_stretch<OVERLAP>(sums, part);
-#pragma unroll 1
-    for (; left > 0; left--) multiply_stretch<1>(sums, part);
+    multiply_stretches<OVERLAP ? OVERLAP : 1>(sums, part, schedule.blocks);
     return sums;
   }
 };

@@ -81,7 +81,7 @@ struct ScaleCopier {
     wait_for_copies();
   }
 
-  // As quantize lays them out. Copied singly, 256 scales slow the multipliers by 4%.
+  // As quantize lays them out.
   DEVICE bool lie_in_fours(int row) const {
     return STEP == 1 && scales.row_stride == 1 && scales.row_shift == 0 &&
            row + COUNT <= scales.rows && ((u64)scales.of(row) | scales.k_stride * 4) % 16 == 0;
@@ -105,8 +105,7 @@ struct ScaleCopier {
         for (int i = 0; i < COPIES * (stage == 0); i++) {
           const u32 to = ring.scales() + offset + (i * SPAN + own) * 4;
           if (i * SPAN + LANES * WIDTH > COUNT && i * SPAN + own >= COUNT) break;
-          if (WIDTH > 1) copy16_to_shared(to, from[i]);
-          else copy_to_shared(to, from[i]);
+          copy_to_shared<WIDTH>(to, from[i]);
         }
         barrier::arrive_after_copies(ring.full());
       }
