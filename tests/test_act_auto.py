@@ -50,7 +50,10 @@ def test_a_prefill_gets_the_family_of_its_weight(target, weight, act):
     ("changes", "reason"),
     [
         ({"m": 1}, "M is 1, and it pays from"),
-        ({"n": 64, "k": 128}, "the weight has 8192 elements"),
+        ({"n": 64, "k": 128}, "the product is too small"),
+        ({"n": 1024, "m": 100_000}, "the product is too small"),
+        ({"b": "int8_group"}, "scaling by groups on both sides"),
+        ({"b": "fp8_group", "a": "fp16"}, "scaling by groups on both sides"),
         ({"b": "bf16"}, "the weight is dense"),
         ({"a": "fp8_row"}, "they are quantized already"),
         ({"target": "cpu"}, "cpu does not multiply e4m3 natively"),

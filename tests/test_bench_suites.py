@@ -180,8 +180,8 @@ def test_quantizers_are_charged_for_one_read_and_what_they_write(run):
     assert report["copy_tb_per_s"] * report["copy_us"] * 1e6 == pytest.approx(4 * size)
     tensor = found["fp8_tensor"]
     assert tensor["share_of_copy"] == pytest.approx(tensor["tb_per_s"] / report["copy_tb_per_s"])
-    assert tensor["share_with_second_read"] == pytest.approx(tensor["share_of_copy"] * 5 / 3, 1e-3)
-    assert "share_with_second_read" not in found["fp8_tensor, static"]
+    assert tensor["share_with_rereads"] == pytest.approx(tensor["share_of_copy"] * 5 / 3, 1e-3)
+    assert "share_with_rereads" not in found["fp8_tensor, static"]
 
 
 @pytest.mark.parametrize("part", ["data", "scale"])

@@ -71,14 +71,16 @@ def test_malformed_arguments_are_refused(capsys, line, message):
 def test_generate_defaults(generate):
     assert main(["generate", "model", "--prompt", "Hi there"]) == 0
     generate.assert_called_once_with(
-        "model", "fp8_block", "Hi there", max_new_tokens=64, device=None
+        "model", "fp8_block", "Hi there", act=None, max_new_tokens=64, device=None
     )
 
 
 def test_generate_options(generate):
-    options = ["--format", "other", "--max-new-tokens", "3", "--device", "cpu"]
+    options = ["--format", "other", "--max-new-tokens", "3", "--device", "cpu", "--act", "auto"]
     assert main(["generate", "model", "--prompt", "Hi", *options]) == 0
-    generate.assert_called_once_with("model", "other", "Hi", max_new_tokens=3, device="cpu")
+    generate.assert_called_once_with(
+        "model", "other", "Hi", act="auto", max_new_tokens=3, device="cpu"
+    )
 
 
 def test_bench_defaults_to_the_standard_cases(bench):

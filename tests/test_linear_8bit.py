@@ -209,7 +209,9 @@ def test_extreme_scales(route, pair):
 
 
 @every_kernel_8
-@pytest.mark.parametrize("pair", PAIRS[0:3:2])
+@pytest.mark.parametrize(
+    "pair", [*PAIRS[0:3:2], "e4m3_row x e4m3_block", "e4m3_group x e4m3_tensor"]
+)
 @pytest.mark.parametrize("exponents", [(254, 0), (0, 254)], ids=str)
 def test_the_ends_of_e8m0_cancel(route, pair, exponents):
     x, w = (

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from fractions import Fraction
 
 import pytest
 import torch
@@ -265,3 +266,19 @@ def test_a_negated_view_and_a_batched_tensor(device):
 def test_a_bad_option(options, message):
     with pytest.raises(sm.FormatError, match=message):
         sm.quantize(torch.ones(4, 6), "fp8_row", **options)
+
+
+def test_one_static_scale_may_be_any_kind_of_number():
+    t = uneven(5, 300)
+    expected = sm.quantize(t, "fp8_group", scale=0.25)
+    for scale in (torch.tensor(0.25), Fraction(1, 4)):
+        assert_same(sm.quantize(t, "fp8_group", scale=scale), expected)
+
+
+def test_compiled_code_serves_every_static_scale_and_every_m():
+    def round_trip(t, scale):
+        return sm.quantize(t, "fp8_row", scale=scale).dequantize()
+
+    compiled = torch.compile(round_trip, fullgraph=True, dynamic=True, backend="aot_eager")
+    for m in range(2, 14):  # more than the compiler's limit of recompiles
+        assert torch.equal(compiled(uneven(m, 40), m / 7), round_trip(uneven(m, 40), m / 7))

@@ -60,12 +60,13 @@ def test_the_cards_that_it_takes(kind, targets):
         ("tensor-tensor", "sm_89", "cublaslt", "12.1.2", "12.1.3", "needs cuBLASLt 12.1.3 or"),
         ("group-block", "sm_90", "cuda", "12.8", "12.9", "needs CUDA 12.9 or later, not 12.8"),
         ("group-group", "sm_90", "cublaslt", "12.8.4", "13.0", "needs cuBLASLt 12.9 or"),
-        ("row-row", "sm_90", "cuda", "12.8", "12.9", "the output is torch.float16, and it needs"),
+        ("row-row", "sm_90", "cuda", "12.8", "12.9", "b is e5m2, and it needs e4m3"),
     ],
 )
 def test_both_sides_of_a_version(kind, name, library, old, enough, expected):
-    assert reason(kind, sm.Target(name, **{library: enough}), dtype=FP16) is None
-    assert reason(kind, sm.Target(name, **{library: old}), dtype=FP16).startswith(expected)
+    mixed = "e4m3", "e5m2"
+    assert reason(kind, sm.Target(name, **{library: enough}), elements=mixed) is None
+    assert reason(kind, sm.Target(name, **{library: old}), elements=mixed).startswith(expected)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,8 @@ def test_both_sides_of_a_version(kind, name, library, old, enough, expected):
         ("row-row", {"out": torch.empty(M, 2**26, device="meta")[:, :N]}, "out spans"),
         ("row-row", {"bias": torch.empty(N)}, "the bias is torch.float32"),
         ("row-row", {"bias": torch.empty(N), "dtype": FP32}, "the output is torch.float32"),
+        ("tensor-tensor", {"dtype": FP16}, "its sums on sm_90 can be off by 1e-3"),
+        ("row-row", {"target": "sm_100", "dtype": FP16}, "the output is torch.float16"),
         ("row-row", {"target": "sm_89", "elements": ("e4m3", "e5m2")}, "b is e5m2"),
         ("row-row", {"target": "sm_89", "b": lambda w: with_parts(w, amid_nan(w.data))}, "there"),
     ],
@@ -161,13 +164,11 @@ def linear(x, w, bias=None, **options):
 @pytest.mark.parametrize(
     "elements", [("e4m3", "e4m3"), ("e4m3", "e5m2"), ("e5m2", "e4m3")], ids=str
 )
-@pytest.mark.parametrize(
-    ("dtype", "has_bias"), [(BF16, False), (BF16, True), (FP16, False), (FP16, True), (FP32, False)]
-)
-def test_every_claim(kind, elements, dtype, has_bias):
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_every_claim(kind, elements, has_bias):
     x, w = operands(kind, "cuda", elements=elements)
-    bias = make_tensor(N, "cuda", dtype) if has_bias else None
-    assert_product(linear(x, w, bias, out_dtype=dtype), x, w, bias)
+    bias = make_tensor(N, "cuda") if has_bias else None
+    assert_product(linear(x, w, bias), x, w, bias)
 
 
 @pytest.mark.gpu
@@ -195,15 +196,14 @@ def test_views(kind):
 @pytest.mark.gpu
 @every_kind
 @pytest.mark.parametrize("m", [4, 256])
-@pytest.mark.parametrize("dtype", [BF16, FP32])
-def test_a_long_positive_sum_does_not_drift(kind, m, dtype):
+def test_a_long_positive_sum_does_not_drift(kind, m):
     x, w = (
         with_parts(q, (q.data.view(torch.uint8) & 0x7F).view(q.data.dtype))
         for q in operands(kind, "cuda", m, 256, 16384)
     )
-    y = linear(x, w, out_dtype=dtype)
+    y = linear(x, w)
     assert_product(y, x, w)
-    assert_same_bits(linear(x, w, out_dtype=dtype), y)
+    assert_same_bits(linear(x, w), y)
 
 
 @pytest.mark.gpu

@@ -7,7 +7,14 @@ from hypothesis import strategies as st
 
 import scalemul as sm
 from configured import CARDS, H100, as_tiles, multiply_with, poisoned_output, ragged_weight
-from oracle import GRANULARITIES, assert_product, assert_same_bits, make_tensor, make_weight
+from oracle import (
+    GRANULARITIES,
+    assert_product,
+    assert_same_bits,
+    make_tensor,
+    make_weight,
+    values_of,
+)
 from routes import assert_only_nan_around
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.cuda import decode, tile8_choice, tiled8
@@ -143,3 +150,18 @@ def test_a_sharer_stays_until_the_other_has_released_its_stages():
         launch(x, w, None, again)
     assert_product(y, x, w)
     assert_same_bits(again, y)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", [None, "triton"])
+def test_long_tailed_positive_operands_keep_the_contract(kernel):
+    """Promoted every 128 of K, as for a BF16 result, these lose 1.3e-3 on an H100."""
+    x, w = (
+        sm.quantize((2 * make_tensor((128, 16384), "cuda", torch.float32, seed)).exp(), format)
+        for seed, format in enumerate(["fp8_group", "fp8_block"])
+    )
+    y, exact = (
+        sm.linear(x, w, out_dtype=torch.float32, kernel=kernel),
+        values_of(x) @ values_of(w).T,
+    )
+    assert (y - exact).norm() < 1e-3 * exact.norm()

@@ -480,8 +480,8 @@ def test_a_planted_fault_in_a_quantizer_is_caught(verify, monkeypatch, fault):
 
     monkeypatch.setattr(quantizers, "quantize", quantize)
     run = verify("--op quantize --format int8_group")
-    assert run.err == "scalemul: error: the quantizers failed 1 of 6 checks\n"
-    (line,) = section(run.out, "Quantizers of 1 format: 5 checks passed, 1 failed")
+    assert run.err == "scalemul: error: the quantizers failed 1 of 7 checks\n"
+    (line,) = section(run.out, "Quantizers of 1 format: 6 checks passed, 1 failed")
     assert re.search(reason, line.removeprefix(f"  int8_group, {case}: "))
     assert line.startswith(f"  int8_group, {case}: ")
 
@@ -492,7 +492,7 @@ def test_the_quantizers_of_every_named_format_pass(verify):
     assert (run.code, run.kernels, checked["failures"]) == (0, {}, [])
     named = {f"{family}_{name}" for family in ("fp8", "int8") for name in GRANULARITIES}
     assert set(checked["formats"]) > named
-    assert checked["passed"] == 6 * len(checked["formats"])
+    assert checked["passed"] == 7 * len(checked["formats"])
 
 
 def chosen_for(kernel, target="sm_90", **scope):

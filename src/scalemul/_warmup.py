@@ -54,7 +54,7 @@ def warmup(
 
     `problems` is a model, a shapes file, or dicts of `select_kernel`'s arguments. A model is warmed
     where it lies, for each count in `tokens` (by default 1 to 4096) and activations of `dtype`.
-    Where `act` quantizes them, the quantizer is compiled too.
+    Where a layer's or a dict's `act` quantizes them, the quantizer is compiled too.
     """
     if isinstance(problems, Module):
         if device is not None:

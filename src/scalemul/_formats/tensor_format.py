@@ -15,6 +15,7 @@ SCALED_ELEMENTS = {name: element.dtype for name, element in FP8_ELEMENTS.items()
 }
 ELEMENTS = DENSE_ELEMENTS | SCALED_ELEMENTS
 BLOCK_SIDES = (1, 16, 32, 64, 128, 256)
+GROUP = 128  # the side along K of a group or a block
 
 Block = tuple[int | None, int | None]
 _SPANNING_BLOCKS: dict[Block, str] = {(1, None): "row", (None, 1): "column", (None, None): "tensor"}
@@ -22,8 +23,8 @@ BLOCKS: tuple[Block, ...] = (*product(BLOCK_SIDES, BLOCK_SIDES), *_SPANNING_BLOC
 GRANULARITIES: dict[str, Block] = {
     "tensor": (None, None),
     "row": (1, None),
-    "group": (1, 128),
-    "block": (128, 128),
+    "group": (1, GROUP),
+    "block": (GROUP, GROUP),
 }
 
 

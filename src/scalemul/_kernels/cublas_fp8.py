@@ -11,14 +11,13 @@ from torch import Tensor
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import format_signature
-from scalemul._formats.tensor_format import GRANULARITIES, scaled_format
+from scalemul._formats.tensor_format import GRANULARITIES, GROUP, scaled_format
 from scalemul._qtensor import QTensor
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._targets.target import Target, why_too_old
 
 ALIGNMENT = 16
-GROUP = 128
 MAX_SPAN = 2**31 - 1
 
 _ELEMENT_PAIRS = [("e4m3", "e4m3"), ("e4m3", "e5m2"), ("e5m2", "e4m3")]  # no e5m2 x e5m2
@@ -113,8 +112,14 @@ def _bias_faults(problem: Problem) -> Iterator[str]:
         yield f"the bias is {problem.bias_dtype}, and it needs the output's {problem.out_dtype}"
 
 
+def _accuracy_faults(problem: Problem) -> Iterator[str]:
+    """It adds these cards' short sums into FP32 every 128 of K, and cannot be told to sooner."""
+    if problem.target.name in ("sm_89", "sm_90") and problem.out_dtype != torch.bfloat16:
+        yield f"its sums on {problem.target} can be off by 1e-3, too much for {problem.out_dtype}"
+
+
 def _rejects(problem: Problem) -> str | None:
-    checks = _card_faults, _size_faults, _layout_faults, _bias_faults
+    checks = _card_faults, _size_faults, _layout_faults, _bias_faults, _accuracy_faults
     return next((fault for check in checks for fault in check(problem) if fault), None)
 
 

@@ -1,7 +1,5 @@
 """The public products."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -11,6 +9,7 @@ from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import DENSE_FORMATS, FormatLike
 from scalemul._ops import matmul_eager, matmul_library
 from scalemul._ops.act import checked_act
+from scalemul._ops.dispatch import is_plain, ops_are_intercepted
 from scalemul._ops.matmul_problem import (
     LINEAR,
     MATMUL,
@@ -24,7 +23,6 @@ from scalemul._ops.matmul_problem import (
 from scalemul._qtensor import QTensor
 from scalemul._selection.overrides import requested_kernel
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _any_autocast = torch._C._is_any_autocast_enabled
 
 
@@ -109,18 +107,13 @@ def _refuse_tangents(operands: dict[str, object]) -> None:
             raise FormatError(f"{name} has a forward-mode tangent; expected a tensor without one")
 
 
-def ops_are_intercepted() -> bool:
-    """Whether a dispatch mode (fake tensors, a tracer, a profiler) or the JIT sees each op."""
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
-
-
 def _is_plain_call(a: Operand, b: Operand, bias: Tensor | None, out: Tensor | None) -> bool:
     """Whether PyTorch's dispatcher would add nothing, so that the call may go around it."""
     return (
-        (_is_plain(a) or isinstance(a, QTensor))
-        and (isinstance(b, QTensor) or _is_plain(b))
-        and (bias is None or _is_plain(bias))
-        and (out is None or _is_plain(out))
+        (is_plain(a) or isinstance(a, QTensor))
+        and (isinstance(b, QTensor) or is_plain(b))
+        and (bias is None or is_plain(bias))
+        and (out is None or is_plain(out))
         and not ops_are_intercepted()
         and (not _any_autocast() or _autocast_changes_nothing(a, b))
     )
@@ -129,15 +122,6 @@ def _is_plain_call(a: Operand, b: Operand, bias: Tensor | None, out: Tensor | No
 def _autocast_changes_nothing(a: Operand, b: Operand) -> bool:
     dtype = a.dtype if isinstance(a, Tensor) else torch.bfloat16
     return isinstance(b, QTensor) and _autocast_dtype(a) in (None, dtype)
-
-
-def _is_plain(t: Any) -> bool:
-    """A subclass may have no memory to read, and a negated view holds the wrong sign in its."""
-    return (
-        type(t) in _PLAIN_TYPES
-        and not (t.requires_grad and torch.is_grad_enabled())
-        and not t.is_neg()
-    )
 
 
 def _autocast_dtype(t: Operand) -> torch.dtype | None:

@@ -1,6 +1,7 @@
 """The public quantizer, and the one that a product uses for its activations."""
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import overload
 
 import torch
@@ -12,6 +13,7 @@ from scalemul._formats.tensor_format import FormatLike, TensorFormat, as_scaled_
 from scalemul._kernels.quantize import reference
 from scalemul._kernels.quantize.recipe import Recipe, Request, with_row_scales
 from scalemul._ops import quantize_eager, quantize_library
+from scalemul._ops.dispatch import ops_are_intercepted
 from scalemul._qtensor import QTensor, check_tensor, held_scale, scale_shape
 from scalemul._selection.problem import Problem
 from scalemul._targets.fp8_types import format_on_device
@@ -96,7 +98,7 @@ def _activation_recipe(format: TensorFormat) -> Recipe:
 
 
 def _run(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> list[QTensor]:
-    if torch.compiler.is_compiling() or _is_traced():
+    if torch.compiler.is_compiling() or ops_are_intercepted():
         return quantize_library.run(t, recipe, given)
     if _is_plain(t) and (not given or all(map(_is_plain, given))):
         return quantize_eager.run(t, recipe, given)
@@ -105,10 +107,6 @@ def _run(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> list[QTensor]:
     results = quantize_eager.allocate(t, quantize_eager.storages_of(t.shape, recipe))
     reference.launch(recipe, t, given, results)
     return results
-
-
-def _is_traced() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
 
 
 def _is_plain(t: Tensor) -> bool:
@@ -143,12 +141,14 @@ def _static_scale(scale: object, t: Tensor, format: TensorFormat) -> Tensor:
     if isinstance(scale, Tensor):
         if scale.device != t.device:
             raise FormatError(f"scale is on {scale.device}; expected {t.device}, where t is")
-        return held_scale(scale, t, format)
-    if isinstance(scale, bool) or not isinstance(scale, int | float):
+        shape = scale_shape(t.shape, format)
+        return held_scale(scale if scale.ndim else scale.expand(shape), t, format)
+    if isinstance(scale, bool) or not isinstance(scale, int | float | Real):
         raise FormatError(
             f"scale is a {type(scale).__name__}; expected a number or a torch.Tensor, or a pair of "
             "them for two dims"
         )
-    if not 0 < scale <= _LARGEST_FP32:
+    if not 0 < (number := float(scale)) <= _LARGEST_FP32:
         raise FormatError(f"scale is {scale!r}; expected a positive number that is finite in FP32")
-    return t.new_full((), float(scale), dtype=torch.float32).expand(scale_shape(t.shape, format))
+    # Unlike new_full, a product lets torch.compile keep one graph for every number.
+    return (t.new_ones((), dtype=torch.float32) * number).expand(scale_shape(t.shape, format))

@@ -46,7 +46,8 @@ def run(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> list[QTensor]:
 def bind(request: Request, device: torch.device) -> Callable[[Tensor], QTensor]:
     """For a caller whose own key already fixes the request: one matrix, and no static scale."""
     storages = storages_of(request.shape[1:], request.recipe)
-    launch = build(request, device)
+    on_cpu = functools.partial(reference.launch, request.recipe)
+    launch = build(request, device) if device.type == "cuda" else on_cpu
 
     def quantize(t: Tensor) -> QTensor:
         results = allocate(t, storages)
@@ -71,7 +72,7 @@ def _launch_for(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> Launch:
 def build(request: Request, device: torch.device) -> Launch:
     """The Triton quantizer. If it does not load, that warns once and the reference runs."""
     target = as_target(device)
-    if device.type == "cuda" and target.name not in _load_failures:
+    if target.name not in _load_failures:
         try:
             return portable.build(request, target, device.index)
         except KernelLoadError as error:

@@ -9,7 +9,8 @@ from torch import Tensor
 from scalemul._errors import CheckpointError, FormatError
 from scalemul._formats.tensor_format import FormatLike, takes_either_e4m3
 from scalemul._ops.act import act_name
-from scalemul._ops.matmul import linear, ops_are_intercepted
+from scalemul._ops.dispatch import ops_are_intercepted
+from scalemul._ops.matmul import linear
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor, assemble, scale_shape
 from scalemul._targets.fp8_types import format_on_device

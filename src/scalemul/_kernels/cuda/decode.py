@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from scalemul._formats.blocks import ceil_div
+from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._formats.signature import SignatureGrids
-from scalemul._formats.tensor_format import block_of
+from scalemul._formats.tensor_format import TensorFormat, block_of
 from scalemul._kernels import signatures
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
@@ -80,6 +81,9 @@ def _candidates(problem: Problem) -> Iterator[DecodeConfig]:
 def _instruction(problem: Problem, config: DecodeConfig) -> Instruction | None:
     x, w = problem.signature["a"], problem.signature["b"]
     tile = config.rows, config.tokens, config.slice_k
+    # On these cards FP8 mma is FP16 mma in disguise, and widening by bits is faster.
+    if x.element in FP8_ELEMENTS and problem.target.features & {"wgmma", "tcgen05"}:
+        x = TensorFormat("fp16")
     return infer_instruction(problem.target, w, x, tile=tile, warps=config.warps)
 
 
@@ -92,8 +96,10 @@ def _step_lines(problem: Problem, config: DecodeConfig) -> list[str]:
     instruction = _instruction(problem, config)
     assert instruction is not None
     if instruction.a == "f16":
-        types = product.codes_type(x, torch.float16), product.codes_type(w, torch.float16)
-        return ["using Step = WidenBoth<{}, {}>;".format(*types)]
+        x_codes, w_codes = (product.codes_type(each, torch.float16) for each in (x, w))
+        if x.element == "e4m3" and "e4m3" in problem.target.features:
+            x_codes = "E4m3ByConversion"
+        return [f"using Step = WidenBoth<{x_codes}, {w_codes}>;"]
     part, ptx, register = ("int", "s32", "r") if x.element == "int8" else ("float", "f32", "f")
     operands = f"{ptx}.{instruction.a}.{instruction.b}.{ptx}"
     return [

@@ -73,7 +73,7 @@ def load_driver() -> Any:
 
 
 def codes_type(format: TensorFormat, widened_to: torch.dtype) -> str:
-    """The C++ type that widens this format's codes."""
+    """The C++ type that widens this format's codes by moving their bits."""
     if (fp8 := FP8_ELEMENTS.get(format.element)) is None:
         return f"Int8<{C_TYPES[widened_to]}>"
     return f"Fp8<{C_TYPES[widened_to]}, {fp8.mantissa_bits}, {fp8.bias}>"

@@ -4,6 +4,7 @@ Each candidate gets an estimate of its time, in SM cycles, and the least wins. T
 fitted to H100 timings of 12 weight shapes at M from 32 to 2048.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,16 +18,23 @@ SPLITS = (2, 4)
 MOST_SPLIT_SUMS = 192 * 128  # a larger tile has too many sums to send
 
 # For each 1024 sums of a tile. The first is for one scale block.
-CYCLES_TO_MULTIPLY, CYCLES_BETWEEN_TILES, CYCLES_TO_STORE, CYCLES_TO_GATHER = 23, 160, 69, 320
-CYCLES_PER_OPERAND_ROW = 0.85  # its way through shared memory
-CYCLES_IDLE_ALONE = 60  # waits that only another warpgroup can fill
-CYCLES_TO_FILL_STAGE, CYCLES_TO_MEET = 1500, 550
-CYCLES_TO_START_LATE = 500  # with no room for two such grids, it cannot start under the last
-DRAM_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE_AND_SM = 1900, 48
+CYCLES_TO_MULTIPLY, CYCLES_BETWEEN_TILES, CYCLES_TO_STORE, CYCLES_TO_GATHER = 26, 140, 53, 360
+CYCLES_PER_OPERAND_ROW = 0.52  # its way through shared memory
+CYCLES_IDLE_ALONE = 61  # waits that only another warpgroup can fill
+CYCLES_TO_FILL_STAGE, CYCLES_TO_MEET = 2100, 640
+CYCLES_TO_START_LATE = 1900  # unless half the SMs are free, it cannot start under the last
+DRAM_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE_AND_SM = 1900, 54
 
 
 def choose(problem: Problem) -> TiledConfig[Tile8]:
-    return min(_candidates(problem), key=lambda config: _cycles(problem, config))
+    configs = (config for config in _candidates(problem) if not _may_stack(problem, config))
+    return min(configs, key=lambda config: _cycles(problem, config))
+
+
+def _may_stack(problem: Problem, config: TiledConfig[Tile8]) -> bool:
+    """Started under another kernel, blocks pair up on the SMs that free first, and others idle."""
+    blocks = math.prod(config.tile_counts(problem)) * config.cluster
+    return config.resident > 1 and blocks <= problem.target.processors
 
 
 def candidates_to_time(problem: Problem) -> Iterator[TiledConfig[Tile8]]:
@@ -55,8 +63,7 @@ def _candidates(problem: Problem) -> Iterator[TiledConfig[Tile8]]:
 
 def _cycles(problem: Problem, config: TiledConfig[Tile8]) -> float:
     tile, sms = config.tile, problem.target.processors
-    token_tiles, row_groups = config.tile_counts(problem)
-    blocks = token_tiles * row_groups * config.cluster
+    blocks = math.prod(config.tile_counts(problem)) * config.cluster
     per_sm = ceil_div(blocks, usable_sms(problem.target, config.cluster))
     depth, sums = ceil_div(k_blocks(problem), config.splits), tile.tokens * tile.rows / 1024
 
@@ -75,6 +82,6 @@ def _cycles(problem: Problem, config: TiledConfig[Tile8]) -> float:
     leaving = CYCLES_TO_STORE * sums
     if config.splits > 1:
         leaving = CYCLES_TO_MEET + CYCLES_TO_GATHER * sums * per_sm
-    starts_late = 2 * blocks > sms * config.resident
+    starts_late = 2 * blocks > sms
     between = CYCLES_BETWEEN_TILES * sums * (per_sm - 1)
     return main_loop + between + leaving + CYCLES_TO_START_LATE * starts_late

@@ -3,12 +3,11 @@
 import torch
 
 from scalemul._formats.signature import SignatureGrids
-from scalemul._formats.tensor_format import block_of
 from scalemul._kernels import signatures
 from scalemul._kernels.cuda import product, tile_choice, tile_launch
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._kernels.cuda.tile_config import TiledConfig
-from scalemul._kernels.cuda.tiles import Tile
+from scalemul._kernels.cuda.tiles import Tile, scaling_of
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._targets.instruction import Instruction, infer_instruction
@@ -16,13 +15,12 @@ from scalemul._targets.instruction import Instruction, infer_instruction
 
 def source_for(problem: Problem, config: TiledConfig[Tile]) -> Source:
     x, w = problem.signature["a"], problem.signature["b"]
-    scaling = "ByGroup" if block_of(w)[0] == 1 else "ByBlock"
     return tile_launch.source_for(
         "tiled",
         problem,
         config,
         f"using Codes = {product.codes_type(w, x.dtype)};",
-        f"using Scaling = struct {scaling if product.is_scaled_along_k(w) else 'ByRow'};",
+        f"using Scaling = struct {scaling_of(problem)};",
         tile_launch.wgmma_macro(_instruction(problem, config), a_in_registers=True),
     )
 

@@ -2,9 +2,19 @@
 
 from dataclasses import dataclass
 
+from scalemul._formats.tensor_format import block_of
+from scalemul._kernels.cuda.product import is_scaled_along_k
 from scalemul._kernels.cuda.tile_memory import Memory
 from scalemul._selection.problem import Problem
 from scalemul._targets import Target
+
+
+def scaling_of(problem: Problem) -> str:
+    """Which of widening_scales.cuh applies the weight's scales."""
+    w = problem.signature["b"]
+    if not is_scaled_along_k(w):
+        return "ByRow"
+    return "ByGroup" if block_of(w)[0] == 1 else "ByBlock"
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,8 @@ class Tile:
 
     def memory(self, problem: Problem) -> Memory:
         staging = self.groups * self.store_buffers * self.store_tokens * 128
-        return Memory((2 * self.tokens + self.rows) * self.stage_k, self.rows * 4, staging)
+        scales = {"ByGroup": self.rows * 4, "ByBlock": self.rows, "ByRow": 0}[scaling_of(problem)]
+        return Memory((2 * self.tokens + self.rows) * self.stage_k, scales, staging)
 
 
 _LONG = (Tile(128, 128), Tile(160, 128), Tile(192, 128), Tile(256, 128))

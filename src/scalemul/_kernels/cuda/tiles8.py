@@ -46,10 +46,17 @@ class Tile8:
         return 64, math.gcd(self.rows, 64)
 
     def scale_counts(self, problem: Problem) -> tuple[int, int]:
-        """How many of x's scales and of w's a stage holds."""
+        """How many of x's scales and of w's a stage holds.
+
+        Multiplied together, extreme scales can cancel. So if one operand's step along K, the
+        other's go with them, but for a scale for each row of w, which would slow the loop.
+        """
         x, w = problem.signature["a"], problem.signature["b"]
         sharing_rows = math.gcd(self.rows, block_of(w)[0], problem.b.block_offset[0])
-        return self.tokens * is_scaled_along_k(x), self.rows // sharing_rows * is_scaled_along_k(w)
+        if not is_scaled_along_k(x) and not is_scaled_along_k(w):
+            return 0, 0
+        is_applied_last = sharing_rows == 1 and not is_scaled_along_k(w)
+        return self.tokens, 0 if is_applied_last else self.rows // sharing_rows
 
     def constants(self, problem: Problem) -> dict[str, int]:
         """For config.cuh."""
@@ -59,7 +66,7 @@ class Tile8:
         # Sums of 128 positive FP8 products can be off by 1e-3, which only BF16's rounding hides.
         run_k = 128 if is_integer or problem.out_dtype == torch.bfloat16 else 64
         overlap = self.overlap if run_k == SCALE_BLOCK else min(self.overlap, 2)
-        if w_scales == 128 and self.blocks_per_sm == 2:  # they take the second piece's registers
+        if self.rows == 128 and w_scales > 1 and self.blocks_per_sm == 2:  # too few registers
             overlap = 0
         promotion_is_long = is_integer or w_scales == self.rows
         return {

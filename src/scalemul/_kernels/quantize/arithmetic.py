@@ -7,7 +7,8 @@ takes (quotients, CODEC) and returns saturated int8 bytes.
 import triton
 import triton.language as tl
 
-from scalemul._formats.fp8 import FP8_ELEMENTS, Fp8
+from scalemul._formats.fp8 import Fp8
+from scalemul._kernels.triton.widening import fp8_field
 
 EXPONENT = tl.constexpr(0x7F800000)  # which is also Inf
 MANTISSA = tl.constexpr(0x007FFFFF)
@@ -107,23 +108,18 @@ def encode_int8(quotients, CODEC: tl.constexpr):
     return bits_of(clamped(quotients, 127.0) + 1.5 * 2.0**23).to(tl.int8)
 
 
-@triton.constexpr_function
-def _field(element, name):
-    return getattr(FP8_ELEMENTS[element], name)
-
-
 @triton.jit
 def encode_by_bits(quotients, ELEMENT: tl.constexpr):
     """FP8 on any target. Adding a power of two whose last bit is the element's step rounds."""
-    DROPPED: tl.constexpr = 23 - _field(ELEMENT, "mantissa_bits")
-    LOWEST: tl.constexpr = (128 - _field(ELEMENT, "bias")) << 23  # subnormals share its step
-    LARGEST: tl.constexpr = (_field(ELEMENT, "largest_code") << DROPPED) + LOWEST - (1 << 23)
+    DROPPED: tl.constexpr = 23 - fp8_field(ELEMENT, "mantissa_bits")
+    LOWEST: tl.constexpr = (128 - fp8_field(ELEMENT, "bias")) << 23  # subnormals share its step
+    LARGEST: tl.constexpr = (fp8_field(ELEMENT, "largest_code") << DROPPED) + LOWEST - (1 << 23)
     size = tl.minimum(bits_of(quotients) & 0x7FFFFFFF, LARGEST)
     binade = tl.maximum(size & EXPONENT, LOWEST)
     rounder = binade + (DROPPED << 23)
     steps = bits_of(from_bits(size) + from_bits(rounder)) - rounder
     sign = (bits_of(quotients) >> 24) & 0x80
-    if _field(ELEMENT, "is_fnuz"):
+    if fp8_field(ELEMENT, "is_fnuz"):
         sign = tl.where(steps == 0, 0, sign)
     return ((steps + (binade >> DROPPED) - (LOWEST >> DROPPED)) | sign).to(tl.int8)
 

@@ -209,10 +209,11 @@ def scalemul_quantize_both(
 ):
     """Four programs in a row share a tile, which L2 fetches once. Each makes half of one output."""
     program = tl.program_id(0)
-    corner, half = _corner(program // 4, grid), program % 2
+    PARTS: tl.constexpr = 128 * 128 // (halves[0].sides.rows * halves[0].sides.columns)
+    corner, half = _corner(program // (2 * PARTS), grid), program % PARTS
     overlap_with_neighbours(EARLY_START)
     for i in tl.static_range(2):
-        if program // 2 % 2 == i:
+        if program // PARTS % 2 == i:
             _produce_half(
                 t, corner, half, strides, halves[i], buffers[i], outputs[i], rule, ENCODE, CODEC
             )

@@ -93,7 +93,6 @@ def candidates(problem: Problem) -> Iterator[PortableConfig]:
         programs = ceil_div(problem.m, tokens) * ceil_div(problem.n, rows) * splits
         can_split = programs <= 8 * target.processors and problem.k >= splits * MIN_SPLIT_K
         has_registers = tokens * rows <= MAX_SUMS_PER_THREAD * warps * target.lanes
-        has_registers &= rows > 32 or tokens <= MAX_TOKENS_OF_32_ROWS
         if rows <= _most_rows(problem) and has_registers and (splits == 1 or can_split):
             tile_k = _longest_k(problem)
             yield _fitted(problem, PortableConfig(tokens, rows, tile_k, warps, stages, splits))

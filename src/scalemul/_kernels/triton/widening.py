@@ -9,7 +9,7 @@ _SIXTEEN_BIT = {"bf16": ("bf16", 7, 127), "fp16": ("f16", 10, 15)}
 
 
 @triton.constexpr_function
-def _field(element, name):
+def fp8_field(element, name):
     return getattr(FP8_ELEMENTS[element], name)
 
 
@@ -19,13 +19,13 @@ def widen_by_bits(codes, dtype: tl.constexpr, ELEMENT: tl.constexpr):
     if ELEMENT == "int8":
         wide = codes
     else:
-        SHIFT: tl.constexpr = 10 - _field(ELEMENT, "mantissa_bits")
+        SHIFT: tl.constexpr = 10 - fp8_field(ELEMENT, "mantissa_bits")
         bits = ((codes.to(tl.int16) << SHIFT) & ((0x7F << SHIFT) - 0x8000)).to(tl.int16)
-        if _field(ELEMENT, "fills_fp16_exponent"):  # halve it as an integer, as numbers.cuh says
+        if fp8_field(ELEMENT, "fills_fp16_exponent"):  # halve it as an integer, as numbers.cuh says
             bits -= (tl.minimum(bits & 0x7FFF, 0x800) >> 1).to(tl.int16)
             wide = bits.to(tl.float16, bitcast=True)
         else:
-            wide = bits.to(tl.float16, bitcast=True) * (2.0 ** (15 - _field(ELEMENT, "bias")))
+            wide = bits.to(tl.float16, bitcast=True) * (2.0 ** (15 - fp8_field(ELEMENT, "bias")))
     return wide.to(dtype)
 
 

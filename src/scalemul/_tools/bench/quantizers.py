@@ -38,9 +38,12 @@ class Variant:
         return self.format + dim + ", static" * self.is_static + ", 2^n" * self.power_of_two
 
     @property
-    def reads_twice(self) -> bool:
-        """No element can be encoded before the whole tensor's largest is known."""
-        return block_of(as_format(self.format)) == (WHOLE, WHOLE) and not self.is_static
+    def rereads(self) -> int:
+        """Nothing can be encoded before its peak is known, and a tensor or column fits no tile."""
+        rows, columns = block_of(as_format(self.format))
+        if self.is_static or columns != WHOLE:
+            return 0
+        return 1 if rows == WHOLE else {-1: 0, -2: 1, BOTH: 2}[self.dim]
 
     def options(self, device: torch.device) -> dict[str, Any]:
         scale = torch.tensor(STATIC_SCALE, device=device) if self.is_static else None
@@ -134,6 +137,6 @@ def _figures(
     rate = (t.nbytes + sum(written.values())) / us
     result = QuantizerResult(status="ok", us=us, tb_per_s=rate / 1e6)
     result["share_of_copy"] = rate / copy_rate
-    if variant.reads_twice:
-        result["share_with_second_read"] = (rate + t.nbytes / us) / copy_rate
+    if variant.rereads:
+        result["share_with_rereads"] = (rate + variant.rereads * t.nbytes / us) / copy_rate
     return result

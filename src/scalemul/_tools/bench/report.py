@@ -86,7 +86,7 @@ class QuantizerResult(TypedDict):
     us: NotRequired[float]
     tb_per_s: NotRequired[float]
     share_of_copy: NotRequired[float]
-    share_with_second_read: NotRequired[float]  # only where the input is read twice
+    share_with_rereads: NotRequired[float]  # only where the input is read again
 
 
 class QuantizerReport(TypedDict):

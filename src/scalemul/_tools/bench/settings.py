@@ -44,7 +44,9 @@ def checked_settings(
     if act is not None and is_named and as_format(act, "act").scale is None:
         raise ScalemulError(f"act is {act}, which has no scales; expected auto or one like fp8_row")
     if product_only and not is_named:
-        raise ScalemulError(f"--product-only has --act {act}; expected a format such as fp8_group")
+        raise ScalemulError(
+            "--product-only has no format to quantize X to; expected a format as --act"
+        )
     where = timed_device(device)
     settings = Settings(
         format_on_device(format, where),

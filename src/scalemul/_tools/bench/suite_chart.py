@@ -58,9 +58,9 @@ def _draw_means(axes: Any, means: dict[str, dict[str, Band]]) -> None:
 
 def _draw_shares(axes: Any, shares: dict[str, QuantizerResult]) -> None:
     once = [result["share_of_copy"] for result in shares.values()]
-    twice = [r.get("share_with_second_read", r["share_of_copy"]) for r in shares.values()]
+    twice = [r.get("share_with_rereads", r["share_of_copy"]) for r in shares.values()]
     rows = range(len(shares))
-    bars = axes.barh(rows, twice, color=GREY, alpha=0.3, label="with the second read")
+    bars = axes.barh(rows, twice, color=GREY, alpha=0.3, label="with rereads")
     axes.barh(rows, once, color=COLOURS[0], label="input counted once")
     labels = [f"{a:.2f}" + f" / {b:.2f}" * (b > a) for a, b in zip(once, twice, strict=True)]
     axes.bar_label(bars, labels, fontsize=7, padding=2)

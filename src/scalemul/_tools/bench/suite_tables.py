@@ -67,16 +67,16 @@ def _means(report: SuiteReport) -> str:
 
 
 def _quantizers(report: QuantizerReport) -> str:
-    rows = [["", "µs", "TB/s", "of copy_", "with the second read"]]
+    rows = [["", "µs", "TB/s", "of copy_", "with rereads"]]
     rows.append(["copy_", f"{report['copy_us']:.1f}", f"{report['copy_tb_per_s']:.3f}", "", ""])
     faults = []
     for name, result in report["results"].items():
-        shares = result.get("share_of_copy"), result.get("share_with_second_read")
+        shares = result.get("share_of_copy"), result.get("share_with_rereads")
         rows.append([name, figure(result.get("us"), ".1f", result["status"])])
         rows[-1] += [figure(result.get("tb_per_s"), ".3f"), *(figure(s, ".0%", "") for s in shares)]
         faults += [f"{name}: {result['reason']}"] if "reason" in result else []
     title = (
-        "Quantizing {}x{} BF16, in bytes read once and written. A dynamic tensor scale reads its "
-        "input twice.".format(*report["shape"])
+        "Quantizing {}x{} BF16, in bytes read once and written. A scale that spans the rows takes "
+        "a pass for its peak.".format(*report["shape"])
     )
     return "\n".join([title, aligned(rows, left=(0,)), *faults])

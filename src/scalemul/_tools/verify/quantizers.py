@@ -9,7 +9,7 @@ import torch
 from torch import Generator, Tensor
 
 from scalemul._formats.tensor_format import NAMED_FORMATS, TensorFormat, as_format, formats_named
-from scalemul._ops.quantize import quantize
+from scalemul._ops.quantize import quantize, quantize_activations
 from scalemul._qtensor import QTensor
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
@@ -35,6 +35,7 @@ class QuantizerCase:
     is_static: bool = False
     power_of_two: bool = False
     is_finite: bool = True
+    is_for_act: bool = False
 
 
 CASES = (
@@ -44,6 +45,7 @@ CASES = (
     QuantizerCase("both orientations", dim=(-1, -2)),
     QuantizerCase("static scale", torch.float32, is_static=True),
     QuantizerCase("power of two", view="odd", power_of_two=True),
+    QuantizerCase("activations", is_finite=False, is_for_act=True),
 )
 
 
@@ -88,6 +90,8 @@ def _check(format: TensorFormat, case: QuantizerCase, device: torch.device) -> N
 def _quantized(
     t: Tensor, format: TensorFormat, case: QuantizerCase, scale: Tensor | None
 ) -> Iterator[QTensor]:
+    if case.is_for_act:
+        return iter([quantize_activations(t, format).to("cpu")])
     given: Any = None if scale is None else scale.to(t.device)
     result = quantize(t, format, dim=case.dim, scale=given, power_of_two=case.power_of_two)
     return (q.to("cpu") for q in (result if isinstance(result, tuple) else [result]))

@@ -1,6 +1,7 @@
 """The two products."""
 
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -8,15 +9,13 @@ from torch import Tensor
 
 from scalemul._errors import FormatError
 from scalemul._formats.blocks import block_spans, ceil_div
-from scalemul._formats.tensor_format import TensorFormat, dense_format
-from scalemul._ops.matmul import linear, ops_are_intercepted
+from scalemul._formats.tensor_format import GROUP, TensorFormat, dense_format
+from scalemul._ops.dispatch import is_plain, ops_are_intercepted
+from scalemul._ops.matmul import linear
 from scalemul._ops.matmul_problem import check_writable
 from scalemul._qtensor import QTensor, check_tensor
-from scalemul.compat.aiter._scales import GROUP
 from scalemul.compat.aiter._shuffle import unshuffled_shape
 from scalemul.compat.aiter._weight import check_weight, wrap
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def gemm_a16w8_blockscale(
@@ -63,9 +62,9 @@ def _splits(config: Mapping[str, Any] | None, skip_reduce: bool | None) -> int:
     if not isinstance(config, Mapping):
         raise FormatError(f"config is a {type(config).__name__}; expected a dict or None")
     splits = config.get("NUM_KSPLIT", 1)
-    if not isinstance(splits, int) or isinstance(splits, bool) or splits < 1:
+    if not isinstance(splits, Integral) or isinstance(splits, bool) or int(splits) < 1:
         raise FormatError(f"config['NUM_KSPLIT'] is {splits!r}; expected an int of 1 or more")
-    return splits if skip_reduce else 1
+    return int(splits) if skip_reduce else 1
 
 
 def _gemm(
@@ -102,10 +101,8 @@ def _gemm(
 
 def _is_plain_call(x: Tensor, w: Tensor, scale: Tensor, y: Tensor | None) -> bool:
     """Whether the call may go around PyTorch's dispatcher."""
-    for t in (x, w, scale) if y is None else (x, w, scale, y):
-        if type(t) not in _PLAIN_TYPES or (t.requires_grad and torch.is_grad_enabled()):
-            return False
-    return x.ndim == 2 and not scale.is_neg() and not ops_are_intercepted()
+    tensors = (x, w, scale) if y is None else (x, w, scale, y)
+    return all(map(is_plain, tensors)) and x.ndim == 2 and not ops_are_intercepted()
 
 
 def _check(

@@ -7,9 +7,7 @@ from torch import Tensor
 
 from scalemul._errors import FormatError
 from scalemul._formats.blocks import WHOLE, block_count, ceil_div
-from scalemul._formats.tensor_format import BLOCK_SIDES, GRANULARITIES, Block
-
-GROUP = 128
+from scalemul._formats.tensor_format import BLOCK_SIDES, GRANULARITIES, GROUP, Block
 
 
 class Regrouping(NamedTuple):

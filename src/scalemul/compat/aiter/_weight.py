@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from scalemul._errors import FormatError
-from scalemul._formats.tensor_format import SCALED_ELEMENTS, TensorFormat, scaled_format
+from scalemul._formats.tensor_format import GROUP, SCALED_ELEMENTS, TensorFormat, scaled_format
 from scalemul._qtensor import QTensor, assemble
 from scalemul._selection.plan import MAX_CACHED_PLANS
 from scalemul._tiled_qtensor import TiledQTensor
 from scalemul.compat.aiter._finite import check_codes_once
-from scalemul.compat.aiter._scales import GROUP, Regrouping, regrouping
+from scalemul.compat.aiter._scales import Regrouping, regrouping
 from scalemul.compat.aiter._shuffle import tiles_of, unshuffled_shape
 
 _ELEMENTS = {dtype: name for name, dtype in SCALED_ELEMENTS.items()}

@@ -61,13 +61,13 @@ struct AsStored {
   }
 };
 
-#define EIGHT_BIT_MMA(Name, Sum, ptx, sum_register)                                \
-  struct Name {                                                                    \
-    using Part = Sum;                                                              \
-    static DEVICE void add(Sum (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {       \
-      asm("mma.sync.aligned.m16n8k32.row.col." ptx                                 \
-          " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                 \
-          : sum_register(c[0]), sum_register(c[1]), sum_register(c[2]), sum_register(c[3]) \
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));         \
-    }                                                                              \
+#define EIGHT_BIT_MMA(Name, Sum, ptx, sum_register)                                         \
+  struct Name {                                                                             \
+    using Part = Sum;                                                                       \
+    static DEVICE void add(Sum (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {                \
+      asm("mma.sync.aligned.m16n8k32.row.col." ptx                                          \
+          " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                          \
+          : sum_register(c[0]), sum_register(c[1]), sum_register(c[2]), sum_register(c[3])  \
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                  \
+    }                                                                                       \
   }

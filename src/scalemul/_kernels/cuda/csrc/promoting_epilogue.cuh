@@ -22,13 +22,13 @@ struct StreamedEpilogue {
       const u32 swizzled = own ^ row % STORE_ROWS * 2;
       store_fragments(swizzled + row / STORE_ROWS * COLUMN_BYTES + strip * 64 * PITCH, pairs);
     }
+    tma::publish_shared();
   }
 
   // Run by one thread. Sent all at once, the stores would hold up the next tile's loads, so they
   // are spread over about half the time that its `blocks` take.
   static DEVICE void drain(const TensorMap& y_map, u32 staging, Tile tile, int blocks) {
     const u32 pause_ns = min(blocks, 64) * (STORE_ROWS * 3 / 4);
-    tma::publish_shared();
 #pragma unroll 1
     for (int token = 0; token < TOKENS; token += 64)
 #pragma unroll 1
