@@ -63,6 +63,14 @@ def test_a_sweep_of_m_needs_at_most_twelve_kernels(n, k):
     assert len({modules[p.kernel].source_for(p.problem, p.config) for p in plans}) <= 12
 
 
+def test_decode_yields_from_nine_tokens_where_the_tiled_kernel_runs():
+    assert [plan(m, 4096, 4096).kernel for m in (8, 9)] == ["cuda_decode", "cuda_tiled8"]
+    for changes in ({"target": "sm_89"}, {"b": "int8_row"}, {"kernel": "cuda_decode"}):
+        assert plan(9, 4096, 4096, **changes).kernel == "cuda_decode"
+    call = {"target": H100, "a": "fp8_group", "b": "fp8_block", "m": 9, "n": 4096, "k": 4096}
+    assert "is faster at this size" in sm.explain("matmul", **call).rejected["cuda_decode"]
+
+
 def test_operands_that_cut_k_at_different_places_are_declined():
     x = make_weight(70, 608, block=(1, 128)).narrow(1, 32, 576)
     explanation = sm.explain("matmul", target=H100, a=x, b=make_weight(192, 576).T)

@@ -55,6 +55,8 @@ def _why_not(spec: KernelSpec, plan: Plan, forced: bool) -> str:
         return f"could run, but measured {own:.1f} µs against {chosen:.1f}{noise}"
     if plan.tuned and spec.priority >= plan.spec.priority:
         return "could run, but the tuned table has no timing for it that still applies"
+    if spec._yields_to(plan.problem) == plan.kernel:
+        return f"could run, but {plan.kernel} is faster at this size"
     if spec.priority == plan.spec.priority:
         return f"could run, but {plan.kernel} was registered first"
     return f"could run, but {plan.kernel} ranks higher"

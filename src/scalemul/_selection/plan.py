@@ -97,12 +97,19 @@ def fresh_plan_for(problem: Problem, kernel: str | None) -> Plan:
     for spec in specs:
         verdict = consider(spec, problem)
         if isinstance(verdict, Plan):
-            return _measured_plan(verdict, specs) or verdict
+            plan = _faster_plan(verdict, specs) or verdict
+            return _measured_plan(plan, specs) or plan
         rejected[spec.name] = verdict
     raise _refusal(problem, kernel, rejected)
 
 
 _cached_plan_for = functools.lru_cache(maxsize=MAX_CACHED_PLANS)(fresh_plan_for)
+
+
+def _faster_plan(plan: Plan, specs: list[KernelSpec]) -> Plan | None:
+    name = plan.spec._yields_to(plan.problem)
+    verdicts = (consider(spec, plan.problem) for spec in specs if spec.name == name)
+    return next((verdict for verdict in verdicts if isinstance(verdict, Plan)), None)
 
 
 def _measured_plan(untuned: Plan, specs: list[KernelSpec]) -> Plan | None:

@@ -53,6 +53,8 @@ class KernelSpec:
     instruction: Callable[[Problem, Any], Instruction | None] = lambda problem, config: None
     priority: int = PLUGIN  # a band's name stands for its number
     _reads_tiles: bool = False  # it takes a `b` that is a TiledQTensor
+    # The name of a kernel that ranks lower but, if it takes the problem, is faster.
+    _yields_to: Callable[[Problem], str | None] = lambda problem: None
 
     def __post_init__(self) -> None:
         # One unsound entry in the registry would break every later call, whatever its operands.

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from scalemul._formats.blocks import ceil_div
-from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._formats.signature import SignatureGrids
-from scalemul._formats.tensor_format import TensorFormat, block_of
+from scalemul._formats.tensor_format import block_of
 from scalemul._kernels import signatures
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
@@ -81,9 +80,6 @@ def _candidates(problem: Problem) -> Iterator[DecodeConfig]:
 def _instruction(problem: Problem, config: DecodeConfig) -> Instruction | None:
     x, w = problem.signature["a"], problem.signature["b"]
     tile = config.rows, config.tokens, config.slice_k
-    # On these cards FP8 mma is FP16 mma in disguise, and widening by bits is faster.
-    if x.element in FP8_ELEMENTS and problem.target.features & {"wgmma", "tcgen05"}:
-        x = TensorFormat("fp16")
     return infer_instruction(problem.target, w, x, tile=tile, warps=config.warps)
 
 
@@ -97,8 +93,6 @@ def _step_lines(problem: Problem, config: DecodeConfig) -> list[str]:
     assert instruction is not None
     if instruction.a == "f16":
         x_codes, w_codes = (product.codes_type(each, torch.float16) for each in (x, w))
-        if x.element == "e4m3" and "e4m3" in problem.target.features:
-            x_codes = "E4m3ByConversion"
         return [f"using Step = WidenBoth<{x_codes}, {w_codes}>;"]
     part, ptx, register = ("int", "s32", "r") if x.element == "int8" else ("float", "f32", "f")
     operands = f"{ptx}.{instruction.a}.{instruction.b}.{ptx}"
@@ -119,6 +113,11 @@ def source_for(problem: Problem, config: DecodeConfig) -> Source:
         "ROW_SCALES": _row_scales(problem),
     }
     return product.source_for("decode", problem, constants, *_step_lines(problem, config))
+
+
+def _yields_to(problem: Problem) -> str | None:
+    """With 9 to 16 tokens of 8 bits, that one is up to 12% faster on an H100."""
+    return "cuda_tiled8" if problem.signature["a"].scale and problem.m > 8 else None
 
 
 def _build(problem: Problem, config: DecodeConfig, device: torch.device) -> Launch:
@@ -147,4 +146,5 @@ SPEC = KernelSpec(
     build=_build,
     priority=TUNED + 1,
     _reads_tiles=True,
+    _yields_to=_yields_to,
 )

@@ -103,6 +103,18 @@ def divide(values, power, divisor, reciprocal, MAY_OVERFLOW: tl.constexpr):
 
 
 @triton.jit
+def zeroed(codes, where, HAS_PTX: tl.constexpr):
+    mask = tl.where(where, 0, -1).to(tl.int8)
+    if HAS_PTX:  # four codes to an instruction
+        codes = tl.inline_asm_elementwise(
+            "and.b32 $0, $1, $2;", "=r,r,r", [codes, mask], tl.int8, True, pack=4
+        )
+    else:
+        codes &= mask
+    return codes
+
+
+@triton.jit
 def encode_int8(quotients, CODEC: tl.constexpr):
     """At 1.5 * 2^23 an FP32's last bit is worth 1, so the addition rounds to nearest even."""
     return bits_of(clamped(quotients, 127.0) + 1.5 * 2.0**23).to(tl.int8)

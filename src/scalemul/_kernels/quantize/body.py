@@ -18,6 +18,7 @@ from scalemul._kernels.quantize.arithmetic import (
     larger,
     prepare_division,
     scale_bits,
+    zeroed,
 )
 from scalemul._kernels.triton.body import overlap_with_neighbours
 
@@ -141,10 +142,11 @@ def _produce(
     power, divisor, reciprocal = prepare_division(bits, rule.has_ptx)
     power, divisor = _spread(power, values), _spread(divisor, values)
     quotients = divide(values, power, divisor, _spread(reciprocal, values), rule.is_static)
+    codes = ENCODE(quotients, CODEC)
     if rule.is_static or not rule.isolates_rows:
-        quotients = tl.where(_spread(bits, values) == NAN, 0.0, quotients)
+        codes = zeroed(codes, _spread(bits, values) == NAN, rule.has_ptx)
     at, inside = _elements(corner, output.code_strides, grid.size, grid.sides)
-    tl.store(buffers[0] + at, ENCODE(quotients, CODEC), inside)
+    tl.store(buffers[0] + at, codes, inside)
 
     if rule.is_static or rule.isolates_rows:
         bits = tl.where(is_sound, _spread(bits, is_sound), NAN)
@@ -209,11 +211,10 @@ def scalemul_quantize_both(
 ):
     """Four programs in a row share a tile, which L2 fetches once. Each makes half of one output."""
     program = tl.program_id(0)
-    PARTS: tl.constexpr = 128 * 128 // (halves[0].sides.rows * halves[0].sides.columns)
-    corner, half = _corner(program // (2 * PARTS), grid), program % PARTS
+    corner, half = _corner(program // 4, grid), program % 2
     overlap_with_neighbours(EARLY_START)
     for i in tl.static_range(2):
-        if program // PARTS % 2 == i:
+        if program // 2 % 2 == i:
             _produce_half(
                 t, corner, half, strides, halves[i], buffers[i], outputs[i], rule, ENCODE, CODEC
             )

@@ -119,19 +119,7 @@ def _job(request: Request, results: list[_Result], target: Target) -> Job:
     if not stages and (halves := tile_choice.halves(tile, [r.peak_block for r in results])):
         grids = tuple(grid._replace(sides=Sides(half.rows, half.columns)) for half in halves)
         both, tile = (strides, grid, grids, outputs, rule, *encoder), halves[0]
-        stages.append(
-            (
-                body.scalemul_quantize_both,
-                (
-                    2 * 128 // halves[0].rows * programs
-                    if halves[0].rows < 128
-                    else 2 * 128 // halves[0].columns * programs,
-                    1,
-                    1,
-                ),
-                both,
-            )
-        )
+        stages.append((body.scalemul_quantize_both, (4 * programs, 1, 1), both))
     else:
         last = strides, grid, outputs, rule, *encoder, seeks_peaks
         stages.append((body.scalemul_quantize, (programs, 1, 1), last))
@@ -157,7 +145,6 @@ def _pass(
         ("num_stages", 1),
         ("enable_fp_fusion", False),  # each rounding in `divide` is meant
         *[("launch_pdl", True)] * early_start,
-        *[("maxnreg", tile.registers)] * (tile.registers > 0 and target.backend == "cuda"),
     )
     arguments = *arguments, early_start
     variant = Variant(kernel, target, (*addresses, *_each(arguments, "kind")), options)

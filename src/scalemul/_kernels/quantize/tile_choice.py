@@ -15,7 +15,6 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     threads: int
-    registers: int = 0  # a limit for each thread, so that more programs fit; 0 for none
 
 
 def choose(size: Block, block: Block, transposes: bool) -> Tile:

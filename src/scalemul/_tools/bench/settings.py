@@ -45,7 +45,7 @@ def checked_settings(
         raise ScalemulError(f"act is {act}, which has no scales; expected auto or one like fp8_row")
     if product_only and not is_named:
         raise ScalemulError(
-            "--product-only has no format to quantize X to; expected a format as --act"
+            "--product-only has nothing to quantize X to; expected a format as --act"
         )
     where = timed_device(device)
     settings = Settings(

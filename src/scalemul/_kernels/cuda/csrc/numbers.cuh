@@ -109,17 +109,3 @@ struct Int8 {
     return Float::add(and_or(pair, 0x007F007F, BASE), and_or(pair, 0x00800080, BASE | 0x80008000));
   }
 };
-
-// From sm_89 on, one instruction widens two e4m3 codes to FP16. It is too slow for a whole weight,
-// but runs beside the units that move bits, so it suits the activations.
-struct E4m3ByConversion {
-  static DEVICE u32 selectors(int first) { return first / 2; }
-
-  static DEVICE u32 widen(u32 codes, u32 half) {
-    u32 pairs[2];
-    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;\n"
-        "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-        : "=r"(pairs[0]), "=r"(pairs[1]) : "r"(codes));
-    return pairs[half];
-  }
-};
