@@ -1,6 +1,6 @@
 // What the tiled kernels have in common: their arguments, their start, and the warps' roles.
 //
-// `Parts` gives SCALE_LOADERS, assist() for each warp after the one that loads tiles, and multiply().
+// `Parts` gives SCALE_LOADERS, multiply(), and assist() for each warp after the tile loader.
 #pragma once
 #include "tile_loaders.cuh"
 

@@ -95,7 +95,8 @@ struct ScaleCopier {
     const float* from[COPIES];
 #pragma unroll
     for (int i = 0; i < COPIES; i++)
-      from[i] = WIDTH > 1 && i ? from[0] + i * SPAN : scales.of(row + (i * SPAN + own) * STEP, block);
+      from[i] = WIDTH > 1 && i ? from[0] + i * SPAN  // which costs no register
+                               : scales.of(row + (i * SPAN + own) * STEP, block);
 #pragma unroll 1
     for (int left = schedule.blocks; left > 0; left--) {
 #pragma unroll
@@ -111,7 +112,8 @@ struct ScaleCopier {
       }
       const i64 step = AHEAD && left <= AHEAD + 1 ? 0 : scales.k_stride;
 #pragma unroll
-      for (int i = 0; i < COPIES; i++) from[i] = WIDTH > 1 && i ? from[0] + i * SPAN : from[i] + step;
+      for (int i = 0; i < COPIES; i++)
+        from[i] = WIDTH > 1 && i ? from[0] + i * SPAN : from[i] + step;
     }
   }
 };

@@ -1,8 +1,8 @@
 // Adds up a split K across a cluster, with no workspace.
 //
-// A thread's sums come in fours, which are dealt out in turn to the blocks of the split. Each thread
-// sends its own to the same thread of their owner, into an inbox that lies over the spent ring, and
-// the owner adds them up in order of K.
+// A thread's sums come in fours, which are dealt out in turn to the blocks of the split. Each
+// thread sends its own to the same thread of their owner, into an inbox that lies over the spent
+// ring, and the owner adds them up in order of K.
 //
 //   inbox:  | first four from split 0 | from split 1 | ... | second four from split 0 | ...
 #pragma once

@@ -7,7 +7,7 @@
 #include "tile_loaders.cuh"
 
 // A thread's part of the tile. Element i belongs to the lower or higher of its two rows as i / 2 is
-// even or odd, and to token i / 4 * 8 + lane % 4 * 2 + i % 2. It is worth its row's unit times this.
+// even or odd, and to token i / 4 * 8 + lane % 4 * 2 + i % 2. It counts in its row's unit.
 struct Accumulators {
   static constexpr int FOURS = TOKENS / 8;
   float value[FOURS * 4];
@@ -25,7 +25,9 @@ struct Accumulators {
 };
 
 // The lower of the two rows, within the tile. The higher is 8 on.
-DEVICE int own_row(const Consumer& self) { return self.group * 64 + self.warp * 16 + self.lane / 4; }
+DEVICE int own_row(const Consumer& self) {
+  return self.group * 64 + self.warp * 16 + self.lane / 4;
+}
 
 // 128x128 blocks. A warp's 16 rows share one chain, which the loader follows for it.
 struct ByBlock {
@@ -89,7 +91,8 @@ struct ByGroup {
   static DEVICE int followed_row(const Consumer& self) { return own_row(self) + self.lane % 2 * 8; }
 
   DEVICE ByGroup(const Product& p, const Consumer& self, Tile tile)
-      : chain(load_float(p.w_scales.of(tile.row + followed_row(self), self.schedule.first_block))) {}
+      : chain(load_float(
+            p.w_scales.of(tile.row + followed_row(self), self.schedule.first_block))) {}
 
   static DEVICE Entry read(const Consumer& self) {
     return __uint_as_float(load_shared4(self.ring.scales() + followed_row(self) * 4));
@@ -119,7 +122,8 @@ struct ByRow {
   float unit[2];
 
   DEVICE ByRow(const Product& p, const Consumer& self, Tile tile) {
-    for (int i = 0; i < 2; i++) unit[i] = load_float(p.w_scales.of(tile.row + own_row(self) + i * 8));
+    for (int i = 0; i < 2; i++)
+      unit[i] = load_float(p.w_scales.of(tile.row + own_row(self) + i * 8));
   }
 
   static DEVICE Entry read(const Consumer&) { return {}; }
