@@ -19,6 +19,7 @@ DOCS = ROOT / "docs"
         ("api.md", "y", (4, 192)),
         ("gpus.md", "w", (256, 256)),
         ("plugins.md", "y", (4, 192)),
+        ("quantizing.md", "w", (190, 576)),
         ("selection.md", "y", (4, 128)),
     ],
 )
