@@ -11,7 +11,6 @@ from routes import amid_nan, with_parts
 from scalemul._ops.matmul_problem import problem_of
 from scalemul._selection.plan import Plan, consider
 from scalemul._targets import as_target
-from scalemul._tiled_qtensor import TiledQTensor
 
 H100 = as_target("sm_90")
 # An H100 SXM, a PCIe one, an H20, and two slices of a partitioned card.
@@ -43,8 +42,3 @@ def ragged_weight(n, k, far_scales, granularity="block", element="e4m3"):
 
 def poisoned_output(m, n, dtype=torch.bfloat16):
     return amid_nan(torch.full((m, n), torch.nan, dtype=dtype, device="cuda"))
-
-
-def as_tiles(w):
-    tiles = w.data.unflatten(1, (-1, 16)).unflatten(0, (-1, 16)).transpose(1, 2).contiguous()
-    return TiledQTensor(tiles, w.scale, w.format, w._offset)

@@ -5,8 +5,8 @@ import torch
 
 import scalemul as sm
 from oracle import assert_product, assert_same_bits, make_tensor, make_weight, values_of
+from preshuffling import preshuffled
 from routes import K, N, every_kernel
-from scalemul._tiled_qtensor import TiledQTensor
 
 
 def assert_bias_gradient(bias, grad):
@@ -105,8 +105,7 @@ def test_the_op_keeps_the_rules_of_torch_library(is_dense):
 
 def test_a_preshuffled_weight_passes_through_the_op():
     w, x = make_weight(N, K), make_tensor((3, K)).requires_grad_()
-    tiles = w.data.view(N // 16, 16, K // 16, 16).transpose(1, 2).contiguous()
-    y, grad = sm.linear(x, TiledQTensor(tiles, w.scale, w.format)), make_tensor((3, N), seed=2)
+    y, grad = sm.linear(x, preshuffled(w)), make_tensor((3, N), seed=2)
     assert_product(y.detach(), x, w)
     y.backward(grad)
     assert_product(x.grad, grad, values_of(w).T)

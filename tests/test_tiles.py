@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scalemul as sm
-from configured import CARDS, H100, as_tiles, multiply_with, poisoned_output, ragged_weight
+from configured import CARDS, H100, multiply_with, poisoned_output, ragged_weight
 from oracle import assert_product, make_tensor
+from preshuffling import preshuffled
 from routes import amid_nan, assert_only_nan_around
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.cuda import decode, tile_choice, tiled
@@ -98,7 +99,7 @@ def test_every_tile_with_every_kind_of_weight(tile, granularity, element, is_til
     by_column = assemble(w.data, w.scale.T.contiguous().T, w.format, w._offset)
     for splits, sharers, weight in [(1, 2, by_column), (3, 1, w)]:
         config = TiledConfig(tile, splits, sharers, tile.blocks_per_sm, splits == 1)
-        y, stored = poisoned_output(len(x), 336), as_tiles(weight) if is_tiled else weight
+        y, stored = poisoned_output(len(x), 336), preshuffled(weight) if is_tiled else weight
         multiply_with(tiled.SPEC, lambda _, config=config: config, x, stored, bias, y, processors=2)
         assert_product(y, x, w, bias)
         assert_only_nan_around(y)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scalemul as sm
-from configured import CARDS, H100, as_tiles, multiply_with, poisoned_output, ragged_weight
+from configured import CARDS, H100, multiply_with, poisoned_output, ragged_weight
 from oracle import (
     GRANULARITIES,
     assert_product,
@@ -15,6 +15,7 @@ from oracle import (
     make_weight,
     values_of,
 )
+from preshuffling import preshuffled
 from routes import assert_only_nan_around
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.cuda import decode, tile8_choice, tiled8
@@ -90,7 +91,7 @@ def check(spec, config, x, w, dtype=torch.bfloat16, is_tiled=False, has_bias=Tru
     (m, _), (n, _) = x.shape, w.shape
     y, bias = poisoned_output(m, n, dtype), make_tensor((n,), "cuda", seed=2) if has_bias else None
     configure = (lambda _: config) if config else spec.configure
-    multiply_with(spec, configure, x, as_tiles(w) if is_tiled else w, bias, y, processors)
+    multiply_with(spec, configure, x, preshuffled(w) if is_tiled else w, bias, y, processors)
     assert_product(y, x, w, bias)
     assert_only_nan_around(y)
 

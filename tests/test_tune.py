@@ -10,6 +10,7 @@ import transformers
 
 import scalemul as sm
 from oracle import assert_product, make_weight, values_of
+from preshuffling import preshuffled
 from scalemul._cli import main
 from scalemul._selection import registry, tuned_table
 from scalemul._tiled_qtensor import TiledQTensor
@@ -354,9 +355,7 @@ def test_captured_calls_are_tuned_on_operands_like_theirs(tune, tmp_path, monkey
 
 def test_a_captured_call_on_a_preshuffled_weight_is_tuned_on_one(tune, tmp_path, monkeypatch):
     monkeypatch.setenv("SCALEMUL_CAPTURE", str(tmp_path / "run.csv"))
-    w = make_weight(48, 64)
-    tiles = w.data.reshape(3, 16, 4, 16).transpose(1, 2).contiguous()
-    sm.linear(torch.randn(4, 64).bfloat16(), TiledQTensor(tiles, w.scale, w.format))
+    sm.linear(torch.randn(4, 64).bfloat16(), preshuffled(make_weight(48, 64)))
     seen = []
 
     def launch(a, b, bias, out):

@@ -1,6 +1,6 @@
 """A weight that is stored as contiguous 16x16 tiles, as AITER preshuffles it.
 
-Only `compat.aiter` makes one, and only a product's `b` can be one. Users never hold it.
+Only a product's `b` can be one, and users never hold it.
 """
 
 import torch
@@ -11,6 +11,18 @@ from scalemul._formats.tensor_format import TensorFormat
 from scalemul._qtensor import QTensor, _fill, assemble
 
 TILE_SIDE = 16
+
+
+def as_tiles(matrix: Tensor) -> Tensor:
+    """A view of [..., N, K] as [..., N / 16, K / 16, 16, 16]. A contiguous copy is preshuffled."""
+    *stack, n, k = matrix.shape
+    bands = matrix.view(*stack, n // TILE_SIDE, TILE_SIDE, k // TILE_SIDE, TILE_SIDE)
+    return bands.transpose(-3, -2)
+
+
+def as_matrix(tiles: Tensor) -> Tensor:
+    """The inverse, for one matrix."""
+    return tiles.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
 class TiledQTensor(QTensor):
@@ -35,8 +47,7 @@ class TiledQTensor(QTensor):
 
     def _codes(self, rows: slice, columns: slice) -> Tensor:
         (down, kept_rows), (across, kept_columns) = _tiles_over(rows), _tiles_over(columns)
-        matrix = self.data[down, across].transpose(1, 2).flatten(2).flatten(0, 1)
-        return matrix[kept_rows, kept_columns]
+        return as_matrix(self.data[down, across])[kept_rows, kept_columns]
 
 
 def _tiles_over(span: slice) -> tuple[slice, slice]:

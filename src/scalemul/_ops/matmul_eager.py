@@ -9,6 +9,7 @@ from torch.autograd import profiler
 
 from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops.act import AUTO, act_name, checked_act, choose_act
+from scalemul._ops.dispatch import key_of
 from scalemul._ops.matmul_problem import (
     Names,
     Operand,
@@ -45,10 +46,6 @@ _calls: dict[Hashable, _Call] = {}
 registry.clear_on_change(_calls.clear)
 
 
-def _key(t: Tensor) -> Hashable:
-    return t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16
-
-
 def multiply(
     a: Operand,
     b: Operand,
@@ -62,12 +59,12 @@ def multiply(
 ) -> Tensor:
     """a[..., K] @ b[N, K].T + bias."""
     try:
-        a_key, elements = (a._key, a.data) if isinstance(a, QTensor) else (_key(a), a)
+        a_key, elements = (a._key, a.data) if isinstance(a, QTensor) else (key_of(a), a)
         key = (
             a_key,
-            b._key if isinstance(b, QTensor) else _key(b),
-            None if bias is None else _key(bias),
-            None if out is None else _key(out),
+            b._key if isinstance(b, QTensor) else key_of(b),
+            None if bias is None else key_of(bias),
+            None if out is None else key_of(out),
             out_dtype,
             kernel,
             instruction,

@@ -13,7 +13,7 @@ from scalemul._ops.quantize import quantize_activations
 from scalemul._qtensor import QTensor, assemble, flattened
 from scalemul._selection.overrides import requested_kernel
 from scalemul._targets.fp8_types import format_on_device
-from scalemul._tiled_qtensor import TILE_SIDE, TiledQTensor
+from scalemul._tiled_qtensor import TILE_SIDE, TiledQTensor, as_matrix
 
 _FORMATS = {(format.dtype, *block_of(format)): format for format in SCALED_FORMATS}
 
@@ -109,7 +109,7 @@ def _times(
 ) -> Tensor:
     """`grad` @ the quantized matrix that has these parts."""
     if data.ndim == 4:
-        data = data.transpose(1, 2).flatten(2).flatten(0, 1)
+        data = as_matrix(data)
     swapped = [blocks[i] for i in (1, 0, 3, 2)]
     return torch.ops.scalemul._linear(
         grad, data.T, scale.T, swapped, None, dtype, None, is_gradient=True

@@ -13,6 +13,7 @@ from torch import Tensor
 from scalemul._errors import KernelLoadError
 from scalemul._kernels.quantize import portable, reference
 from scalemul._kernels.quantize.recipe import Launch, Recipe, Request, Storage, storage_of
+from scalemul._ops.dispatch import key_of
 from scalemul._qtensor import QTensor, assemble
 from scalemul._selection.plan import MAX_CACHED_PLANS
 from scalemul._targets import as_target
@@ -31,7 +32,7 @@ _load_failures: dict[str, KernelLoadError] = {}  # by target
 
 def run(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> list[QTensor]:
     given_strides = tuple([scale.stride() for scale in given])
-    key = t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16, recipe, given_strides
+    key = key_of(t), recipe, given_strides
     call = _calls.get(key)
     if call is None:
         call = _Call(_launch_for(t, recipe, given), storages_of(t.shape, recipe))

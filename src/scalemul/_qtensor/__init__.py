@@ -1,11 +1,10 @@
 """QTensor, and the invariants that kernels rely on."""
 
 from scalemul._qtensor.checks import check_intact, check_tensor, held_scale, refuse_non_finite_codes
-from scalemul._qtensor.grid import SLICE_ELEMENTS, row_slices, scale_shape
+from scalemul._qtensor.grid import row_slices, scale_shape
 from scalemul._qtensor.tensor import QTensor, _fill, assemble, flattened
 
 __all__ = [
-    "SLICE_ELEMENTS",
     "QTensor",
     "_fill",
     "assemble",

@@ -13,7 +13,7 @@ from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor
 from scalemul._selection.problem import Layout, Problem
 from scalemul._selection.spec import Launch
-from scalemul._tiled_qtensor import TILE_SIDE, TiledQTensor
+from scalemul._tiled_qtensor import TiledQTensor, as_tiles
 from scalemul._tools.bench import timing
 from scalemul._tools.bench.accuracy import CONTRACT, SAMPLED_ROWS, Oracle
 from scalemul._tools.bench.contenders import Call
@@ -36,7 +36,7 @@ class Workload:
             self._bias = torch.randn(n, generator=generator, device=device).to(problem.bias_dtype)
         self._oracle = Oracle(x if isinstance(x, Tensor) else x.dequantize(), w, self._bias)
         if problem.b.is_tiled and isinstance(w, QTensor):
-            w = _preshuffled(w)
+            w = TiledQTensor(as_tiles(w.data).contiguous(), w.scale, w.format)
         copies = timing.copy_count(w.nbytes, device)
         self._weights = [w, *(copy.deepcopy(w) for _ in range(copies - 1))]
         self._out = torch.empty(m, n, dtype=problem.out_dtype, device=device)
@@ -59,12 +59,9 @@ class Workload:
 
     def timer(self, launch: Launch, is_quick: bool) -> timing.WallTimer:
         call = self._call(launch)
-        if not self._out.is_cuda:
-            return timing.timer_for(call, self._weights, self._out)
-        with torch.cuda.stream(torch.cuda.current_stream()):  # a failed capture leaves its own set
-            if is_quick:  # once round the copies, since a small weight has thousands
-                return timing.GraphTimer(call, self._weights)
-            return timing.timer_for(call, self._weights, self._out)
+        if is_quick and self._out.is_cuda:  # once round the copies: a small weight has thousands
+            return timing.GraphTimer(call, self._weights)
+        return timing.timer_for(call, self._weights, self._out)
 
     def _call(self, launch: Launch) -> Call:
         def call(weight: Operand) -> Tensor:
@@ -90,11 +87,6 @@ def _operand(
     if not format.scale:
         return values.T if is_transposed else values
     return quantize(values, transposed(format)).T if is_transposed else quantize(values, format)
-
-
-def _preshuffled(w: QTensor) -> TiledQTensor:
-    tiles = w.data.unflatten(1, (-1, TILE_SIDE)).unflatten(0, (-1, TILE_SIDE)).transpose(1, 2)
-    return TiledQTensor(tiles.contiguous(), w.scale, w.format)
 
 
 def check_memory(problems: Iterable[Problem], device: torch.device) -> None:

@@ -10,7 +10,7 @@ from scalemul._ops.matmul_problem import Operand, problem_of
 from scalemul._qtensor import QTensor, assemble
 from scalemul._selection.problem import Problem
 from scalemul._targets import Target
-from scalemul._tiled_qtensor import TILE_SIDE, TiledQTensor
+from scalemul._tiled_qtensor import TILE_SIDE, TiledQTensor, as_tiles
 from scalemul._tools.verify.cases import Case, View, usual_dtype
 from scalemul._tools.verify.codes import worst_code
 from scalemul._tools.verify.guarded import Guarded, guarded
@@ -42,18 +42,13 @@ class Operands:
         data, k = self.inputs[role].matrix, self.case.k
         if f"{role}.scale" not in self.inputs:
             return data
-
-        def shard_of(codes: Tensor) -> QTensor:
-            whole = assemble(codes, self.inputs[f"{role}.scale"].matrix, self.signature[role])
-            return whole.narrow(0, start[0], rows).narrow(1, start[1], k)
-
-        if role == "a" or not self.case.is_tiled:
-            return shard_of(data)
-        tiles = data.unflatten(1, (-1, TILE_SIDE, TILE_SIDE))
-        plain = shard_of(data[:1, :1].expand(len(data) * TILE_SIDE, tiles.shape[1] * TILE_SIDE))
-        for dim, size in enumerate((rows, k)):
-            tiles = tiles.narrow(dim, start[dim] // TILE_SIDE, size // TILE_SIDE)
-        return TiledQTensor(tiles, plain.scale, plain.format, plain._offset)
+        parts = self.inputs[f"{role}.scale"].matrix, self.signature[role]
+        whole: QTensor
+        if role == "b" and self.case.is_tiled:
+            whole = TiledQTensor(data.unflatten(1, (-1, TILE_SIDE, TILE_SIDE)), *parts)
+        else:
+            whole = assemble(data, *parts)
+        return whole.narrow(0, start[0], rows).narrow(1, start[1], k)
 
 
 def operands_of(inputs: Inputs, signature: FormatSignature, case: Case) -> Operands:
@@ -99,5 +94,4 @@ def _parts(inputs: Inputs, case: Case) -> dict[str, tuple[Tensor, View]]:
 
 def _bands(codes: Tensor) -> Tensor:
     """Preshuffled: a row for each 16 of the weight's, which holds their tiles one after another."""
-    tiles = codes.unflatten(1, (-1, TILE_SIDE)).unflatten(0, (-1, TILE_SIDE))
-    return tiles.transpose(1, 2).flatten(1)
+    return as_tiles(codes).flatten(1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from scalemul._errors import FormatError
 from scalemul._qtensor import check_tensor
-from scalemul._tiled_qtensor import TILE_SIDE
+from scalemul._tiled_qtensor import TILE_SIDE, as_tiles
 
 K_MULTIPLE = 2 * TILE_SIDE
 
@@ -27,9 +27,7 @@ def shuffle_weight(w: Tensor, layout: tuple[int, int] = (16, 16)) -> Tensor:
             f"w has shape {list(w.shape)}; expected [..., N, K] with N a multiple of {TILE_SIDE} "
             f"and K of {K_MULTIPLE}"
         )
-    *stack, n, k = w.shape
-    tiles = w.detach().view(*stack, n // TILE_SIDE, TILE_SIDE, k // TILE_SIDE, TILE_SIDE)
-    return tiles.transpose(-3, -2).clone(memory_format=torch.contiguous_format).view(w.shape)
+    return as_tiles(w.detach()).clone(memory_format=torch.contiguous_format).view(w.shape)
 
 
 def unshuffled_shape(w: Tensor) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import GROUP, SCALED_ELEMENTS, TensorFormat, scaled_format
+from scalemul._ops.dispatch import key_of
 from scalemul._qtensor import QTensor, assemble
 from scalemul._selection.plan import MAX_CACHED_PLANS
 from scalemul._tiled_qtensor import TiledQTensor
@@ -64,12 +65,7 @@ def wrap(
     w: Tensor, scale: Tensor, is_shuffled: bool, prequant: bool
 ) -> tuple[QTensor, TensorFormat | None]:
     """The weight, and the format to quantize activations to."""
-    layouts = (
-        (w.shape, w.stride(), w.dtype, w.device, w.data_ptr() % 16),
-        (scale.shape, scale.stride(), scale.dtype, scale.device, scale.data_ptr() % 16),
-        is_shuffled,
-        prequant,
-    )
+    layouts = key_of(w), key_of(scale), is_shuffled, prequant
     wrapping = _wrappings.get(layouts) or _wrapping(w, scale, is_shuffled, prequant)
     format, act, scales, key = wrapping
     check_codes_once(w, format.element, layouts[0])
