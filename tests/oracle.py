@@ -72,20 +72,73 @@ def make_weight(n, k, device="cpu", *, block=(128, 128), seed=0, element="e4m3")
     return sm.QTensor(data, scale.to(device), block_format(*block, element))
 
 
+MICROSCALED = {
+    "mxfp8": ("e4m3", 32),
+    "mxfp8_e5m2": ("e5m2", 32),
+    "mxfp4": ("e2m1", 32),
+    "nvfp4": ("e2m1", 16),
+}
+E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+E8M0 = torch.tensor([2.0 ** (byte - 127) for byte in range(255)] + [math.nan], dtype=torch.float64)
+
+
+def make_microscaled(n, k, name, device="cpu", seed=0):
+    """Codes of both signs, under scales unlike their neighbours'. `.T` turns the blocks."""
+    generator = torch.Generator().manual_seed(seed + 2000)
+    element, side = MICROSCALED[name]
+    if element == "e2m1":
+        data = torch.randint(256, (n, k // 2), generator=generator, dtype=torch.uint8)
+    else:
+        data = (
+            (torch.randn(n, k, generator=generator) * 100).clamp(-448, 448).to(FP8_DTYPES[element])
+        )
+    steps = (2 * torch.arange(n)[:, None] + 3 * torch.arange(math.ceil(k / side)) + seed) % 7
+    if name != "nvfp4":
+        scale = (steps + (120 if element == "e2m1" else 114)).to(torch.uint8)
+        return sm.QTensor(data.to(device), scale.to(device), name)
+    codes = (steps + 8) * 8 + torch.randint(8, steps.shape, generator=generator)
+    scale = codes.to(torch.uint8).view(torch.float8_e4m3fn)
+    return sm.QTensor(data.to(device), scale.to(device), name, global_scale=1.3e-3 + seed * 1e-4)
+
+
+def _code_values(w):
+    codes = w.data.view(torch.uint8).long()
+    if w.format.element != "e2m1":
+        return VALUES[w.format.element].to(w.device)[codes]
+    dim = -1 if w.format.scale.block[0] == 1 else -2
+    pairs = torch.stack((codes % 16, codes // 16), dim)
+    return E2M1.double().to(w.device)[pairs.flatten(dim - 1, dim)]
+
+
+def _scale_values(w):
+    if w.scale.dtype == torch.float32:
+        return w.scale.double()
+    table = E8M0 if w.scale.dtype == torch.float8_e8m0fnu else E4M3
+    scale = table.to(w.device)[w.scale.view(torch.uint8).long()]
+    return scale if w.global_scale is None else scale * w.global_scale.double()[..., None, None]
+
+
 def values_of(w):
-    """The exact values of a QTensor or a Tensor, in float64."""
+    """The exact values of a QTensor or a Tensor, in float64. Its scales must be linear."""
     if isinstance(w, torch.Tensor):
         return w.detach().double()
-    scale = w.scale.double()
+    assert w.scale_layout == "linear"
+    scale = _scale_values(w)
     for dim, side, offset in zip((-2, -1), w.format.scale.block, w._offset, strict=True):
         if side is not None:
             scale = scale.repeat_interleave(side, dim).narrow(dim, offset, w.shape[dim])
-    return VALUES[w.format.element].to(w.device)[w.data.view(torch.uint8).long()] * scale
+    return _code_values(w) * scale
 
 
 # FP8 tensor cores cut each of a run's 128 products to 13 bits below the largest sum so far. That
 # could lose 2^-6 of the magnitude, but only if every product but one were tiny and lost it all.
 FP8_SUMMING = 2.0**-9
+
+
+def _is_fp8(t):
+    """The microscaled formats get no such allowance."""
+    is_scaled = isinstance(t, sm.QTensor) and t.format.scale.element == "fp32"
+    return is_scaled and t.format.element != "int8"
 
 
 def assert_product(y, x, w, bias=None):
@@ -102,7 +155,7 @@ def assert_product(y, x, w, bias=None):
     # The worst case of K FP32 additions that truncate, as tensor cores do, and a few more for the
     # scales and the bias; then one rounding to the output's type.
     summing = (k + 16) * 2.0**-23 * magnitude
-    if y.is_cuda and all(isinstance(t, sm.QTensor) and t.format.element != "int8" for t in (x, w)):
+    if y.is_cuda and _is_fp8(x) and _is_fp8(w):
         summing += FP8_SUMMING * magnitude
     output = torch.finfo(y.dtype)
     bound = summing + (exact.abs() + summing).clamp_min(output.tiny) * output.eps / 2

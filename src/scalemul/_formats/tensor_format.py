@@ -8,12 +8,13 @@ import torch
 from scalemul._errors import FormatError
 from scalemul._formats.blocks import WHOLE
 from scalemul._formats.fp8 import FP8_ELEMENTS
+from scalemul._formats.microscaling import SCALE_DTYPES
 
 DENSE_ELEMENTS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 SCALED_ELEMENTS = {name: element.dtype for name, element in FP8_ELEMENTS.items()} | {
     "int8": torch.int8
 }
-ELEMENTS = DENSE_ELEMENTS | SCALED_ELEMENTS
+ELEMENTS = DENSE_ELEMENTS | SCALED_ELEMENTS | {"e2m1": torch.uint8}  # two to a byte
 BLOCK_SIDES = (1, 16, 32, 64, 128, 256)
 GROUP = 128  # the side along K of a group or a block
 
@@ -26,16 +27,20 @@ GRANULARITIES: dict[str, Block] = {
     "group": (1, GROUP),
     "block": (GROUP, GROUP),
 }
+# For each one-byte scale, its block's length and the elements that it may scale.
+_MICROSCALES = {"e8m0": (32, ("e4m3", "e5m2", "e2m1")), "e4m3": (16, ("e2m1",))}
 
 
 @dataclass(frozen=True)
 class ScaleFormat:
-    """One FP32 scale for each `block` of (rows, columns). Scales multiply.
+    """One scale for each `block` of (rows, columns). Scales multiply.
 
     None spans an axis: (1, None) is a scale for each row, and (None, None) one for the matrix.
+    `element` is "fp32", MX's "e8m0" for 32 in a line, or NVFP4's "e4m3" for 16.
     """
 
     block: Block
+    element: str = "fp32"
 
     def __post_init__(self) -> None:
         sides = tuple(self.block) if isinstance(self.block, tuple | list) else ()
@@ -45,6 +50,21 @@ class ScaleFormat:
                 "or (1, None), (None, 1) or (None, None)"
             )
         object.__setattr__(self, "block", tuple(side and int(side) for side in sides))
+        if not isinstance(self.element, str) or self.element not in SCALE_DTYPES:
+            raise FormatError(
+                f"element is {self.element!r}; expected one of {', '.join(SCALE_DTYPES)}"
+            )
+        if self.element in _MICROSCALES and sides not in (
+            lines := ((1, length := _MICROSCALES[self.element][0]), (length, 1))
+        ):
+            raise FormatError(
+                f"block is {self.block!r}; expected {lines[0]} or {lines[1]} for {self.element}"
+            )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype in which a QTensor holds them."""
+        return SCALE_DTYPES[self.element]
 
 
 @dataclass(frozen=True)
@@ -59,8 +79,16 @@ class TensorFormat:
             raise FormatError(f"element is {self.element!r}; expected one of {', '.join(ELEMENTS)}")
         if self.element in DENSE_ELEMENTS and self.scale is not None:
             raise FormatError(f"scale is {self.scale!r}; expected None for {self.element}")
-        if self.element in SCALED_ELEMENTS and not isinstance(self.scale, ScaleFormat):
+        if self.element in DENSE_ELEMENTS:
+            return
+        if not isinstance(self.scale, ScaleFormat):
             raise FormatError(f"scale is {self.scale!r}; expected a ScaleFormat for {self.element}")
+        kinds = ["fp32"] * (self.element in SCALED_ELEMENTS)
+        kinds += [kind for kind, (_, scaled) in _MICROSCALES.items() if self.element in scaled]
+        if self.scale.element not in kinds:
+            raise FormatError(
+                f"scale is {self.scale!r}; expected {' or '.join(kinds)} scales for {self.element}"
+            )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -69,7 +97,7 @@ class TensorFormat:
 
     @property
     def name(self) -> str:
-        """The format's name, such as "fp8_block", "e5m2[64x64]" or "e5m2[row]"."""
+        """The format's name, such as "fp8_block", "e5m2[64x64]" or "e2m1[32x1:e8m0]"."""
         return _NAMES.get(self) or spelled_out(self)
 
     def __str__(self) -> str:
@@ -79,26 +107,72 @@ class TensorFormat:
 FormatLike = TensorFormat | str
 
 
-def scaled_format(element: str, rows: int | None, columns: int | None) -> TensorFormat:
-    return TensorFormat(element, ScaleFormat((rows, columns)))
+def scaled_format(
+    element: str, rows: int | None, columns: int | None, scale: str = "fp32"
+) -> TensorFormat:
+    return TensorFormat(element, ScaleFormat((rows, columns), scale))
+
+
+def is_microscaled(format: TensorFormat) -> bool:
+    """Whether it is an MX or NVFP4 format, whose scales are bytes."""
+    return format.scale is not None and format.scale.element != "fp32"
+
+
+def has_global_scale(format: TensorFormat) -> bool:
+    return format.scale is not None and format.scale.element == "e4m3"
+
+
+def long_axis(format: TensorFormat) -> int:
+    """Of a microscaled format's blocks: -1 or -2. Two e2m1 codes share a byte along it."""
+    assert format.scale is not None
+    return -1 if format.scale.block[0] == 1 else -2
+
+
+def stored_shape(shape: tuple[int, ...], format: TensorFormat) -> tuple[int, ...]:
+    """The shape of the data that holds values of `shape`."""
+    if format.element != "e2m1":
+        return tuple(shape)
+    *stack, rows, columns = shape
+    return (*stack, rows, columns // 2) if long_axis(format) == -1 else (*stack, rows // 2, columns)
+
+
+def check_even(shape: tuple[int, ...], format: TensorFormat, operand: str) -> None:
+    if format.element == "e2m1" and (size := shape[long_axis(format)]) % 2:
+        raise FormatError(
+            f"{operand} has {size} values along its blocks; expected an even number, since "
+            f"{format} packs two in a byte"
+        )
 
 
 def spelled_out(format: TensorFormat) -> str:
     """A name that means the same on every card, as "fp8_block" does not."""
     if format.scale is None:
         return format.element
-    block = format.scale.block
-    return f"{format.element}[{_SPANNING_BLOCKS.get(block) or '{}x{}'.format(*block)}]"
+    block, scale = format.scale.block, f":{format.scale.element}" * is_microscaled(format)
+    return f"{format.element}[{_SPANNING_BLOCKS.get(block) or '{}x{}'.format(*block)}{scale}]"
 
 
 DENSE_FORMATS = {dtype: TensorFormat(name) for name, dtype in DENSE_ELEMENTS.items()}
-SCALED_FORMATS = tuple(
+FP32_SCALED_FORMATS = tuple(
     scaled_format(element, *block) for element in SCALED_ELEMENTS for block in BLOCKS
 )
+MICROSCALED_FORMATS = tuple(
+    scaled_format(element, *block, scale)
+    for scale, (length, elements) in _MICROSCALES.items()
+    for element in elements
+    for block in ((1, length), (length, 1))
+)
+SCALED_FORMATS = FP32_SCALED_FORMATS + MICROSCALED_FORMATS
 NAMED_FORMATS = {dense.element: dense for dense in DENSE_FORMATS.values()} | {
     f"{family}_{granularity}": scaled_format(element, *block)
     for family, element in (("fp8", "e4m3"), ("int8", "int8"))
     for granularity, block in GRANULARITIES.items()
+}
+NAMED_FORMATS |= {
+    "mxfp8": scaled_format("e4m3", 1, 32, "e8m0"),
+    "mxfp8_e5m2": scaled_format("e5m2", 1, 32, "e8m0"),
+    "mxfp4": scaled_format("e2m1", 1, 32, "e8m0"),
+    "nvfp4": scaled_format("e2m1", 1, 16, "e4m3"),
 }
 _NAMES = {format: name for name, format in NAMED_FORMATS.items()}
 _BY_ANY_NAME = NAMED_FORMATS | {spelled_out(format): format for format in SCALED_FORMATS}
@@ -122,8 +196,8 @@ def takes_either_e4m3(format: FormatLike) -> bool:
 
 
 def twin_of(format: TensorFormat) -> TensorFormat:
-    """The OCP or fnuz counterpart. INT8 is its own."""
-    element = FP8_ELEMENTS.get(format.element)
+    """The OCP or fnuz counterpart. INT8 and the microscaled formats are their own."""
+    element = None if is_microscaled(format) else FP8_ELEMENTS.get(format.element)
     return TensorFormat(element.twin, format.scale) if element else format
 
 
@@ -160,4 +234,6 @@ def block_of(format: TensorFormat) -> tuple[int, int]:
 def transposed(format: TensorFormat) -> TensorFormat:
     assert format.scale is not None
     rows, columns = format.scale.block
-    return format if rows == columns else scaled_format(format.element, columns, rows)
+    if rows == columns:
+        return format
+    return scaled_format(format.element, columns, rows, format.scale.element)

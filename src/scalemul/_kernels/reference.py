@@ -8,7 +8,8 @@ from torch import Tensor
 
 from scalemul._formats.blocks import block_indices, block_spans
 from scalemul._formats.fp8 import FP8_ELEMENTS
-from scalemul._formats.tensor_format import block_of
+from scalemul._formats.microscaling import decode_e2m1, scale_values
+from scalemul._formats.tensor_format import block_of, is_microscaled
 from scalemul._kernels import signatures
 from scalemul._qtensor import QTensor
 from scalemul._selection.spec import REFERENCE, KernelSpec
@@ -19,6 +20,8 @@ SLICE_K = 512
 
 def _widen(codes: Tensor, element_name: str) -> Tensor:
     """Moves the bits into FP16's fields: several times as fast on a CPU as torch's own cast."""
+    if element_name == "e2m1":
+        return decode_e2m1(codes)
     element = FP8_ELEMENTS.get(element_name)
     if element is None or element.fills_fp16_exponent:
         return codes.float()
@@ -63,14 +66,48 @@ def _add_span(
         total.addcmul_(part, scale)
 
 
+def _sum_by_blocks(a: QTensor | Tensor, b: QTensor | Tensor, tokens: slice, rows: slice) -> Tensor:
+    total = _zeros(tokens, rows, torch.float32, a.device)
+    for span in _spans(a, b):
+        _add_span(total, _piece(a, tokens, span), _piece(b, rows, span))
+    return total
+
+
+def _zeros(tokens: slice, rows: slice, dtype: torch.dtype, device: torch.device) -> Tensor:
+    shape = tokens.stop - tokens.start, rows.stop - rows.start
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+def _exact_values(t: QTensor | Tensor, rows: slice, span: slice) -> Tensor:
+    if isinstance(t, Tensor):
+        return t[rows, span].double()
+    down, across = (
+        block_indices(indices, side, offset, t.device)
+        for indices, side, offset in zip((rows, span), block_of(t.format), t._offset, strict=True)
+    )
+    held = t.scale[down] if t.scale.itemsize > 1 else t.scale.view(torch.uint8)[down]
+    scale = scale_values(held[:, across].view(t.scale.dtype))
+    values = _widen(t._codes(rows, span), t.format.element).double().mul_(scale)
+    return values if t.global_scale is None else values.mul_(t.global_scale)
+
+
+def _sum_exact_values(
+    a: QTensor | Tensor, b: QTensor | Tensor, tokens: slice, rows: slice
+) -> Tensor:
+    """Blocks of 16 or 32 are too short to multiply singly, and only FP64 holds what they scale."""
+    total = _zeros(tokens, rows, torch.float64, a.device)
+    for span in block_spans(a.shape[1], SLICE_K):
+        total.addmm_(_exact_values(a, tokens, span), _exact_values(b, rows, span).T)
+    return total
+
+
 def _multiply(a: QTensor | Tensor, b: QTensor | Tensor, bias: Tensor | None, out: Tensor) -> None:
+    is_micro = any(isinstance(t, QTensor) and is_microscaled(t.format) for t in (a, b))
+    sum_piece = _sum_exact_values if is_micro else _sum_by_blocks
     for tokens in block_spans(out.shape[0], TILE):
         for rows in block_spans(out.shape[1], TILE):
-            piece = out[tokens, rows]
-            total = piece.new_zeros(piece.shape, dtype=torch.float32)
-            for span in _spans(a, b):
-                _add_span(total, _piece(a, tokens, span), _piece(b, rows, span))
-            piece.copy_(total if bias is None else total.add_(bias[rows]))
+            total = sum_piece(a, b, tokens, rows)
+            out[tokens, rows].copy_(total if bias is None else total.add_(bias[rows]))
 
 
 SPEC = KernelSpec(

@@ -6,6 +6,7 @@ from scalemul._formats.signature import SignatureGrids
 from scalemul._formats.tensor_format import (
     DENSE_FORMATS,
     GRANULARITIES,
+    NAMED_FORMATS,
     SCALED_ELEMENTS,
     SCALED_FORMATS,
     TensorFormat,
@@ -21,6 +22,9 @@ def at_every_granularity(elements: Iterable[str]) -> list[TensorFormat]:
 _DENSE = tuple(DENSE_FORMATS.values())
 HALVES = [format for format in _DENSE if format.dtype.itemsize == 2]
 COMMON = at_every_granularity(SCALED_ELEMENTS)  # what checkpoints and recipes use
+
+MX = [NAMED_FORMATS[name] for name in ("mxfp8", "mxfp8_e5m2", "mxfp4")]  # with blocks along K
+NVFP4 = [NAMED_FORMATS["nvfp4"]]
 
 DENSE = SignatureGrids(*(([format], [format]) for format in _DENSE))
 WEIGHT_ONLY = SignatureGrids((_DENSE, SCALED_FORMATS))

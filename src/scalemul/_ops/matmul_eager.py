@@ -59,7 +59,7 @@ def multiply(
 ) -> Tensor:
     """a[..., K] @ b[N, K].T + bias."""
     try:
-        a_key, elements = (a._key, a.data) if isinstance(a, QTensor) else (key_of(a), a)
+        a_key, elements = (a._key, a._held[0]) if isinstance(a, QTensor) else (key_of(a), a)
         key = (
             a_key,
             b._key if isinstance(b, QTensor) else key_of(b),
@@ -168,8 +168,8 @@ def _write_bias(a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> Non
 
 
 def _inputs(a: Operand, b: Operand, bias: Tensor | None) -> tuple[Tensor, ...]:
-    left = (a.data, a.scale) if isinstance(a, QTensor) else (a,)
-    operands = (*left, b.data, b.scale) if isinstance(b, QTensor) else (*left, b)
+    left = a._parts if isinstance(a, QTensor) else (a,)
+    operands = (*left, *b._parts) if isinstance(b, QTensor) else (*left, b)
     return operands if bias is None else (*operands, bias)
 
 

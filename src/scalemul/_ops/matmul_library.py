@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scalemul._formats.tensor_format import SCALED_FORMATS, block_of
+from scalemul._formats.tensor_format import FP32_SCALED_FORMATS, block_of
+from scalemul._formats.tiles import TILE_SIDE, as_matrix
 from scalemul._ops import matmul_eager
 from scalemul._ops.act import AUTO
 from scalemul._ops.matmul_problem import LINEAR, Operand
@@ -13,9 +14,9 @@ from scalemul._ops.quantize import quantize_activations
 from scalemul._qtensor import QTensor, assemble, flattened
 from scalemul._selection.overrides import requested_kernel
 from scalemul._targets.fp8_types import format_on_device
-from scalemul._tiled_qtensor import TILE_SIDE, TiledQTensor, as_matrix
+from scalemul._tiled_qtensor import TiledQTensor
 
-_FORMATS = {(format.dtype, *block_of(format)): format for format in SCALED_FORMATS}
+_FORMATS = {(format.dtype, *block_of(format)): format for format in FP32_SCALED_FORMATS}
 
 # `blocks` is a block's rows and columns, then where `b` starts inside its first one. A `b` of four
 # dimensions is tiled. Exported programs hold calls of this op, so it only gains trailing defaults.

@@ -1,5 +1,6 @@
 """Checks a product's operands and describes them as a Problem."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import TensorFormat, dense_format
-from scalemul._qtensor import QTensor, check_tensor, flattened
+from scalemul._formats.tiles import TILE_SIDE
+from scalemul._qtensor import PREPARED, STANDARD, QTensor, check_tensor, flattened
+from scalemul._qtensor.repacked import PreparedQTensor
 from scalemul._selection.overrides import check_kernel_type
-from scalemul._selection.problem import Layout, Problem, alignment_of
+from scalemul._selection.problem import Layout, Problem, alignment_of, whole_layout
 from scalemul._targets import Target
 from scalemul._targets.instruction import check_family
-from scalemul._tiled_qtensor import TILE_SIDE, TiledQTensor
+from scalemul._tiled_qtensor import TiledQTensor
 
 Operand = Tensor | QTensor
 
@@ -114,6 +117,9 @@ def destination_of(out: Tensor | None, m: int, n: int) -> Tensor | None:
 
 
 def layout_of(matrix: Operand) -> Layout:
+    if isinstance(matrix, PreparedQTensor):
+        layout = whole_layout(matrix.format, *matrix.shape, along_k=not matrix._is_transposed)
+        return replace(layout, packing=PREPARED)
     data = matrix.data if isinstance(matrix, QTensor) else matrix
     offset = matrix._offset if isinstance(matrix, QTensor) else (0, 0)
     if isinstance(matrix, TiledQTensor):
@@ -123,7 +129,9 @@ def layout_of(matrix: Operand) -> Layout:
     # The stride of a dimension of size 1 is arbitrary, and must not sway the choice of kernel.
     column_stride = data.stride(1) if columns > 1 else 1
     row_stride = data.stride(0) if rows > 1 else columns
-    return Layout((row_stride, column_stride), alignment_of(data.data_ptr()), offset)
+    packing = matrix._packing if isinstance(matrix, QTensor) else STANDARD
+    strides = row_stride, column_stride
+    return Layout(strides, alignment_of(data.data_ptr()), offset, packing=packing)
 
 
 def format_of(operand: Operand, name: str) -> TensorFormat:

@@ -142,7 +142,7 @@ def _static_scale(scale: object, t: Tensor, format: TensorFormat) -> Tensor:
         if scale.device != t.device:
             raise FormatError(f"scale is on {scale.device}; expected {t.device}, where t is")
         shape = scale_shape(t.shape, format)
-        return held_scale(scale if scale.ndim else scale.expand(shape), t, format)
+        return held_scale(scale if scale.ndim else scale.expand(shape), t.shape, t.device, format)
     if isinstance(scale, bool) or not isinstance(scale, int | float | Real):
         raise FormatError(
             f"scale is a {type(scale).__name__}; expected a number or a torch.Tensor, or a pair of "

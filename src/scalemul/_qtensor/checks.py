@@ -1,21 +1,19 @@
 """What a QTensor's parts must be, since kernels read them by address and widen them by bits."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from scalemul._errors import FormatError
-from scalemul._formats.blocks import WHOLE
 from scalemul._formats.fp8 import FP8_ELEMENTS
-from scalemul._formats.tensor_format import TensorFormat, block_of, spelled_out, twin_of
+from scalemul._formats.microscaling import scale_values
+from scalemul._formats.tensor_format import TensorFormat, has_global_scale, spelled_out, twin_of
 from scalemul._qtensor.grid import row_slices, scale_shape, spread
 
 if TYPE_CHECKING:
     from scalemul._qtensor.tensor import QTensor
-
-_SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu, torch.uint8)
 
 
 def check_tensor(t: object, operand: str, expected: str = "a torch.Tensor") -> None:
@@ -28,36 +26,19 @@ def check_tensor(t: object, operand: str, expected: str = "a torch.Tensor") -> N
 
 def check_intact(q: "QTensor", operand: str) -> None:
     """A pytree map can swap the parts for anything, and a kernel would read them by address."""
-    for name, part in (("data", q.data), ("scale", q.scale)):
+    for name, part in zip(("data", "scale", "global_scale"), q._parts, strict=False):
         if type(part).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise FormatError(
                 f"{operand}.{name} is a {type(part).__name__}; expected a plain torch.Tensor"
             )
-    if q.scale.dtype != torch.float32:
-        raise FormatError(f"{operand}.scale has dtype {q.scale.dtype}; expected torch.float32")
     try:
-        check_data(q.data, q.format)
-        _check_scale(q.scale, q.device)
-        _check_scale_shape(q.scale.shape, q.shape, q.format, q._offset)
+        q._check_held()
+        if has_global_scale(q.format):
+            check_part(q.global_scale, "global_scale", (torch.float32,), q.device)
+            if (found := q._parts[2].shape) not in ((), q.shape[:-2]):
+                raise FormatError(f"global_scale has shape {list(found)}; expected []")
     except FormatError as error:
         raise FormatError(f"{operand}.{error}") from None
-
-
-def held_scale(scale: Tensor, data: Tensor, format: TensorFormat) -> Tensor:
-    """A caller's scale for `data`, checked, as FP32 and with a dimension for each of `data`'s."""
-    _check_scale(scale, data.device)
-    fits, block = scale_shape(data.shape, format), block_of(format)
-    if scale.dtype == torch.uint8:
-        scale = scale.view(torch.float8_e8m0fnu)
-    scale = scale.detach().float().resolve_neg()
-    if block == (WHOLE, WHOLE) and scale.numel() == 1 and scale.ndim <= data.ndim:
-        return scale.reshape(()).expand(fits)
-    # An axis that one block spans may be left out, as in a checkpoint's [N] for a scale a row.
-    kept = [count for count, side in zip(fits[-2:], block, strict=True) if side != WHOLE]
-    if scale.shape == (*fits[:-2], *kept):
-        return scale.reshape(fits)
-    _check_scale_shape(scale.shape, data.shape, format)
-    return scale
 
 
 def check_data(data: Tensor, format: TensorFormat) -> None:
@@ -69,16 +50,24 @@ def check_data(data: Tensor, format: TensorFormat) -> None:
         raise FormatError(f"data has shape {list(data.shape)}; expected [N, K] or a stack of them")
 
 
-def _check_scale(scale: Tensor, device: torch.device) -> None:
-    check_tensor(scale, "scale")
-    if scale.dtype not in _SCALE_DTYPES:
-        expected = ", ".join(map(str, _SCALE_DTYPES))
-        raise FormatError(f"scale has dtype {scale.dtype}; expected one of {expected}")
-    if scale.device != device:
-        raise FormatError(f"scale is on {scale.device}; expected {device}, where data is")
+def check_part(t: Any, name: str, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
+    check_tensor(t, name)
+    if t.dtype not in dtypes:
+        expected = "one of " * (len(dtypes) > 1) + ", ".join(map(str, dtypes))
+        raise FormatError(f"{name} has dtype {t.dtype}; expected {expected}")
+    if t.device != device:
+        raise FormatError(f"{name} is on {t.device}; expected {device}, where data is")
 
 
-def _check_scale_shape(
+def check_contiguous(t: Tensor, name: str, shape: tuple[int, ...]) -> None:
+    if t.shape != shape or not t.is_contiguous():
+        raise FormatError(
+            f"{name} has shape {list(t.shape)} and strides {list(t.stride())}; expected a "
+            f"contiguous {list(shape)}"
+        )
+
+
+def check_scale_shape(
     found: torch.Size, shape: torch.Size, format: TensorFormat, offset: tuple[int, int] = (0, 0)
 ) -> None:
     if found != (fits := scale_shape(shape, format, offset)):
@@ -93,12 +82,15 @@ def refuse_non_finite_codes(q: "QTensor", operand: str) -> None:
 
     One under a scale that is not finite is let through, since its results are not finite anyway.
     """
-    if (element := FP8_ELEMENTS.get(q.format.element)) is None:  # every INT8 code is a number
+    if (element := FP8_ELEMENTS.get(q.format.element)) is None:  # every other code is a number
         return
-    count = torch.zeros((), dtype=torch.int64, device=q.device)
+    count, is_used = (
+        torch.zeros((), dtype=torch.int64, device=q.device),
+        scale_values(q.scale).isfinite(),
+    )
     for rows in row_slices(q.shape):
         is_bad = element.is_not_finite(q._codes(rows, slice(0, q.shape[-1])))
-        count += (is_bad & spread(q.scale, q, rows).isfinite()).sum()
+        count += (is_bad & spread(is_used, q, rows)).sum()
     refuse_any(
         count,
         f"{operand} holds NaN{' or Inf' * (q.format.element == 'e5m2')}",

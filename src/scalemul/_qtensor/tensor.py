@@ -1,8 +1,9 @@
 """QTensor: low-precision elements with their scales, and its views."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,19 +11,28 @@ from torch.utils import _pytree
 
 from scalemul._errors import FormatError
 from scalemul._formats.blocks import WHOLE, block_count, block_indices
+from scalemul._formats.microscaling import decode_e2m1, scale_values, unpack_nibbles
 from scalemul._formats.tensor_format import (
     FormatLike,
     TensorFormat,
     as_scaled_format,
     block_of,
     dense_format,
+    is_microscaled,
+    long_axis,
     scaled_format,
     takes_either_e4m3,
     transposed,
     twin_of,
 )
-from scalemul._qtensor.checks import check_data, held_scale, refuse_non_finite_codes
+from scalemul._qtensor.checks import (
+    check_data,
+    check_part,
+    check_scale_shape,
+    refuse_non_finite_codes,
+)
 from scalemul._qtensor.grid import row_slices, spread
+from scalemul._qtensor.scales import held_global_scale, held_scale, held_swizzled_scale, is_swizzled
 from scalemul._qtensor.twin import twin_parts
 
 # Compiled code and views such as `.T` make a new QTensor for each call, and formatting is slow.
@@ -33,9 +43,10 @@ _as_text = functools.lru_cache(maxsize=4096)(repr)
 class QTensor:
     """A matrix, or a stack of them, whose value is `data` times the `scale` of each block.
 
-    `data` is wrapped without a copy. `scale` may be FP32, BF16, FP16, e8m0 or uint8 (an e8m0
-    exponent) and is held as FP32, with a dimension for each of `data`'s. Wrapping reads `data` once
-    to refuse NaN and Inf codes, so wrap a weight once and keep it.
+    `data` is wrapped without a copy; 4-bit codes come two to a byte. `scale` may be FP32, BF16,
+    FP16, e8m0 or uint8 (an e8m0 exponent). It is held in the format's scale type, with a dimension
+    for each of `data`'s. NVFP4 also needs a `global_scale`, which multiplies the whole. Wrapping
+    reads `data` once to refuse NaN and Inf codes, so wrap a weight once and keep it.
     """
 
     __module__ = "scalemul._qtensor"  # the name by which stored pickles and allow lists know it
@@ -44,38 +55,74 @@ class QTensor:
     scale: Tensor
     format: TensorFormat
     _offset: tuple[int, int]  # where element (0, 0) lies inside its block, after narrow()
+    global_scale: Tensor | None = None  # here too, for tensors that were pickled without one
 
-    def __init__(self, data: Tensor, scale: Tensor, format: FormatLike) -> None:
+    _packing: ClassVar[str] = "standard"  # repacked.py has the others
+
+    def __init__(
+        self,
+        data: Tensor,
+        scale: Tensor,
+        format: FormatLike,
+        *,
+        global_scale: Tensor | float | None = None,
+        scale_layout: str = "linear",
+    ) -> None:
         is_open, format = takes_either_e4m3(format), as_scaled_format(format)
         if is_open and isinstance(data, Tensor) and data.dtype == twin_of(format).dtype:
             format = twin_of(format)
+        if format.element == "e2m1" and getattr(data, "dtype", None) == torch.float4_e2m1fn_x2:
+            data = data.view(torch.uint8)
         check_data(data, format)
-        _fill(self, data.detach(), held_scale(scale, data, format), format, (0, 0))
-        refuse_non_finite_codes(self, "data")
+        shape, hold = _shape_of(data, format), held_scale
+        if is_swizzled(scale_layout, format):
+            from scalemul._qtensor.repacked import SwizzledQTensor  # which builds on this class
 
-    @property
-    def global_scale(self) -> Tensor | None:
-        """A second scale for the whole tensor. No 8-bit format has one."""
-        return None
+            hold = held_swizzled_scale
+            object.__setattr__(self, "__class__", SwizzledQTensor)
+        scale = hold(scale, shape, data.device, format)
+        global_scale = held_global_scale(global_scale, shape, data.device, format)
+        _fill(self, data.detach(), scale, format, (0, 0), global_scale)
+        refuse_non_finite_codes(self._standard(), "data")
 
     @property
     def shape(self) -> torch.Size:
-        return self.data.shape
+        """Of the values, which for 4-bit data is not `data`'s."""
+        return _shape_of(self.data, self.format)
 
     @property
     def device(self) -> torch.device:
-        return self.data.device
+        return self._held[0].device
+
+    @property
+    def scale_layout(self) -> str:
+        """How `scale` lies: "linear", or "swizzled" in tiles of 128x4."""
+        return "swizzled" if self._packing == "swizzled" else "linear"
 
     @property
     def nbytes(self) -> int:
         """The bytes of the elements and their scales."""
-        return self.data.nbytes + self.scale.nbytes
+        return sum(part.nbytes for part in self._parts)
 
     @property
     def T(self) -> "QTensor":  # noqa: N802 - as in torch
         """A view with the last two dimensions swapped."""
         offset = self._offset[1], self._offset[0]
-        return assemble(self.data.mT, self.scale.mT, transposed(self.format), offset)
+        format = transposed(self.format)
+        return assemble(self.data.mT, self.scale.mT, format, offset, self.global_scale)
+
+    def with_scale_layout(self, scale_layout: str) -> "QTensor":
+        """The same values and the same `data`, with scales that are "linear" or "swizzled"."""
+        from scalemul._qtensor.repacked import swizzled  # which builds on this class
+
+        if not is_swizzled(scale_layout, self.format):
+            return self._standard()
+        if self._offset != (0, 0):
+            raise FormatError(
+                f"this tensor starts {max(self._offset)} into a block; expected one that starts "
+                "with a block, for swizzled scales"
+            )
+        return self if self.scale_layout == scale_layout else swizzled(self._standard())
 
     def to(
         self,
@@ -91,20 +138,21 @@ class QTensor:
             raise FormatError(f"device is {device!r}; expected a device")
         if dtype not in (None, self.format.dtype, twin := twin_of(self.format).dtype):
             raise FormatError(f"dtype is {dtype!r}; expected {twin}. For another, dequantize")
-        q = self
+        q = self._standard() if self.scale_layout == "linear" else self
         if dtype not in (None, self.format.dtype):
-            q = assemble(*twin_parts(self), twin_of(self.format), self._offset)
+            q = assemble(*twin_parts(q), twin_of(self.format), self._offset)
         if device is None:
             return q
-        data, scale = (t.to(device, non_blocking=non_blocking) for t in (q.data, q.scale))
-        return assemble(data, scale, q.format, q._offset)
+        return q._with_parts(*(part.to(device, non_blocking=non_blocking) for part in q._parts))
 
     def narrow(self, dim: int, start: int, length: int) -> "QTensor":
         """A view of `length` entries along `dim`. It may start and end inside a block."""
         for name, index in (("dim", dim), ("start", start), ("length", length)):
             if not isinstance(index, int | torch.SymInt):
                 raise FormatError(f"{name} is {index!r}; expected an int")
-        ndim = self.data.ndim
+        if self._packing != "standard":
+            return self._standard().narrow(dim, start, length)
+        ndim, global_scale = self.data.ndim, self.global_scale
         if not -ndim <= dim < ndim:
             raise FormatError(f"dim is {dim}; expected {-ndim} to {ndim - 1}")
         size = self.shape[dim]
@@ -113,9 +161,19 @@ class QTensor:
             raise FormatError(
                 f"start is {start} and length is {length}; expected a range within {size}"
             )
-        data, axis = self.data.narrow(dim, first, length), dim % ndim - (ndim - 2)
+        axis = dim % ndim - (ndim - 2)
+        per_byte = 2 if self.format.element == "e2m1" and axis - 2 == long_axis(self.format) else 1
+        if first % per_byte or length % per_byte:
+            raise FormatError(
+                f"start is {start} and length is {length}; expected even numbers, since "
+                f"{self.format} packs two values in a byte along dim {dim}"
+            )
+        data = self.data.narrow(dim, first // per_byte, length // per_byte)
         if axis < 0:
-            return assemble(data, self.scale.narrow(dim, first, length), self.format, self._offset)
+            if global_scale is not None and global_scale.ndim:
+                global_scale = global_scale.narrow(dim % ndim, first, length)
+            scale = self.scale.narrow(dim, first, length)
+            return assemble(data, scale, self.format, self._offset, global_scale)
         side = block_of(self.format)[axis]
         if side == WHOLE:
             return assemble(data, self.scale, self.format, self._offset)
@@ -123,31 +181,66 @@ class QTensor:
         first_block, inside = position // side, position % side  # torch.compile has no divmod
         scale = self.scale.narrow(dim, first_block, block_count(length, side, inside))
         offset = (self._offset[0], inside) if axis else (inside, self._offset[1])
-        return assemble(data, scale, self.format, offset)
+        return assemble(data, scale, self.format, offset, global_scale)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values as an ordinary tensor. In float64 they are exact."""
         if dtype != torch.float64:
             dense_format(dtype, "the result")
-        wide = torch.promote_types(dtype, torch.float32)
-        values = torch.empty(self.shape, dtype=dtype, device=self.device)
-        for rows in row_slices(self.shape):
-            scale = spread(self.scale, self, rows)
-            values[..., rows, :] = self.data[..., rows, :].to(wide) * scale
+        q, wide = self._standard(), torch.promote_types(dtype, torch.float32)
+        values, scale = torch.empty(q.shape, dtype=dtype, device=q.device), scale_values(q.scale)
+        for rows in row_slices(q.shape):
+            codes = q._codes(rows, slice(0, q.shape[-1]))
+            part = (decode_e2m1(codes) if q.format.element == "e2m1" else codes).to(wide)
+            part = part * spread(scale, q, rows)
+            if q.global_scale is not None:
+                part = part * q.global_scale[..., None, None]
+            values[..., rows, :] = part
         return values
 
     def _codes(self, rows: slice, columns: slice) -> Tensor:
-        return self.data[..., rows, columns]
+        """One to a byte."""
+        if self.format.element != "e2m1":
+            return self.data[..., rows, columns]
+        axis = long_axis(self.format)
+        span = columns if axis == -1 else rows
+        pairs = slice(span.start // 2, (span.stop + 1) // 2)
+        data = self.data[..., rows, pairs] if axis == -1 else self.data[..., pairs, columns]
+        return unpack_nibbles(data, axis).narrow(axis, span.start % 2, span.stop - span.start)
+
+    @property
+    def _held(self) -> tuple[Tensor, Tensor]:
+        """The codes and scales as they lie in memory."""
+        return self.data, self.scale
+
+    @property
+    def _parts(self) -> tuple[Tensor, ...]:
+        return self._held if self.global_scale is None else (*self._held, self.global_scale)
+
+    def _with_parts(
+        self, data: Tensor, scale: Tensor, global_scale: Tensor | None = None
+    ) -> "QTensor":
+        """The same kind of tensor, holding these in place of its `_parts`."""
+        return assemble(data, scale, self.format, self._offset, global_scale)
+
+    def _standard(self) -> "QTensor":
+        return self
+
+    def _check_held(self) -> None:
+        assert self.format.scale is not None
+        check_part(self.scale, "scale", (self.format.scale.dtype,), self.device)
+        check_data(self.data, self.format)
+        check_scale_shape(self.scale.shape, self.shape, self.format, self._offset)
 
     @functools.cached_property
     def _key(self) -> str:
         """Everything here that a plan depends on. A string, because its hash is cached."""
         parts = [
             (type(t), t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16)
-            for t in (self.data, self.scale)
+            for t in self._parts
         ]
         format = self.format.element, block_of(self.format)
-        return _as_text((type(self), format, self._offset, *parts))
+        return _as_text((type(self), format, self.shape, self._offset, *parts))
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy may land on another device or address, so it works out its own key.
@@ -157,32 +250,55 @@ class QTensor:
         return f"QTensor({self.format}, shape={list(self.shape)}, device={self.device})"
 
 
+def _shape_of(data: Tensor, format: TensorFormat) -> torch.Size:
+    if format.element != "e2m1":
+        return data.shape
+    shape = list(data.shape)
+    shape[long_axis(format)] *= 2
+    return torch.Size(shape)
+
+
 def _fill(
-    q: QTensor, data: Tensor, scale: Tensor, format: TensorFormat, offset: tuple[int, int]
+    q: QTensor,
+    data: Tensor,
+    scale: Tensor,
+    format: TensorFormat,
+    offset: tuple[int, int],
+    global_scale: Tensor | None = None,
 ) -> None:
     object.__setattr__(q, "data", data)
     object.__setattr__(q, "scale", scale)
     object.__setattr__(q, "format", format)
     object.__setattr__(q, "_offset", offset)
+    object.__setattr__(q, "global_scale", global_scale)
 
 
 def assemble(
-    data: Tensor, scale: Tensor, format: TensorFormat, offset: tuple[int, int] = (0, 0)
+    data: Tensor,
+    scale: Tensor,
+    format: TensorFormat,
+    offset: tuple[int, int] = (0, 0),
+    global_scale: Tensor | None = None,
 ) -> QTensor:
     """A QTensor of parts that are known to be sound, with no check and no read of the data."""
     q = object.__new__(QTensor)
-    _fill(q, data, scale, format, offset)
+    _fill(q, data, scale, format, offset, global_scale)
     return q
 
 
 def flattened(q: QTensor) -> QTensor:
     """A stack's matrices, one under the other. Blocks that would not line up are cut into rows."""
-    if q.data.ndim == 2:
+    if len(q.shape) == 2:
         return q
+    q, side, rows = q._standard(), block_of(q.format)[0], q.shape[-2]
+    lines_up = side == 1 or (side != WHOLE and q._offset[0] == 0 and rows % side == 0)
+    has_several_globals = q.global_scale is not None and q.global_scale.ndim > 0
+    if is_microscaled(q.format) and (has_several_globals or not lines_up):
+        q = with_fp32_scales(q)
     assert q.format.scale is not None
-    data, side, rows = q.data.flatten(0, -2), block_of(q.format)[0], q.shape[-2]
-    if side == 1 or (side != WHOLE and q._offset[0] == 0 and rows % side == 0):
-        return assemble(data, q.scale.flatten(0, -2), q.format, q._offset)
+    data = q.data.flatten(0, -2)
+    if lines_up:
+        return assemble(data, q.scale.flatten(0, -2), q.format, q._offset, q.global_scale)
     if side == WHOLE:
         scale = q.scale.expand(*q.shape[:-1], -1)
     else:
@@ -193,13 +309,40 @@ def flattened(q: QTensor) -> QTensor:
     return assemble(data, scale.flatten(0, -2), format, (0, q._offset[1]))
 
 
-_pytree.register_pytree_node(
+def with_fp32_scales(q: QTensor) -> QTensor:
+    """A microscaled tensor as FP8 codes and FP32 scales, which a global scale is folded into."""
+    assert q.format.scale is not None
+    scale, data, element = scale_values(q.scale), q.data, q.format.element
+    if q.global_scale is not None:
+        scale = scale * q.global_scale[..., None, None]
+    if element == "e2m1":
+        element, whole = "e4m3", (slice(0, size) for size in q.shape[-2:])
+        data = decode_e2m1(q._codes(*whole)).to(torch.float8_e4m3fn)
+    return assemble(data, scale, scaled_format(element, *q.format.scale.block), q._offset)
+
+
+def register_pytree(
+    cls: type,
+    names: tuple[str, str],
+    context_of: Callable[[Any], tuple[Any, ...]],
+    rebuild: Callable[..., QTensor],
+) -> None:
+    """`rebuild` takes the two held parts, the global scale or None, and the context."""
+    keys = [_pytree.GetAttrKey(name) for name in (*names, "global_scale")]
+    _pytree.register_pytree_node(
+        cls,
+        lambda q: (list(q._parts), context_of(q)),
+        lambda parts, context: rebuild(*(*parts, None)[:3], *context),
+        serialized_type_name=f"scalemul.{cls.__name__}",
+        flatten_with_keys_fn=lambda q: (list(zip(keys, q._parts, strict=False)), context_of(q)),
+    )
+
+
+register_pytree(
     QTensor,
-    lambda q: ([q.data, q.scale], (q.format, q._offset)),
-    lambda parts, context: assemble(*parts, *context),  # type: ignore[call-arg]
-    serialized_type_name="scalemul.QTensor",
-    flatten_with_keys_fn=lambda q: (
-        [(_pytree.GetAttrKey("data"), q.data), (_pytree.GetAttrKey("scale"), q.scale)],
-        (q.format, q._offset),
+    ("data", "scale"),
+    lambda q: (q.format, q._offset),
+    lambda data, scale, global_scale, format, offset: assemble(
+        data, scale, format, offset, global_scale
     ),
 )

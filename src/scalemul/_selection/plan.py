@@ -4,15 +4,17 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from scalemul._errors import FormatError, KernelLoadError, NoKernelFoundError
+from scalemul._qtensor import STANDARD
 from scalemul._selection import registry, tuned_table
 from scalemul._selection.overrides import override_behind
 from scalemul._selection.problem import Problem
+from scalemul._selection.restoring import restoring
 from scalemul._selection.spec import KernelSpec, Launch
 from scalemul._selection.traits import unmet_trait
 from scalemul._targets.instruction import Instruction, why_no_tile_can_use
@@ -29,6 +31,8 @@ class Plan:
     config: Any
     instruction: Instruction | None
     tuned: bool = False  # it comes from the card's tuned table
+    # The roles whose operands each call first copies into the standard layout, which `problem` has.
+    restored: tuple[str, ...] = ()
 
     @property
     def kernel(self) -> str:
@@ -52,6 +56,18 @@ def consider(spec: KernelSpec, problem: Problem) -> Plan | str:
         return f"does not take {problem.signature}"
     if problem.b.is_tiled and not spec._reads_tiles:
         return "does not read a preshuffled weight"
+    layouts = {
+        role: replace(layout, packing=STANDARD)
+        for role, layout in (("a", problem.a), ("b", problem.b))
+        if layout.packing != STANDARD and not spec._reads_packing(problem, role)
+    }
+    if not layouts:
+        return _consider_as_given(spec, problem)
+    verdict = _consider_as_given(spec, replace(problem, **layouts))  # type: ignore[arg-type]
+    return replace(verdict, restored=tuple(layouts)) if isinstance(verdict, Plan) else verdict
+
+
+def _consider_as_given(spec: KernelSpec, problem: Problem) -> Plan | str:
     if reason := unmet_trait(spec.traits, problem) or _why_not_the_instruction(problem):
         return reason
     if failure := registry.load_failure(spec, problem.target):
@@ -97,8 +113,8 @@ def fresh_plan_for(problem: Problem, kernel: str | None) -> Plan:
     for spec in specs:
         verdict = consider(spec, problem)
         if isinstance(verdict, Plan):
-            plan = _faster_plan(verdict, specs) or verdict
-            return _measured_plan(plan, specs) or plan
+            plan = _faster_plan(problem, verdict, specs) or verdict
+            return _measured_plan(problem, plan, specs) or plan
         rejected[spec.name] = verdict
     raise _refusal(problem, kernel, rejected)
 
@@ -106,25 +122,25 @@ def fresh_plan_for(problem: Problem, kernel: str | None) -> Plan:
 _cached_plan_for = functools.lru_cache(maxsize=MAX_CACHED_PLANS)(fresh_plan_for)
 
 
-def _faster_plan(plan: Plan, specs: list[KernelSpec]) -> Plan | None:
+def _faster_plan(problem: Problem, plan: Plan, specs: list[KernelSpec]) -> Plan | None:
     name = plan.spec._yields_to(plan.problem)
-    verdicts = (consider(spec, plan.problem) for spec in specs if spec.name == name)
+    verdicts = (consider(spec, problem) for spec in specs if spec.name == name)
     return next((verdict for verdict in verdicts if isinstance(verdict, Plan)), None)
 
 
-def _measured_plan(untuned: Plan, specs: list[KernelSpec]) -> Plan | None:
+def _measured_plan(problem: Problem, untuned: Plan, specs: list[KernelSpec]) -> Plan | None:
     """A table that never met the kernel which would win, such as a newer plugin, has no say."""
-    problem, named = untuned.problem, {spec.name: spec for spec in specs}
+    named = {spec.name: spec for spec in specs}
     timings = tuned_table.timings_for(problem)
     if untuned.kernel not in (timing.kernel for timing in timings):
         return None
     for timing in timings:
         spec = named.get(timing.kernel)
-        if spec is not None and isinstance(consider(spec, problem), Plan):
+        if spec is not None and isinstance(own := consider(spec, problem), Plan):
             with contextlib.suppress(KernelLoadError), _faults_of_a_plugin(spec):
-                for config in tuned_table.offered_config(spec, problem, timing.config):
-                    if isinstance(plan := _plan_with(spec, problem, config, tuned=True), Plan):
-                        return plan
+                for config in tuned_table.offered_config(spec, own.problem, timing.config):
+                    if isinstance(plan := _plan_with(spec, own.problem, config, tuned=True), Plan):
+                        return replace(plan, restored=own.restored)
         if timing.kernel == untuned.kernel:  # what is left measured slower than it
             break
     return None
@@ -154,7 +170,7 @@ def build_launch(problem: Problem, kernel: str | None, device: torch.device) -> 
 def _checked_launch(plan: Plan, device: torch.device) -> Launch:
     if not callable(launch := plan.spec.build(plan.problem, plan.config, device)):
         raise FormatError(f"{plan.kernel}'s build gave {launch!r}; expected a function")
-    return launch
+    return restoring(launch, plan, device) if plan.restored else launch
 
 
 registry.clear_on_change(_cached_plan_for.cache_clear)

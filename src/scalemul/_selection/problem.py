@@ -1,16 +1,25 @@
 """What a kernel is asked to do, with no tensor in it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from scalemul._errors import FormatError
 from scalemul._formats.signature import FormatSignature, format_signature
-from scalemul._formats.tensor_format import FormatLike, TensorFormat, dense_format
+from scalemul._formats.tensor_format import (
+    FormatLike,
+    TensorFormat,
+    check_even,
+    dense_format,
+    is_microscaled,
+    stored_shape,
+)
+from scalemul._formats.tiles import TILE_SIDE
+from scalemul._qtensor import PREPARED, STANDARD
+from scalemul._qtensor.repacked import fits_tiles
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
-from scalemul._tiled_qtensor import TILE_SIDE
 
 OP_ROLES = {"matmul": ("a", "b")}
 MAX_ALIGNMENT = 16
@@ -24,17 +33,20 @@ LAYOUTS = {
     "weight_gradient": (False, False),
 }
 PRESHUFFLED = "preshuffled"  # the forward product, with a `b` that is stored as tiles
-EVERY_LAYOUT = (*LAYOUTS, PRESHUFFLED)
+EVERY_LAYOUT = (*LAYOUTS, PRESHUFFLED, PREPARED)  # and with one that `prepare` has repacked
 
 
 @dataclass(frozen=True)
 class Layout:
     """How a matrix lies in memory."""
 
-    strides: tuple[int, int]  # in elements
+    strides: tuple[int, int]  # in elements, or in bytes for 4-bit data
     alignment: int = MAX_ALIGNMENT  # the power of two, up to 16, that divides its address
     block_offset: tuple[int, int] = (0, 0)  # where it starts inside its first scale block
     is_tiled: bool = False  # as a TiledQTensor is, whose bands of 16 rows are 16 strides apart
+    # If not standard, the strides are those of the standard form. Only the kernels that ask for
+    # a packing meet it; see KernelSpec._reads_packing.
+    packing: str = STANDARD
 
     def row_alignment(self, itemsize: int) -> int:
         """The alignment that every row has."""
@@ -91,16 +103,33 @@ def layout_name(problem: Problem) -> str:
     along_k = problem.a.strides[1] == 1, problem.b.strides[1] == 1
     if problem.b.is_tiled:
         return PRESHUFFLED if all(along_k) else "other"
+    if problem.b.packing == PREPARED:
+        return PREPARED if all(along_k) else "other"
     return next((name for name, each in LAYOUTS.items() if each == along_k), "other")
 
 
 def _tiled_layout(format: TensorFormat, n: int, k: int) -> Layout:
-    if format.scale is None or n % TILE_SIDE or k % TILE_SIDE:
+    if format.scale is None or is_microscaled(format) or n % TILE_SIDE or k % TILE_SIDE:
         raise FormatError(
-            f"b is {format} with N = {n} and K = {k}; expected an 8-bit format and multiples of "
-            f"{TILE_SIDE} for the layout {PRESHUFFLED}"
+            f"b is {format} with N = {n} and K = {k}; expected an 8-bit format with FP32 scales "
+            f"and multiples of {TILE_SIDE} for the layout {PRESHUFFLED}"
         )
     return Layout((k, 1), is_tiled=True)
+
+
+def whole_layout(format: TensorFormat, rows: int, k: int, along_k: bool = True) -> Layout:
+    """Of a matrix [rows, k] that has its memory to itself."""
+    rows, k = stored_shape((rows, k), format)
+    return Layout((k, 1) if along_k or 1 in (rows, k) else (1, rows))
+
+
+def _prepared_layout(format: TensorFormat, n: int, k: int) -> Layout:
+    if format.scale is None or not fits_tiles(format, n, k):
+        raise FormatError(
+            f"b is {format} with N = {n} and K = {k}; expected a quantized weight of whole tiles "
+            f"for the layout {PREPARED}: N a multiple of 16, and K of 16, or of 32 for MX and NVFP4"
+        )
+    return replace(whole_layout(format, n, k), packing=PREPARED)
 
 
 def described_problem(
@@ -125,10 +154,13 @@ def described_problem(
         raise FormatError(f"layout is {layout!r}; expected one of {', '.join(EVERY_LAYOUT)}")
     if out_dtype is not None:
         dense_format(out_dtype, "the result (out_dtype)")
-    a_layout, b_layout = (
-        Layout((k, 1) if along_k or 1 in (rows, k) else (1, rows))
-        for rows, along_k in zip((m, n), LAYOUTS.get(layout, LAYOUTS["forward"]), strict=True)
-    )
+    check_even((m, k), signature["a"], "a")
+    check_even((n, k), signature["b"], "b")
+    a_along_k, b_along_k = LAYOUTS.get(layout, LAYOUTS["forward"])
+    a_layout = whole_layout(signature["a"], m, k, a_along_k)
+    b_layout = whole_layout(signature["b"], n, k, b_along_k)
+    if layout == PREPARED:
+        b_layout = _prepared_layout(signature["b"], n, k)
     if layout == PRESHUFFLED:
         b_layout = _tiled_layout(signature["b"], n, k)
     dense_dtypes = (format.dtype for _, format in signature.roles if format.scale is None)

@@ -53,6 +53,8 @@ class KernelSpec:
     instruction: Callable[[Problem, Any], Instruction | None] = lambda problem, config: None
     priority: int = PLUGIN  # a band's name stands for its number
     _reads_tiles: bool = False  # it takes a `b` that is a TiledQTensor
+    # Whether it takes that role's operand as it is packed. If not, each call restores it first.
+    _reads_packing: Callable[[Problem, str], bool] = lambda problem, role: False
     # The name of a kernel that ranks lower but, if it takes the problem, is faster.
     _yields_to: Callable[[Problem], str | None] = lambda problem: None
 

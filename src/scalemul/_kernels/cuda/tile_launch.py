@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from scalemul._formats.blocks import ceil_div
+from scalemul._formats.tiles import TILE_SIDE
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._kernels.cuda.tile_config import TiledConfig
@@ -15,7 +16,6 @@ from scalemul._selection.problem import Problem
 from scalemul._selection.spec import Launch
 from scalemul._targets.instruction import Instruction
 from scalemul._targets.table import GPUS
-from scalemul._tiled_qtensor import TILE_SIDE
 
 BAND = 8
 MIN_PREFETCH_K = 256

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from scalemul._formats.tiles import TILE_SIDE
 from scalemul._ops.matmul_problem import problem_of
 from scalemul._qtensor import QTensor
 from scalemul._selection.overrides import requested_kernel
 from scalemul._selection.plan import plan_for
 from scalemul._targets import as_target
-from scalemul._tiled_qtensor import TILE_SIDE
 from scalemul._tools.bench.contenders import Call, Contender
 from scalemul.compat import aiter
 from scalemul.compat.aiter._weight import wrap

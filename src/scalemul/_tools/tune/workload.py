@@ -8,12 +8,13 @@ from torch import Tensor
 
 from scalemul._errors import ScalemulError
 from scalemul._formats.tensor_format import TensorFormat, transposed
+from scalemul._formats.tiles import as_tiles
 from scalemul._ops.matmul_problem import Operand
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor
 from scalemul._selection.problem import Layout, Problem
 from scalemul._selection.spec import Launch
-from scalemul._tiled_qtensor import TiledQTensor, as_tiles
+from scalemul._tiled_qtensor import TiledQTensor
 from scalemul._tools.bench import timing
 from scalemul._tools.bench.accuracy import CONTRACT, SAMPLED_ROWS, Oracle
 from scalemul._tools.bench.contenders import Call

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from scalemul._formats.signature import FormatSignature
+from scalemul._formats.tiles import TILE_SIDE, as_tiles
 from scalemul._ops.matmul_problem import Operand, problem_of
 from scalemul._qtensor import QTensor, assemble
 from scalemul._selection.problem import Problem
 from scalemul._targets import Target
-from scalemul._tiled_qtensor import TILE_SIDE, TiledQTensor, as_tiles
+from scalemul._tiled_qtensor import TiledQTensor
 from scalemul._tools.verify.cases import Case, View, usual_dtype
 from scalemul._tools.verify.codes import worst_code
 from scalemul._tools.verify.guarded import Guarded, guarded

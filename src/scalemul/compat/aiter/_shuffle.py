@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from scalemul._errors import FormatError
+from scalemul._formats.tiles import TILE_SIDE, as_tiles
 from scalemul._qtensor import check_tensor
-from scalemul._tiled_qtensor import TILE_SIDE, as_tiles
 
 K_MULTIPLE = 2 * TILE_SIDE
 

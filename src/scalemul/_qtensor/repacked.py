@@ -1,0 +1,195 @@
+"""QTensors whose parts are held in a layout that some kernel reads faster.
+
+Each has a `_packing` and gives itself back in the standard layout through `_standard()`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scalemul._errors import FormatError
+from scalemul._formats import fragments
+from scalemul._formats.swizzle import swizzle, unswizzle
+from scalemul._formats.tensor_format import (
+    TensorFormat,
+    block_of,
+    is_microscaled,
+    long_axis,
+    transposed,
+)
+from scalemul._formats.tiles import TILE_SIDE
+from scalemul._qtensor.checks import check_contiguous, check_data, check_part, check_scale_shape
+from scalemul._qtensor.grid import row_slices, scale_shape
+from scalemul._qtensor.scales import swizzled_scale_shape
+from scalemul._qtensor.tensor import QTensor, assemble, register_pytree
+
+STANDARD, SWIZZLED, PREPARED = "standard", "swizzled", "prepared"
+
+
+class SwizzledQTensor(QTensor):
+    """`scale` is in the 128x4 layout, the same bytes whichever way round the matrix is."""
+
+    _packing = SWIZZLED
+
+    @property
+    def T(self) -> "QTensor":  # noqa: N802 - as in torch
+        global_scale = self.global_scale
+        return from_held(SWIZZLED, self.data.mT, self.scale, transposed(self.format), global_scale)
+
+    def _standard(self) -> QTensor:
+        rows, columns = scale_shape(self.shape, self.format)[-2:]
+        if long_axis(self.format) == -1:
+            scale = unswizzle(self.scale, rows, columns)
+        else:
+            scale = unswizzle(self.scale, columns, rows).mT
+        return assemble(self.data, scale, self.format, (0, 0), self.global_scale)
+
+    def _with_parts(
+        self, data: Tensor, scale: Tensor, global_scale: Tensor | None = None
+    ) -> QTensor:
+        return from_held(SWIZZLED, data, scale, self.format, global_scale)
+
+    def _check_held(self) -> None:
+        assert self.format.scale is not None
+        check_data(self.data, self.format)
+        check_part(self.scale, "scale", (self.format.scale.dtype,), self.device)
+        check_contiguous(self.scale, "scale", swizzled_scale_shape(self.shape, self.format))
+
+
+class PreparedQTensor(QTensor):
+    """A weight in the layout of `_formats.fragments`. `data` and `scale` are standard copies."""
+
+    _packing = PREPARED
+    _tiles: Tensor
+    _scale_tiles: Tensor  # FP32 scales stay as they are
+    _is_transposed: bool  # it is the `.T` of the matrix in the tiles
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        tiles, n = self._tiles, len(self._tiles) * TILE_SIDE
+        data = tiles.new_empty((n, tiles.shape[1] * TILE_SIDE)).view(self.format.dtype)
+        for rows in row_slices(data.shape, TILE_SIDE):
+            data[rows] = fragments.unpack_codes(tiles[_bands(rows)], self.format)
+        return data.T if self._is_transposed else data
+
+    @property
+    def scale(self) -> Tensor:  # type: ignore[override]
+        scale = self._scale_tiles
+        if is_microscaled(self.format):
+            scale = fragments.unpack_scales(scale, self.format)
+        return scale.T if self._is_transposed else scale
+
+    @property
+    def shape(self) -> torch.Size:
+        bands, across = self._tiles.shape[:2]
+        n, k = bands * TILE_SIDE, across * TILE_SIDE * (2 if self.format.element == "e2m1" else 1)
+        return torch.Size((k, n) if self._is_transposed else (n, k))
+
+    @property
+    def T(self) -> "QTensor":  # noqa: N802 - as in torch
+        data, scale = self._held
+        format, is_transposed = transposed(self.format), not self._is_transposed
+        return from_held(PREPARED, data, scale, format, self.global_scale, is_transposed)
+
+    @property
+    def _held(self) -> tuple[Tensor, Tensor]:
+        return self._tiles, self._scale_tiles
+
+    def _standard(self) -> QTensor:
+        return assemble(self.data, self.scale, self.format, (0, 0), self.global_scale)
+
+    def _with_parts(
+        self, data: Tensor, scale: Tensor, global_scale: Tensor | None = None
+    ) -> QTensor:
+        return from_held(PREPARED, data, scale, self.format, global_scale, self._is_transposed)
+
+    def _check_held(self) -> None:
+        q, (tiles, scale) = self.T if self._is_transposed else self, self._held
+        check_part(tiles, "data", (torch.uint8,), tiles.device)
+        check_contiguous(tiles, "data", (*tiles.shape[:2], TILE_SIDE, TILE_SIDE))
+        if tiles.data_ptr() % 16 or (is_microscaled(q.format) and scale.data_ptr() % 16):
+            raise FormatError("data or its scale has been moved off a 16-byte boundary")
+        is_micro, width = is_microscaled(q.format), fragments.SCALE_TILE_K
+        check_part(scale, "scale", (torch.uint8 if is_micro else torch.float32,), tiles.device)
+        if is_micro:
+            in_tile = TILE_SIDE * width // block_of(q.format)[1]
+            check_contiguous(scale, "scale", (len(tiles), q.shape[1] // width, in_tile))
+        else:
+            check_scale_shape(scale.shape, q.shape, q.format)
+
+
+def _bands(rows: slice) -> slice:
+    return slice(rows.start // TILE_SIDE, rows.stop // TILE_SIDE)
+
+
+def from_held(
+    packing: str,
+    data: Tensor,
+    scale: Tensor,
+    format: TensorFormat,
+    global_scale: Tensor | None = None,
+    is_transposed: bool = False,
+) -> QTensor:
+    """A swizzled or prepared tensor of the parts that one holds, with no check."""
+    fields: dict[str, Any] = {"format": format, "_offset": (0, 0), "global_scale": global_scale}
+    q: QTensor
+    if packing == SWIZZLED:
+        q = object.__new__(SwizzledQTensor)
+        fields |= {"data": data, "scale": scale}
+    else:
+        q = object.__new__(PreparedQTensor)
+        fields |= {"_tiles": data, "_scale_tiles": scale, "_is_transposed": is_transposed}
+    for name, value in fields.items():
+        object.__setattr__(q, name, value)
+    return q
+
+
+def swizzled(q: QTensor) -> QTensor:
+    """For a standard MX or NVFP4 tensor that starts where a block does."""
+    scale = swizzle(q.scale if long_axis(q.format) == -1 else q.scale.mT)
+    return from_held(SWIZZLED, q.data, scale, q.format, q.global_scale)
+
+
+def fits_tiles(format: TensorFormat, n: int, k: int) -> bool:
+    """Whether the prepared layout holds such a weight with no padding."""
+    if is_microscaled(format) and (long_axis(format) == -2 or k % fragments.SCALE_TILE_K):
+        return False
+    return n > 0 and k > 0 and n % TILE_SIDE == k % TILE_SIDE == 0
+
+
+def can_be_prepared(q: QTensor) -> bool:
+    return len(q.shape) == 2 and q._offset == (0, 0) and fits_tiles(q.format, *q.shape)
+
+
+def prepared(q: QTensor) -> QTensor:
+    """For a standard tensor that `can_be_prepared`, on any device. It keeps none of `q` alive."""
+    n, width = q.data.shape
+    shape = n // TILE_SIDE, width // TILE_SIDE, TILE_SIDE, TILE_SIDE
+    tiles = q.data.new_empty(shape, dtype=torch.uint8)
+    for rows in row_slices(q.data.shape, TILE_SIDE):
+        tiles[_bands(rows)] = fragments.pack_codes(q.data[rows], q.format)
+    if is_microscaled(q.format):
+        scale = fragments.pack_scales(q.scale, q.format)
+    else:  # rows next to each other, so that a tile's scales are one copy
+        scale = q.scale.T.clone(memory_format=torch.contiguous_format).T
+    global_scale = None if q.global_scale is None else q.global_scale.clone()
+    return from_held(PREPARED, tiles, scale, q.format, global_scale)
+
+
+register_pytree(
+    SwizzledQTensor,
+    ("data", "scale"),
+    lambda q: (q.format,),
+    lambda data, scale, global_scale, format: from_held(
+        SWIZZLED, data, scale, format, global_scale
+    ),
+)
+register_pytree(
+    PreparedQTensor,
+    ("_tiles", "_scale_tiles"),
+    lambda q: (q.format, q._is_transposed),
+    lambda data, scale, global_scale, format, is_transposed: from_held(
+        PREPARED, data, scale, format, global_scale, is_transposed
+    ),
+)
