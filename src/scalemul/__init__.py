@@ -5,6 +5,7 @@ from scalemul._errors import CheckpointError, FormatError, NoKernelFoundError, S
 from scalemul._formats.signature import FormatSignature, format_signature, format_signatures
 from scalemul._formats.tensor_format import ScaleFormat, TensorFormat
 from scalemul._ops.matmul import linear, matmul
+from scalemul._ops.prepare import prepare
 from scalemul._ops.quantize import quantize
 from scalemul._ops.queries import explain, select_kernel, supports
 from scalemul._qtensor import QTensor
@@ -38,6 +39,7 @@ __all__ = [
     "linear",
     "matmul",
     "nn",
+    "prepare",
     "quantize",
     "quantize_model",
     "register_kernel",

@@ -17,7 +17,7 @@ from scalemul._formats.tensor_format import (
 from scalemul._ops.act_auto import faster_format
 from scalemul._ops.quantize import activation_format
 from scalemul._selection.plan import Plan, fresh_plan_for
-from scalemul._selection.problem import Layout, Problem
+from scalemul._selection.problem import Problem, whole_layout
 from scalemul._selection.spec import PORTABLE, TUNED
 from scalemul._targets.fp8_types import format_on
 
@@ -38,8 +38,9 @@ class ActChoice(NamedTuple):
         """What the kernel gets. The quantizer's codes are new and contiguous, however x lies."""
         if self.format is None:
             return self.asked
-        signature = format_signature(a=activation_format(self.format), b=self.asked.signature["b"])
-        return replace(self.asked, signature=signature, a=Layout((self.asked.k, 1)))
+        format, asked = activation_format(self.format), self.asked
+        signature = format_signature(a=format, b=asked.signature["b"])
+        return replace(asked, signature=signature, a=whole_layout(format, asked.m, asked.k))
 
 
 def act_name(act: FormatLike | None) -> str | None:
@@ -59,7 +60,7 @@ def act_name(act: FormatLike | None) -> str | None:
         return act
     # torch.compile can make the sides symbolic, and then cannot spell them.
     sides = (None if side is None else operator.index(side) for side in scale.block)
-    return spelled_out(scaled_format(act.element, *sides))
+    return spelled_out(scaled_format(act.element, *sides, scale.element))
 
 
 def checked_act(act: FormatLike | None, is_quantized: bool, operand: str) -> str | None:
@@ -87,18 +88,20 @@ def choose_act(problem: Problem, act: str | None, kernel: str | None) -> ActChoi
 
 
 def _why_no_kernel_gains(dense: Problem, quantized: Problem, kernel: str | None) -> str | None:
-    if (plan := _plan_or_none(quantized, kernel)) is None:
+    if (plan := plan_or_none(quantized, kernel)) is None:
         return f"{kernel or 'every kernel'} would refuse {quantized.signature}"
+    if "b" in plan.restored:
+        return f"{plan.kernel} would first copy the weight out of its {dense.b.packing} layout"
     is_widened = plan.instruction is not None and plan.instruction.a in _WIDE_TYPES
     if plan.spec.priority < PORTABLE or is_widened:
         return f"{plan.kernel} would widen them again"
-    rival = _plan_or_none(dense, kernel) if plan.spec.priority < TUNED and not plan.tuned else None
+    rival = plan_or_none(dense, kernel) if plan.spec.priority < TUNED and not plan.tuned else None
     if rival is not None and rival.spec.priority >= TUNED:
         return f"they would go to {plan.kernel} in place of {rival.kernel}"
     return None
 
 
-def _plan_or_none(problem: Problem, kernel: str | None) -> Plan | None:
+def plan_or_none(problem: Problem, kernel: str | None) -> Plan | None:
     try:
         return fresh_plan_for(problem, kernel)
     except NoKernelFoundError:
