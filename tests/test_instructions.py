@@ -8,6 +8,7 @@ from oracle import assert_product, make_tensor, make_weight
 from routes import K, N, every_element
 
 CALL = {"a": "bf16", "b": "fp8_block", "n": 4096, "k": 4096}
+BY_E8M0, BY_E4M3 = "with e8m0 block scales", "with e4m3 block scales"
 
 
 @pytest.mark.parametrize(
@@ -42,6 +43,22 @@ CALL = {"a": "bf16", "b": "fp8_block", "n": 4096, "k": 4096}
         ("sm_103", "int8", "int8", {}, "mma 16x8x32 s8 x s8"),
         ("gfx950", "int8", "int8", {}, "mfma 32x32x32 i8 x i8"),
         ("gfx1100", "int8", "int8", {}, "wmma 16x16x16 iu8 x iu8"),
+        ("sm_90", "mxfp4", "bf16", {}, "wgmma 64x128x16 bf16 x bf16"),
+        ("sm_80", "fp16", "nvfp4", {}, "mma 16x8x16 f16 x f16"),
+        ("sm_120", torch.float4_e2m1fn_x2, "bf16", {}, "mma 16x8x16 bf16 x bf16"),
+        ("sm_90", "mxfp8", "mxfp8", {}, "wgmma 64x128x16 bf16 x bf16"),
+        ("sm_89", "mxfp8", "fp8_block", {}, "mma 16x8x16 bf16 x bf16"),
+        ("sm_100", "mxfp8", "mxfp4", {}, f"tcgen05 128x128x32 e4m3 x e2m1 {BY_E8M0}"),
+        ("sm_103", "nvfp4", "nvfp4", {}, f"tcgen05 128x128x64 e2m1 x e2m1 {BY_E4M3}"),
+        ("sm_100", "mxfp4", "mxfp4", {"tile": (64, 64, 64)}, "tcgen05 64x64x16 bf16 x bf16"),
+        ("sm_100", "mxfp4", "mxfp4", {"instruction": "mma"}, "mma 16x8x16 bf16 x bf16"),
+        ("sm_120", "mxfp8_e5m2", "mxfp8", {}, f"mma 16x8x32 e5m2 x e4m3 {BY_E8M0}"),
+        ("sm_121", "mxfp4", "mxfp4", {}, f"mma 16x8x64 e2m1 x e2m1 {BY_E8M0}"),
+        ("sm_120", "mxfp4", "nvfp4", {}, "mma 16x8x16 bf16 x bf16"),
+        ("sm_120", "e4m3[32x1:e8m0]", "e4m3[32x1:e8m0]", {}, "mma 16x8x16 bf16 x bf16"),
+        ("gfx950", "mxfp8", "mxfp4", {}, f"mfma 32x32x64 fp8 x fp4 {BY_E8M0}"),
+        ("gfx950", "nvfp4", "nvfp4", {}, "mfma 32x32x16 bf16 x bf16"),
+        ("gfx942", "mxfp8", "mxfp8", {}, "mfma 32x32x8 bf16 x bf16"),
         ("cpu", "bf16", "bf16", {}, "None"),
     ],
     ids=str,
