@@ -9,12 +9,22 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from scalemul._errors import FormatError
-from scalemul._formats.tensor_format import FormatLike, TensorFormat, as_scaled_format, dense_format
+from scalemul._formats.tensor_format import (
+    FormatLike,
+    TensorFormat,
+    as_scaled_format,
+    check_even,
+    dense_format,
+    has_global_scale,
+    is_microscaled,
+    long_axis,
+)
 from scalemul._kernels.quantize import reference
-from scalemul._kernels.quantize.recipe import Recipe, Request, with_row_scales
+from scalemul._kernels.quantize.recipe import SCALE_RULES, Recipe, Request
 from scalemul._ops import quantize_eager, quantize_library
 from scalemul._ops.dispatch import ops_are_intercepted
 from scalemul._qtensor import QTensor, check_tensor, held_scale, scale_shape
+from scalemul._qtensor.scales import held_global_scale, is_swizzled
 from scalemul._selection.problem import Problem
 from scalemul._targets.fp8_types import format_on_device
 
@@ -30,6 +40,9 @@ def quantize(
     dim: int = -1,
     scale: Scale | None = None,
     power_of_two: bool = False,
+    scale_rule: str | None = None,
+    global_scale: Scale | None = None,
+    scale_layout: str = "linear",
 ) -> QTensor: ...
 
 
@@ -41,6 +54,9 @@ def quantize(
     dim: tuple[int, int],
     scale: Scale | tuple[Scale, Scale] | None = None,
     power_of_two: bool = False,
+    scale_rule: str | None = None,
+    global_scale: Scale | None = None,
+    scale_layout: str = "linear",
 ) -> tuple[QTensor, QTensor]: ...
 
 
@@ -51,12 +67,18 @@ def quantize(
     dim: int | tuple[int, int] = -1,
     scale: Scale | tuple[Scale, Scale] | None = None,
     power_of_two: bool = False,
+    scale_rule: str | None = None,
+    global_scale: Scale | None = None,
+    scale_layout: str = "linear",
 ) -> QTensor | tuple[QTensor, ...]:
     """Quantizes a matrix or a stack of them. `dim` is the axis that a product will sum over.
 
     Each block's scale maps its largest magnitude to the element's largest, unless `scale` gives it.
     `power_of_two` rounds scales up. Values saturate and round to nearest even, and a block with a
     NaN or an Inf gets a NaN scale. `dim=(-1, -2)` returns a result for each axis.
+
+    An MX format takes a `scale_rule`: "round_up" (the default), "floor" or "even". NVFP4 takes a
+    `global_scale`, or computes one for each matrix. Both take a `scale_layout` of "swizzled".
     """
     as_scaled_format(format)
     check_tensor(t, "t")
@@ -66,20 +88,27 @@ def quantize(
         raise FormatError(f"t has shape {list(t.shape)}; expected [N, K] or a stack of them")
     if not isinstance(power_of_two, bool):
         raise FormatError(f"power_of_two is {power_of_two!r}; expected True or False")
-    recipe = Recipe(format, _dims(dim, t.ndim), power_of_two)
-    results = _run(t, recipe, () if scale is None else _static_scales(scale, t, recipe))
+    rule, swizzles = _scale_rule(scale_rule, format), is_swizzled(scale_layout, format)
+    recipe = Recipe(format, _dims(dim, t.ndim), power_of_two, False, rule, swizzles)
+    if is_microscaled(format):
+        _check_microscaled(t, recipe, scale)
+    if global_scale is None:
+        results = _run(t, recipe, () if scale is None else _static_scales(scale, t, recipe))
+    else:
+        results = _run_under(global_scale, t, recipe)
     return results[0] if len(results) == 1 else tuple(results)
 
 
 def activation_format(format: FormatLike) -> TensorFormat:
     """The format of `quantize_activations`' result, in which no two rows share a scale."""
-    return with_row_scales(as_scaled_format(format))
+    return _activation_recipe(as_scaled_format(format)).result_format(-1)
 
 
 def quantize_activations(x: Tensor, format: FormatLike) -> QTensor:
     """`quantize`'s values for x[M, K], but a NaN or an Inf spoils only its own row."""
     if not isinstance(format, TensorFormat):
         format = format_on_device(format, x.device)
+    check_even(x.shape, format, "x")
     return _run(x, _activation_recipe(format), ())[0]
 
 
@@ -87,6 +116,7 @@ def activation_quantizer(
     asked: Problem, format: TensorFormat, device: torch.device
 ) -> Callable[[Tensor], QTensor]:
     """`quantize_activations`, compiled and loaded for the dense x of one problem."""
+    check_even((asked.m, asked.k), format, "x")
     shape, strides = (1, asked.m, asked.k), (0, *asked.a.strides)
     dtype, recipe = asked.signature["a"].dtype, _activation_recipe(format)
     return quantize_eager.bind(Request(recipe, shape, strides, dtype, asked.a.alignment), device)
@@ -94,7 +124,23 @@ def activation_quantizer(
 
 def _activation_recipe(format: TensorFormat) -> Recipe:
     assert format.scale is not None
+    if is_microscaled(format) and long_axis(format) == -2:
+        raise FormatError(f"act is {format}, whose blocks run across rows; expected them along K")
     return Recipe(format, (-1,), False, format.scale.block[0] != 1)
+
+
+def _run_under(global_scale: Scale, t: Tensor, recipe: Recipe) -> list[QTensor]:
+    if not has_global_scale(recipe.format):
+        raise FormatError(
+            f"global_scale is given; expected None for {recipe.format}, which has none"
+        )
+    given = _given(global_scale, "global_scale", t)
+    whole, stack = held_global_scale(given, t.shape, t.device, recipe.format), t.shape[:-2]
+    assert whole is not None
+    results = _run(t, recipe, [whole.expand(stack)[..., None, None]] * len(recipe.dims))
+    if whole.ndim < len(stack) and stack.numel():  # one was given for all, so one comes back
+        return [q._with_parts(*q._held, q._parts[2].flatten()[0]) for q in results]
+    return results
 
 
 def _run(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> list[QTensor]:
@@ -128,6 +174,33 @@ def _dims(dim: int | Sequence[int], ndim: int) -> tuple[int, ...]:
     return dims
 
 
+def _scale_rule(scale_rule: object, format: TensorFormat) -> str:
+    if scale_rule is None:
+        return SCALE_RULES[0]
+    if not is_microscaled(format) or has_global_scale(format):
+        raise FormatError(
+            f"scale_rule is {scale_rule!r}; expected None for {format}, whose scales are not e8m0"
+        )
+    if not isinstance(scale_rule, str) or scale_rule not in SCALE_RULES:
+        raise FormatError(f"scale_rule is {scale_rule!r}; expected one of {', '.join(SCALE_RULES)}")
+    return scale_rule
+
+
+def _check_microscaled(t: Tensor, recipe: Recipe, scale: object) -> None:
+    if scale is not None or recipe.power_of_two:
+        found = (
+            "power_of_two is True; expected False"
+            if scale is None
+            else "scale is given; expected None"
+        )
+        option = "global_scale" if has_global_scale(recipe.format) else "scale_rule"
+        raise FormatError(
+            f"{found} for {recipe.format}, whose scales follow from each block's peak and {option}"
+        )
+    for dim in recipe.dims:
+        check_even(t.shape, recipe.result_format(dim), "t")
+
+
 def _static_scales(scale: Scale | Sequence[Scale], t: Tensor, recipe: Recipe) -> list[Tensor]:
     is_pair = isinstance(scale, tuple | list) and len(scale) == len(recipe.dims) == 2
     scales = scale if is_pair and isinstance(scale, Sequence) else [scale] * len(recipe.dims)
@@ -138,17 +211,21 @@ def _static_scales(scale: Scale | Sequence[Scale], t: Tensor, recipe: Recipe) ->
 
 
 def _static_scale(scale: object, t: Tensor, format: TensorFormat) -> Tensor:
+    given = _given(scale, "scale", t, ", or a pair of them for two dims")
+    given = given if given.ndim else given.expand(scale_shape(t.shape, format))
+    return held_scale(given, t.shape, t.device, format) if isinstance(scale, Tensor) else given
+
+
+def _given(scale: object, name: str, t: Tensor, or_else: str = "") -> Tensor:
     if isinstance(scale, Tensor):
         if scale.device != t.device:
-            raise FormatError(f"scale is on {scale.device}; expected {t.device}, where t is")
-        shape = scale_shape(t.shape, format)
-        return held_scale(scale if scale.ndim else scale.expand(shape), t.shape, t.device, format)
+            raise FormatError(f"{name} is on {scale.device}; expected {t.device}, where t is")
+        return scale
     if isinstance(scale, bool) or not isinstance(scale, int | float | Real):
         raise FormatError(
-            f"scale is a {type(scale).__name__}; expected a number or a torch.Tensor, or a pair of "
-            "them for two dims"
+            f"{name} is a {type(scale).__name__}; expected a number or a torch.Tensor{or_else}"
         )
     if not 0 < (number := float(scale)) <= _LARGEST_FP32:
-        raise FormatError(f"scale is {scale!r}; expected a positive number that is finite in FP32")
+        raise FormatError(f"{name} is {scale!r}; expected a positive number that is finite in FP32")
     # Unlike new_full, a product lets torch.compile keep one graph for every number.
-    return (t.new_ones((), dtype=torch.float32) * number).expand(scale_shape(t.shape, format))
+    return t.new_ones((), dtype=torch.float32) * number

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from scalemul._errors import KernelLoadError
+from scalemul._formats.tensor_format import TensorFormat, is_microscaled
 from scalemul._kernels.quantize import portable, reference
 from scalemul._kernels.quantize.recipe import Launch, Recipe, Request, Storage, storage_of
 from scalemul._ops.dispatch import key_of
-from scalemul._qtensor import QTensor, assemble
+from scalemul._qtensor import SWIZZLED, QTensor, assemble
+from scalemul._qtensor.repacked import from_held
 from scalemul._selection.plan import MAX_CACHED_PLANS
 from scalemul._targets import as_target
 
@@ -72,6 +74,8 @@ def _launch_for(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> Launch:
 
 def build(request: Request, device: torch.device) -> Launch:
     """The Triton quantizer. If it does not load, that warns once and the reference runs."""
+    if is_microscaled(request.recipe.format):
+        return functools.partial(reference.launch, request.recipe)
     target = as_target(device)
     if target.name not in _load_failures:
         try:
@@ -96,7 +100,8 @@ def _launch_on_each(
 ) -> None:
     for index, part in enumerate(t):
         for q, piece in zip(results, run(part, recipe, [s[index] for s in given]), strict=True):
-            q.data[index], q.scale[index] = piece.data, piece.scale
+            for whole, one in zip(q._parts, piece._parts, strict=True):
+                whole[index] = one
 
 
 def storages_of(shape: tuple[int, ...], recipe: Recipe) -> tuple[Storage, ...]:
@@ -105,10 +110,24 @@ def storages_of(shape: tuple[int, ...], recipe: Recipe) -> tuple[Storage, ...]:
 
 def allocate(t: Tensor, storages: tuple[Storage, ...]) -> list[QTensor]:
     return [
-        assemble(
-            t.new_empty_strided(t.shape, data_strides, dtype=format.dtype),
-            t.new_empty_strided(scale_shape, scale_strides, dtype=torch.float32),
-            format,
+        result_of(
+            s.format,
+            s.is_swizzled,
+            t.new_empty_strided(s.data_shape, s.data_strides, dtype=s.format.dtype),
+            t.new_empty_strided(s.scale_shape, s.scale_strides, dtype=s.scale_dtype),
+            None if s.global_shape is None else t.new_empty(s.global_shape, dtype=torch.float32),
         )
-        for format, data_strides, scale_shape, scale_strides in storages
+        for s in storages
     ]
+
+
+def result_of(
+    format: TensorFormat,
+    is_swizzled: bool,
+    data: Tensor,
+    scale: Tensor,
+    global_scale: Tensor | None = None,
+) -> QTensor:
+    if is_swizzled:
+        return from_held(SWIZZLED, data, scale, format, global_scale)
+    return assemble(data, scale, format, (0, 0), global_scale)

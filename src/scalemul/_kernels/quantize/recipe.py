@@ -1,5 +1,6 @@
 """What a quantizer is asked for, and how its results lie in memory."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,13 +9,26 @@ from torch import Tensor
 
 from scalemul._formats.blocks import WHOLE
 from scalemul._formats.fp8 import FP8_ELEMENTS
-from scalemul._formats.tensor_format import TensorFormat, block_of, scaled_format, transposed
+from scalemul._formats.microscaling import E2M1_LARGEST
+from scalemul._formats.tensor_format import (
+    TensorFormat,
+    block_of,
+    has_global_scale,
+    is_microscaled,
+    scaled_format,
+    stored_shape,
+    transposed,
+)
 from scalemul._qtensor import QTensor, scale_shape
+from scalemul._qtensor.scales import swizzled_scale_shape
 
 SMALLEST_SCALE = 2.0**-126
+SMALLEST_E4M3, LARGEST_E4M3 = 2.0**-9, 448.0
+SCALE_RULES = ("round_up", "floor", "even")
 Strides = tuple[int, ...]
 
 # Fills one result for each of a recipe's dims, from the tensor and the static scales, if any.
+# For NVFP4 those are global scales, of shape [..., 1, 1].
 Launch = Callable[[Tensor, Sequence[Tensor], Sequence[QTensor]], None]
 
 
@@ -23,6 +37,8 @@ class Recipe(NamedTuple):
     dims: tuple[int, ...] = (-1,)  # a result for each: -1 or -2, the axis that will be summed
     power_of_two: bool = False
     isolates_rows: bool = False  # a NaN or an Inf spoils its own row, not the rest of its block
+    scale_rule: str = "round_up"  # of e8m0 scales
+    is_swizzled: bool = False
 
     def peak_block(self, dim: int) -> tuple[int, int]:
         """The elements that share a divisor, in the tensor's own orientation."""
@@ -49,9 +65,13 @@ class Storage(NamedTuple):
     """How one result is allocated, in the tensor's own orientation."""
 
     format: TensorFormat
+    data_shape: tuple[int, ...]
     data_strides: Strides
     scale_shape: tuple[int, ...]
     scale_strides: Strides
+    scale_dtype: torch.dtype
+    global_shape: tuple[int, ...] | None
+    is_swizzled: bool
 
 
 def with_row_scales(format: TensorFormat) -> TensorFormat:
@@ -61,13 +81,21 @@ def with_row_scales(format: TensorFormat) -> TensorFormat:
 
 
 def storage_of(shape: tuple[int, ...], recipe: Recipe, dim: int) -> Storage:
-    """Codes run along the summed axis. A group's scales run along the other, in 16-byte lines."""
+    """Codes run along the summed axis. FP32 group scales run along the other, in 16-byte lines."""
     format = recipe.result_format(dim)
-    scales = scale_shape(shape, format)
+    assert format.scale is not None
+    data, scales = stored_shape(shape, format), scale_shape(shape, format)
     other, summed = block_of(format) if dim == -1 else block_of(format)[::-1]
-    is_group = other == 1 and summed != WHOLE
-    scale_strides = _strides(scales, -3 - dim, 4) if is_group else _strides(scales, dim)
-    return Storage(format, _strides(shape, dim), scales, scale_strides)
+    if recipe.is_swizzled:
+        scales = swizzled_scale_shape(torch.Size(shape), format)
+        scale_strides = _strides(scales, -1)
+    elif other == 1 and summed != WHOLE and not is_microscaled(format):
+        scale_strides = _strides(scales, -3 - dim, 4)
+    else:
+        scale_strides = _strides(scales, dim)
+    stack = tuple(shape[:-2]) if has_global_scale(format) else None
+    parts = data, _strides(data, dim), scales, scale_strides
+    return Storage(format, *parts, format.scale.dtype, stack, recipe.is_swizzled)
 
 
 def _strides(shape: tuple[int, ...], along: int, multiple: int = 1) -> Strides:
@@ -80,7 +108,24 @@ def _strides(shape: tuple[int, ...], along: int, multiple: int = 1) -> Strides:
 
 
 def largest_value(element: str) -> float:
-    return torch.finfo(FP8_ELEMENTS[element].dtype).max if element in FP8_ELEMENTS else 127.0
+    if element in FP8_ELEMENTS:
+        return torch.finfo(FP8_ELEMENTS[element].dtype).max
+    return E2M1_LARGEST if element == "e2m1" else 127.0
+
+
+def exponent_rule(element: str, scale_rule: str) -> int:
+    """Add this to a peak's FP32 bits, and their exponent field is the e8m0 scale, if not negative.
+
+    It takes off the element's largest exponent, and carries from mantissas that need the next one.
+    """
+    fraction, exponent = math.frexp(largest_value(element))
+    mantissa_bits = FP8_ELEMENTS[element].mantissa_bits if element in FP8_ELEMENTS else 1
+    carry = {
+        "round_up": int((1 - fraction) * 2**24) - 1,
+        "floor": 0,
+        "even": 1 << 22 - mantissa_bits,
+    }[scale_rule]
+    return carry - (exponent - 1 << 23)
 
 
 def peak_rule(element: str) -> tuple[float, int]:
