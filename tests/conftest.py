@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("assembly", "configured", "oracle", "routes")
+pytest.register_assert_rewrite("assembly", "configured", "microscaling", "oracle", "routes")
 
 settings.register_profile(
     "scalemul",
