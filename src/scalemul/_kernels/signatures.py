@@ -26,6 +26,12 @@ COMMON = at_every_granularity(SCALED_ELEMENTS)  # what checkpoints and recipes u
 MX = [NAMED_FORMATS[name] for name in ("mxfp8", "mxfp8_e5m2", "mxfp4")]  # with blocks along K
 NVFP4 = [NAMED_FORMATS["nvfp4"]]
 
+# FP16 has no room to scale e5m2, whose exponents fill it.
+HALVES_BY_MICROSCALED = (
+    (HALVES, [format for format in MX + NVFP4 if format.element != "e5m2"]),
+    ([NAMED_FORMATS["bf16"]], [NAMED_FORMATS["mxfp8_e5m2"]]),
+)
+
 DENSE = SignatureGrids(*(([format], [format]) for format in _DENSE))
 WEIGHT_ONLY = SignatureGrids((_DENSE, SCALED_FORMATS))
 EVERY = SignatureGrids(*DENSE.grids, *WEIGHT_ONLY.grids, (SCALED_FORMATS, _DENSE + SCALED_FORMATS))

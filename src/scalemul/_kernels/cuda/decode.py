@@ -8,7 +8,7 @@ import torch
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import SignatureGrids
-from scalemul._formats.tensor_format import block_of
+from scalemul._formats.tensor_format import block_of, is_microscaled
 from scalemul._kernels import signatures
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
@@ -33,7 +33,9 @@ class DecodeConfig:
     warps: int
     slice_k: int  # what a warp loads at once
     blocks_per_sm: int
-    prefetch_k: int
+    prefetch_k: int  # in bytes
+    depth: int = DEPTH
+    stages_x: int = 0  # activations go through shared memory
 
     def __str__(self) -> str:
         return f"{self.rows} rows to a block, K split among {self.warps} warps"
@@ -42,6 +44,9 @@ class DecodeConfig:
 def _configure(problem: Problem) -> DecodeConfig:
     """Spreads the weight over as many warps as the card holds at once, each with its loads out."""
     row_tiles_per_sm = ceil_div(problem.n, 16) / problem.target.processors
+    if product.codes_per_byte(problem) == 2:
+        prefetch_k = max(product.PREFETCH_BYTES // problem.n, 512)
+        return DecodeConfig(8 if problem.m <= 8 else 16, 32, 8, 128, 2, prefetch_k, 2, 1)
     is_short = row_tiles_per_sm <= 2
     tokens, rows = 8 if problem.m <= 8 else 16, 16
     if tokens == 8:
@@ -87,8 +92,10 @@ def _step_lines(problem: Problem, config: DecodeConfig) -> list[str]:
     """Those of config.cuh that name a step of decode_steps.cuh."""
     x, w = problem.signature["a"], problem.signature["b"]
     if x.scale is None:
-        types = product.C_TYPES[x.dtype], product.codes_type(w, x.dtype)
-        return ["using Step = WidenWeights<{}, {}>;".format(*types)]
+        return [
+            f"using Codes = {product.codes_type(w, x.dtype)};",
+            "using Step = WidenWeights<Codes, W_IS_PREPARED>;",
+        ]
     instruction = _instruction(problem, config)
     assert instruction is not None
     if instruction.a == "f16":
@@ -102,17 +109,41 @@ def _step_lines(problem: Problem, config: DecodeConfig) -> list[str]:
     ]
 
 
+def _scaling_line(problem: Problem) -> str:
+    """The one that names a way of decode_scales.cuh."""
+    if is_microscaled(w := problem.signature["b"]):
+        scale = product.byte_scale_type(w)
+        return f"template <class> struct ByteScales; using Scaling = ByteScales<{scale}>;"
+    return (
+        f"template <int> struct FloatScales; using Scaling = FloatScales<{_row_scales(problem)}>;"
+    )
+
+
+def _line_bytes(problem: Problem, config: DecodeConfig) -> tuple[int, int]:
+    """A token's shared memory, for one warp and for the block. See decode_shape.cuh."""
+    staged = config.depth * config.slice_k * problem.signature["a"].dtype.itemsize
+    line = max(128, config.rows * 4, staged * bool(config.stages_x))
+    return line, line * config.warps + 16 * product.codes_per_byte(problem)
+
+
 def source_for(problem: Problem, config: DecodeConfig) -> Source:
     constants = {
         "TOKENS": config.tokens,
         "ROWS": config.rows,
         "WARPS": config.warps,
         "SLICE_K": config.slice_k,
-        "DEPTH": DEPTH,
+        "DEPTH": config.depth,
         "BLOCKS_PER_SM": config.blocks_per_sm,
-        "ROW_SCALES": _row_scales(problem),
     }
-    return product.source_for("decode", problem, constants, *_step_lines(problem, config))
+    constants["WARP_LINE_BYTES"], constants["TOKEN_BYTES"] = _line_bytes(problem, config)
+    tokens = "ThroughShared" if config.stages_x else "IntoRegisters"
+    lines = (
+        *_step_lines(problem, config),
+        _scaling_line(problem),
+        f"using Tokens = struct {tokens};",
+    )
+    copy = "#define COPY " + ("copy_past_l1" if config.stages_x == 2 else "copy_to_shared<4>")
+    return product.source_for("decode", problem, constants, *lines, copy)
 
 
 def _yields_to(problem: Problem) -> str | None:
@@ -130,6 +161,7 @@ def _build(problem: Problem, config: DecodeConfig, device: torch.device) -> Laun
         operands.fill,
         grid=(ceil_div(problem.n, config.rows), 1),
         threads=config.warps * 32,
+        shared_bytes=problem.m * _line_bytes(problem, config)[1],
         early_start="early_start" in problem.target.features,
     )
 
@@ -137,7 +169,10 @@ def _build(problem: Problem, config: DecodeConfig, device: torch.device) -> Laun
 SPEC = KernelSpec(
     name="cuda_decode",
     op="matmul",
-    signatures=SignatureGrids((signatures.HALVES + signatures.COMMON, signatures.COMMON)),
+    signatures=SignatureGrids(
+        (signatures.HALVES + signatures.COMMON, signatures.COMMON),
+        *signatures.HALVES_BY_MICROSCALED,
+    ),
     traits=product.TRAITS | {"features": "mma", "max_m": MAX_TOKENS},
     rejects=product.rejects,
     configure=_configure,
@@ -146,5 +181,6 @@ SPEC = KernelSpec(
     build=_build,
     priority=TUNED + 1,
     _reads_tiles=True,
+    _reads_packing=product.reads_packing,
     _yields_to=_yields_to,
 )

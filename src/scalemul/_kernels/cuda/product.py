@@ -11,14 +11,15 @@ from torch import Tensor
 from scalemul._errors import KernelLoadError
 from scalemul._formats.blocks import WHOLE, block_count
 from scalemul._formats.fp8 import FP8_ELEMENTS
-from scalemul._formats.tensor_format import TensorFormat, block_of
+from scalemul._formats.tensor_format import TensorFormat, block_of, is_microscaled
 from scalemul._kernels.cuda.compiler import Source
-from scalemul._qtensor import QTensor
+from scalemul._qtensor import PREPARED, QTensor
 from scalemul._selection.problem import Layout, Problem
 from scalemul._targets.table import GPUS
 from scalemul._targets.target import why_too_old
 
 SCALE_BLOCK = 128
+BYTE_SCALE_K = 32  # what a lane takes at once of a weight with byte scales
 MAX_EXTENT = 2**31 - 2**16  # rows and columns are 32-bit, with room for a tile past the end
 # Asked of L2 while the previous kernel ends. Much more slows that kernel by what it gains here.
 PREFETCH_BYTES = 5 << 20
@@ -26,8 +27,8 @@ PREFETCH_BYTES = 5 << 20
 C_TYPES = {torch.bfloat16: "Bf16", torch.float16: "Fp16", torch.float32: "Fp32"}
 BIAS_TYPES = {None: 0, torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 
-_SCALES, _OPERANDS = struct.Struct("Q2q"), struct.Struct("4Qq")
-_PER_PLAN = struct.Struct("24x3i4x 24x3i4x 40x 3q8i")  # the whole, with gaps for those
+_SCALES, _OPERANDS = struct.Struct("Q2q"), struct.Struct("4Qq2Q")
+_PER_PLAN = struct.Struct("24x3i4x 24x3i4x 56x 3q8i")  # the whole, with gaps for those
 _W_SCALES_AT = 40
 
 TRAITS = {
@@ -47,9 +48,32 @@ def rejects(problem: Problem) -> str | None:
         return reason
     if max(problem.m, problem.n, problem.k) > MAX_EXTENT:
         return f"M, N and K must be at most {MAX_EXTENT}"
+    if is_microscaled(w := problem.signature["b"]):
+        if problem.k % BYTE_SCALE_K:
+            return f"K is {problem.k}, and with {w} it needs a multiple of {BYTE_SCALE_K}"
+        if offset := problem.b.block_offset[1]:
+            return f"b starts {offset} into a scale block along K, and with {w} it needs 0"
     if len(offsets := _k_offsets(problem)) > 1:
         return "a and b start {} and {} into their scale blocks along K".format(*sorted(offsets))
     return None
+
+
+def reads_packing(problem: Problem, role: str) -> bool:
+    """8-bit activations would need their K in a prepared weight's order."""
+    is_as_prepared = problem.b.packing == PREPARED and problem.b.strides[1] == 1
+    return role == "b" and is_as_prepared and problem.signature["a"].scale is None
+
+
+def is_prepared(problem: Problem) -> bool:
+    return problem.b.packing == PREPARED
+
+
+def lies_in_tiles(problem: Problem) -> bool:
+    return problem.b.is_tiled or is_prepared(problem)
+
+
+def codes_per_byte(problem: Problem) -> int:
+    return 2 if problem.signature["b"].element == "e2m1" else 1
 
 
 def is_scaled_along_k(format: TensorFormat) -> bool:
@@ -72,8 +96,16 @@ def load_driver() -> Any:
         raise KernelLoadError(f"cuda-bindings is missing ({error})") from error
 
 
+def byte_scale_type(format: TensorFormat) -> str:
+    """Of byte_scales.cuh, for a config.cuh that names its Codes."""
+    assert format.scale is not None
+    return f"{format.scale.element.capitalize()}<Codes>"
+
+
 def codes_type(format: TensorFormat, widened_to: torch.dtype) -> str:
     """The C++ type that widens this format's codes by moving their bits."""
+    if format.element == "e2m1":
+        return f"E2m1<{C_TYPES[widened_to]}, W_IS_PREPARED>"
     if (fp8 := FP8_ELEMENTS.get(format.element)) is None:
         return f"Int8<{C_TYPES[widened_to]}>"
     return f"Fp8<{C_TYPES[widened_to]}, {fp8.mantissa_bits}, {fp8.bias}>"
@@ -81,7 +113,12 @@ def codes_type(format: TensorFormat, widened_to: torch.dtype) -> str:
 
 def source_for(name: str, problem: Problem, constants: dict[str, int], *lines: str) -> Source:
     x, w, target = problem.signature["a"], problem.signature["b"], problem.target
-    constants = {"X_BYTES": x.dtype.itemsize, "W_IS_TILED": problem.b.is_tiled} | constants
+    constants = {
+        "X_BYTES": x.dtype.itemsize,
+        "W_PER_BYTE": codes_per_byte(problem),
+        "W_IS_TILED": lies_in_tiles(problem),
+        "W_IS_PREPARED": is_prepared(problem),
+    } | constants
     config = [
         f"using Output = {C_TYPES[problem.out_dtype]};",
         *(f"constexpr int {constant} = {int(value)};" for constant, value in constants.items()),
@@ -110,6 +147,9 @@ class ProductArgument:
         x, w, itemsize = problem.signature["a"], problem.signature["b"], problem.out_dtype.itemsize
         self._x_is_scaled = x.scale is not None
         self._x_steps, self._w_steps = is_scaled_along_k(x), is_scaled_along_k(w)
+        self._w_scale_strides = None
+        if is_prepared(problem) and is_microscaled(w):
+            self._w_scale_strides = problem.k // block_of(w)[1], 1
         _PER_PLAN.pack_into(
             self.bytes,
             0,
@@ -126,19 +166,29 @@ class ProductArgument:
             w_read_once,
         )
 
-    def fill(self, x: Any, w: QTensor, bias: Tensor | None, y: Tensor) -> tuple[int, int, int]:
-        """Returns the addresses of x, w and y."""
+    def fill(
+        self, x: Any, w: QTensor, bias: Tensor | None, y: Tensor, x_global: Tensor | None = None
+    ) -> tuple[int, int, int]:
+        """Returns the addresses of x, w and y. `x_global` goes with a weight of byte scales."""
         if self._x_is_scaled:
             row_stride, k_stride = x.scale.stride()
             _SCALES.pack_into(
                 self.bytes, 0, x.scale.data_ptr(), row_stride, k_stride * self._x_steps
             )
             x = x.data
-        row_stride, k_stride = w.scale.stride()
+        (codes, scale), w_global = w._held, w.global_scale
+        row_stride, k_stride = self._w_scale_strides or scale.stride()
         _SCALES.pack_into(
-            self.bytes, _W_SCALES_AT, w.scale.data_ptr(), row_stride, k_stride * self._w_steps
+            self.bytes, _W_SCALES_AT, scale.data_ptr(), row_stride, k_stride * self._w_steps
         )
-        addresses = x.data_ptr(), w.data.data_ptr(), y.data_ptr()
+        addresses = x.data_ptr(), codes.data_ptr(), y.data_ptr()
         addend = (0, 0) if bias is None else (bias.data_ptr(), bias.stride(0))
-        _OPERANDS.pack_into(self.bytes, 2 * _W_SCALES_AT, *addresses, *addend)
+        _OPERANDS.pack_into(
+            self.bytes,
+            2 * _W_SCALES_AT,
+            *addresses,
+            *addend,
+            0 if x_global is None else x_global.data_ptr(),
+            0 if w_global is None else w_global.data_ptr(),
+        )
         return addresses

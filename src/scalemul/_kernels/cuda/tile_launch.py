@@ -4,14 +4,12 @@ import ctypes
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.tiles import TILE_SIDE
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._kernels.cuda.tile_config import TiledConfig
-from scalemul._qtensor import QTensor
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import Launch
 from scalemul._targets.instruction import Instruction
@@ -89,8 +87,9 @@ def wgmma_macro(instruction: Instruction, a_in_registers: bool) -> str:
 
 
 def _weight_map(driver: Any, problem: Problem, rows: int, columns: int) -> Any:
-    n, k, row_stride, side = problem.n, problem.k, problem.b.strides[0], TILE_SIDE
-    if not problem.b.is_tiled:
+    n, row_stride, side = problem.n, problem.b.strides[0], TILE_SIDE
+    k, columns = (size // product.codes_per_byte(problem) for size in (problem.k, columns))
+    if not product.lies_in_tiles(problem):
         return driver.TensorMap((n, k), [row_stride], 1, (rows, columns))
     # With K outermost, a box lands with its rows evenly spaced, as wgmma wants them.
     shape, box = (k // side, n // side, side**2), (columns // side, rows // side, side**2)
@@ -126,8 +125,8 @@ def build(
     if is_persistent:
         clusters = min(clusters, problem.target.processors * config.resident // config.cluster)
 
-    def fill(x: Tensor | QTensor, w: QTensor, bias: Tensor | None, y: Tensor) -> None:
-        x_at, w_at, y_at = operands.fill(x, w, bias, y)
+    def fill(*arguments: Any) -> None:
+        x_at, w_at, y_at = operands.fill(*arguments)
         x_map.point_at(x_at)
         w_map.point_at(w_at)
         if config.streamed:

@@ -7,7 +7,7 @@ from scalemul._kernels import signatures
 from scalemul._kernels.cuda import product, tile_choice, tile_launch
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._kernels.cuda.tile_config import TiledConfig
-from scalemul._kernels.cuda.tiles import Tile, scaling_of
+from scalemul._kernels.cuda.tiles import Tile, overlaps, scaling_of
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._targets.instruction import Instruction, infer_instruction
@@ -15,14 +15,23 @@ from scalemul._targets.instruction import Instruction, infer_instruction
 
 def source_for(problem: Problem, config: TiledConfig[Tile]) -> Source:
     x, w = problem.signature["a"], problem.signature["b"]
+    multiplier = "OverlappingMultiplier" if overlaps(problem) else "PausingMultiplier"
     return tile_launch.source_for(
         "tiled",
         problem,
         config,
         f"using Codes = {product.codes_type(w, x.dtype)};",
-        f"using Scaling = struct {scaling_of(problem)};",
+        _scaling_line(problem),
+        f"template <class> struct {multiplier}; using Multiplier = {multiplier}<Scaling>;",
         tile_launch.wgmma_macro(_instruction(problem, config), a_in_registers=True),
     )
+
+
+def _scaling_line(problem: Problem) -> str:
+    if (scaling := scaling_of(problem)) != "ByBytes":
+        return f"using Scaling = struct {scaling};"
+    scale = product.byte_scale_type(problem.signature["b"])
+    return f"template <class> struct ByBytes; using Scaling = ByBytes<{scale}>;"
 
 
 def _instruction(problem: Problem, config: TiledConfig[Tile]) -> Instruction:
@@ -41,7 +50,9 @@ def _build(problem: Problem, config: TiledConfig[Tile], device: torch.device) ->
 SPEC = KernelSpec(
     name="cuda_tiled",
     op="matmul",
-    signatures=SignatureGrids((signatures.HALVES, signatures.COMMON)),
+    signatures=SignatureGrids(
+        (signatures.HALVES, signatures.COMMON), *signatures.HALVES_BY_MICROSCALED
+    ),
     traits=tile_launch.TRAITS,
     rejects=tile_launch.rejects,
     configure=tile_choice.choose,
@@ -50,4 +61,5 @@ SPEC = KernelSpec(
     build=_build,
     priority=TUNED,
     _reads_tiles=True,
+    _reads_packing=product.reads_packing,
 )

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from scalemul._formats.tensor_format import block_of
-from scalemul._kernels.cuda.product import is_scaled_along_k
+from scalemul._formats.tensor_format import block_of, is_microscaled
+from scalemul._kernels.cuda.product import codes_per_byte, is_prepared, is_scaled_along_k
 from scalemul._kernels.cuda.tile_memory import Memory
 from scalemul._selection.problem import Problem
 from scalemul._targets import Target
@@ -12,9 +12,19 @@ from scalemul._targets import Target
 def scaling_of(problem: Problem) -> str:
     """Which of widening_scales.cuh applies the weight's scales."""
     w = problem.signature["b"]
+    if is_microscaled(w):
+        return "ByBytes"
     if not is_scaled_along_k(w):
         return "ByRow"
     return "ByGroup" if block_of(w)[0] == 1 else "ByBlock"
+
+
+OVERLAPPING = {"ByBytes"}
+
+
+def overlaps(problem: Problem) -> bool:
+    """Whether a warpgroup widens under its own wgmma. See widening_multiplier.cuh."""
+    return scaling_of(problem) in OVERLAPPING
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,7 @@ class Tile:
     @property
     def store_tokens(self) -> int:
         """Tokens in one TMA store of the output."""
-        return 64 if self.tokens in (64, 128) else 32
+        return 64 if self.tokens in (64, 128) else min(self.tokens, 32)
 
     @property
     def store_buffers(self) -> int:
@@ -73,7 +83,7 @@ class Tile:
             "TRADE_REGISTERS": self.trades_registers,
             # Three or four warpgroups hide each other's waits, and have no registers to spare.
             "READ_AHEAD": self.stage_k == 128 and not is_crowded,
-            "TAKE_TURNS": self.groups > 1 and not is_crowded,
+            "TAKE_TURNS": self.groups > 1 and not is_crowded and not overlaps(problem),
         }
 
     @property
@@ -82,8 +92,10 @@ class Tile:
 
     def memory(self, problem: Problem) -> Memory:
         staging = self.groups * self.store_buffers * self.store_tokens * 128
-        scales = {"ByGroup": self.rows * 4, "ByBlock": self.rows, "ByRow": 0}[scaling_of(problem)]
-        return Memory((2 * self.tokens + self.rows) * self.stage_k, scales, staging)
+        staged = self.stage_k // block_of(problem.signature["b"])[1] * is_prepared(problem)
+        per_row = {"ByGroup": 4, "ByBlock": 1, "ByRow": 0, "ByBytes": staged}[scaling_of(problem)]
+        operands = (2 * self.tokens + self.rows // codes_per_byte(problem)) * self.stage_k
+        return Memory(operands, self.rows * per_row, staging)
 
 
 _LONG = (Tile(128, 128), Tile(160, 128), Tile(192, 128), Tile(256, 128))

@@ -1,29 +1,38 @@
-// The decode kernel's steps. Each multiplies a lane's 16 adjacent codes of two weight rows by the
+// The decode kernel's steps. Each multiplies a lane's 16 adjacent bytes of two weight rows by the
 // activations that match, and adds to `part`. Unless `keep`, the codes count as zero.
 //
 // config.cuh names one as Step.
 #pragma once
-#include "numbers.cuh"
+#include "byte_scales.cuh"
 
-template <class Codes>
-DEVICE void widen_rows(u32 (&a)[4], const Bytes16 (&w)[2], int word, bool keep) {
+// The `nth` four codes of each row.
+template <class Codes, bool IS_PREPARED, class Keep>
+DEVICE void widen_rows(u32 (&a)[4], const Bytes16 (&w)[2], int nth, const Keep& keep) {
+  constexpr int PAIRS = 2 * Codes::PER_BYTE;  // in a word
 #pragma unroll
-  for (int j = 0; j < 4; j++)
-    a[j] = Codes::widen(w[j % 2].word[word], Codes::selectors(j / 2 * 2), keep);
+  for (int j = 0; j < 4; j++) {
+    const int pair = nth * 2 + j / 2;
+    const int word = IS_PREPARED ? pair % 4 : pair / PAIRS;
+    const int inside = IS_PREPARED ? pair / 4 : pair % PAIRS;
+    a[j] = Codes::widen(w[j % 2].word[word], Codes::selectors(inside * 2),
+                        factor_for(keep, pair * 2, j % 2));
+  }
 }
 
-// For 16-bit activations.
-template <class Float, class Codes>
+// For 16-bit activations. With byte scales, `keep` is their RowFactors.
+template <class Codes, bool IS_PREPARED>
 struct WidenWeights {
   using Part = float;
 
-  static DEVICE void add(Part (&part)[4], const Bytes16 (&w)[2], const Bytes16 (&x)[2], bool keep) {
+  template <class Keep>
+  static DEVICE void add(Part (&part)[4], const Bytes16 (&w)[2],
+                         const Bytes16 (&x)[2 * Codes::PER_BYTE], const Keep& keep) {
 #pragma unroll
-    for (int word = 0; word < 4; word++) {
+    for (int nth = 0; nth < 4 * Codes::PER_BYTE; nth++) {
       u32 a[4];
-      widen_rows<Codes>(a, w, word, keep);
-      const u32* b = x[word / 2].word + word % 2 * 2;
-      Float::mma(part, a, b[0], b[1]);
+      widen_rows<Codes, IS_PREPARED>(a, w, nth, keep);
+      const u32* b = x[nth / 2].word + nth % 2 * 2;
+      Codes::Float::mma(part, a, b[0], b[1]);
     }
   }
 };
@@ -37,7 +46,7 @@ struct WidenBoth {
 #pragma unroll
     for (int word = 0; word < 4; word++) {
       u32 a[4];
-      widen_rows<Codes>(a, w, word, keep);
+      widen_rows<Codes, false>(a, w, word, keep);
       const u32 b = x[0].word[word];
       Fp16::mma(part, a, XCodes::widen(b, XCodes::selectors(0)),
                 XCodes::widen(b, XCodes::selectors(2)));

@@ -1,5 +1,4 @@
 // Hopper's instructions: barriers, clusters, the tensor copy engine (TMA) and wgmma's fences.
-// Shared memory is addressed by 32-bit offsets throughout.
 #pragma once
 #include "ptx.cuh"
 
@@ -31,21 +30,17 @@ DEVICE void store_shared4(u32 address, float v) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(v));
 }
 
-// Copies in the background, with no register. See barrier::arrive_after_copies.
-template <int COUNT = 1>
-DEVICE void copy_to_shared(u32 to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(COUNT * 4)
-               : "memory");
-}
-
-DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 DEVICE void store_shared16(u32 address, float4 v) {
   asm volatile("st.shared.v4.f32 [%0], {%1,%2,%3,%4};" ::"r"(address), "f"(v.x), "f"(v.y),
                "f"(v.z), "f"(v.w));
 }
 
-// These store four 8x8 fragments. Lane i addresses row i % 8 of fragment i / 8.
+// These move four 8x8 fragments. Lane i addresses row i % 8 of fragment i / 8.
+DEVICE void load_fragments(u32* v, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(address));
+}
+
 DEVICE void store_fragments(u32 address, const u32 (&v)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
                "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]));

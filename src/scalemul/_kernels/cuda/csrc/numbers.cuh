@@ -1,4 +1,4 @@
-// Number types: what a kernel needs to know of its activations, its output and its weight codes.
+// Number types: what a kernel needs to know of its activations and its output.
 #pragma once
 #include "ptx.cuh"
 
@@ -53,59 +53,4 @@ struct Fp32 {
   }
   static DEVICE void store(Bits* to, float v) { *to = v; }
   static DEVICE void store_pair(Bits* to, float a, float b) { *(float2*)to = make_float2(a, b); }
-};
-
-// Widens FP8 codes to a 16-bit float, two at a time and exactly, subnormals included:
-//
-//   sign-extend   ssssssss seeeemmm   (e4m3)
-//   shift, mask   s0000eee emmm0000   (BF16) the right number, but for its exponent's bias
-//   multiply      by 2^(the float's bias - the code's)
-//
-// A NaN code would come out finite; QTensor lets it in only under a scale that is not finite.
-template <class Float, int MANTISSA_BITS, int BIAS>
-struct Fp8 {
-  static constexpr int SHIFT = Float::MANTISSA_BITS - MANTISSA_BITS;
-  static constexpr u32 MASK = (0x8000u | 0x7Fu << SHIFT) * 0x10001u;
-  static constexpr bool IS_HIGH_BYTE = SHIFT == 8;  // e5m2 in FP16, which one permute places
-
-  // That power of two, in both halves.
-  static constexpr u32 REBIAS =
-      (2 * Float::EXPONENT_BIAS - BIAS << Float::MANTISSA_BITS) * 0x10001u;
-
-  // The `selectors` with which widen() takes bytes `first` and `first + 1` of its four.
-  static DEVICE u32 selectors(int first) {
-    return IS_HIGH_BYTE ? 0x1404 + first * 0x1010 : 0x9180 + first * 0x1111;
-  }
-
-  // Unless `keep`, both come out zero.
-  static DEVICE u32 widen(u32 codes, u32 selectors, bool keep = true) {
-    const u32 pair = permute_bytes(codes, selectors);
-    if (!IS_HIGH_BYTE) return Float::multiply(pair << SHIFT & MASK, keep ? REBIAS : 0);
-    return (BIAS == Float::EXPONENT_BIAS ? pair : halved(pair)) & (keep ? ~0u : 0);
-  }
-
-  // The largest codes of e5m2fnuz would be Inf and NaN in FP16, so it is halved as an integer:
-  // take 1 from the exponent or, where the half is subnormal, half from the magnitude's bits.
-  static DEVICE u32 halved(u32 pair) {
-    u32 less = pair & 0x7FFF7FFF;
-    asm("min.f16x2 %0, %0, %1;" : "+r"(less) : "r"(0x08000800));  // min ignores a NaN
-    return pair - (less >> 1);
-  }
-};
-
-// The same for INT8. From BASE = 2^(mantissa bits) on, a float's last bit counts 1, so a code's
-// low seven bits and its sign bit can each be planted there:
-//
-//   code  =  (BASE + low seven bits)  -  (BASE + 128 if it is negative)
-template <class Float>
-struct Int8 {
-  static constexpr u32 BASE =
-      (Float::EXPONENT_BIAS + Float::MANTISSA_BITS << Float::MANTISSA_BITS) * 0x10001u;
-
-  static DEVICE u32 selectors(int first) { return 0x4140 + first * 0x0101; }
-
-  static DEVICE u32 widen(u32 codes, u32 selectors, bool keep = true) {
-    const u32 pair = permute_bytes(keep ? codes : 0, selectors);
-    return Float::add(and_or(pair, 0x007F007F, BASE), and_or(pair, 0x00800080, BASE | 0x80008000));
-  }
 };

@@ -1,10 +1,12 @@
 // The operands of y[m, n] = x[m, k] @ w[n, k].T + bias, as every kernel receives them.
 //
 // config.cuh gives every kernel KERNEL_NAME, the type Output, and:
-//   X_BYTES      2 for dense activations, and 1 for quantized ones
-//   W_IS_TILED   w is stored as contiguous 16x16 tiles
+//   X_BYTES        2 for dense activations, and 1 for quantized ones
+//   W_PER_BYTE     2 for 4-bit codes
+//   W_IS_TILED     w's bytes are stored as contiguous 16x16 tiles
+//   W_IS_PREPARED  and within them as fragments.py says
 #pragma once
-#include "numbers.cuh"
+#include "byte_scales.cuh"
 #include "config.cuh"
 
 constexpr int SCALE_BLOCK = 128;  // along K, unless one scale spans the whole of it
@@ -13,36 +15,55 @@ enum BiasType : int { NO_BIAS, BIAS_BF16, BIAS_FP16, BIAS_FP32 };
 
 // One operand's scales.
 struct Scales {
-  const float* first;
+  const void* first;
   i64 row_stride, k_stride;  // the second is 0 if a scale spans K
   int rows;
   int row_offset, row_shift;  // from a row to its block
 
   // Rows past the end read the last row's scales; their results are never stored.
   DEVICE const float* of(int row, int k_block = 0) const {
-    return first + (u32(min(row, rows - 1) + row_offset) >> row_shift) * row_stride +
-           k_block * k_stride;
+    return (const float*)first + k_block * k_stride +
+           (u32(min(row, rows - 1) + row_offset) >> row_shift) * row_stride;
+  }
+
+  DEVICE const u8* bytes_of(int row) const {
+    return (const u8*)first + min(row, rows - 1) * row_stride;
+  }
+
+  // Those of a prepared weight's 16 rows from `row`.
+  DEVICE const u8* band_of(int row) const {
+    return (const u8*)first + min(row, rows - 16) * row_stride;
   }
 };
 
-// Packed by product.py. Strides count elements; rows of x, y and an untiled w are contiguous.
+// Packed by product.py. Strides count stored elements; rows of x, y and an untiled w are contiguous.
 struct Product {
   Scales x_scales, w_scales;
   const u8 *x, *w;
   void* y;
   const void* bias;
-  i64 bias_stride, x_stride, w_stride, y_stride;
+  i64 bias_stride;
+  const float *x_global, *w_global;  // NVFP4's scales for the whole tensor, or null
+  i64 x_stride, w_stride, y_stride;
   int m, n, k;
   int k_offset;  // where K starts inside its first scale block; a multiple of 16
   BiasType bias_type;
   int y_takes_pairs;    // every row of y is aligned for stores of two elements
-  int prefetch_k;       // how much of each weight row to ask of L2 before the previous kernel ends
+  int prefetch_k;       // bytes of each weight row to ask of L2 before the previous kernel ends
   int w_read_once;      // so it should be the first to leave L2
 
   // Kernels walk K in whole scale blocks, so the first may begin before column 0.
   DEVICE int k_blocks() const { return ceil_div(k + k_offset, SCALE_BLOCK); }
 
-  // The 16 codes from a column that is a multiple of 16 lie at w_row(row) + w_column(column).
+  DEVICE float global_scale() const {
+    return (x_global ? load_float(x_global) : 1) * (w_global ? load_float(w_global) : 1);
+  }
+
+  DEVICE void prefetch_global_scale() const {
+    if (w_global) prefetch_line(w_global);
+  }
+
+  // The 16 bytes from a column that is a multiple of 16 lie at w_row(row) + w_column(column).
   DEVICE const u8* w_row(int row) const {
     return W_IS_TILED ? w + (row & ~15) * w_stride + (row & 15) * 16 : w + row * w_stride;
   }
@@ -62,16 +83,17 @@ struct Product {
     if (bias_type != NO_BIAS) prefetch_line((const u8*)bias + min(row, n - 1) * stride);
   }
 
-  // Asks L2 for columns [from, to) of `rows` weight rows; `threads` threads share the work.
+  // Asks L2 for bytes [from, to) of `rows` weight rows; `threads` threads share the work.
   DEVICE void prefetch_weights(int row, int rows, int from, int to, int thread, int threads) const {
-    from = max(from, 0), to = min(to, k), rows = min(rows, n - row);
+    const int width = k / W_PER_BYTE;
+    from = max(from, 0), to = min(to, width), rows = min(rows, n - row);
 #pragma unroll 1
     for (int r = thread / 2; r < rows; r += threads / 2)
 #pragma unroll 1
       for (int column = from + thread % 2 * LINE_BYTES; column < to; column += 2 * LINE_BYTES)
         // Sixteen tiled rows share their lines, so each pair asks for a different tile's.
         prefetch_line(w_row(row + (W_IS_TILED ? r & ~15 | r % 2 * 8 : r)) +
-                      w_column(W_IS_TILED ? min(column + r % 16 / 2 * 16, k - 16) : column));
+                      w_column(W_IS_TILED ? min(column + r % 16 / 2 * 16, width - 16) : column));
   }
 
   template <class Output>

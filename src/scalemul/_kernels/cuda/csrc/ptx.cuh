@@ -19,6 +19,14 @@ DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
+// The compiler would sooner work an address out again in each turn of a loop than give it a register.
+DEVICE u32 worked_out_once(u32 value) { return __shfl_sync(~0u, value, lane_index()); }
+
+template <class T>
+DEVICE const T* worked_out_once(const T* address) {
+  return (const T*)__shfl_sync(~0u, (u64)address, lane_index());
+}
+
 // Programmatic dependent launch: a kernel starts while the one before it still runs. That one may
 // be writing any operand, so until wait_for_previous_kernel() we may prefetch to L2 and nothing
 // else. Loads from global memory are volatile so that the compiler cannot lift them above the wait.
@@ -72,6 +80,49 @@ DEVICE u16 load_u16(const u16* address) {
   return v;
 }
 
+// The bytes as a number.
+template <int BYTES>
+DEVICE u32 load_bytes(const u8* address) {
+  u32 v;
+  asm volatile("ld.global.u%2 %0, [%1];" : "=r"(v) : "l"(address), "n"(BYTES * 8));
+  return v;
+}
+
+// Shared memory is addressed by 32-bit offsets throughout.
+template <int BYTES>
+DEVICE u32 load_shared_bytes(u32 address) {
+  u32 v;
+  asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(v) : "r"(address), "n"(BYTES * 8));
+  return v;
+}
+
+DEVICE Bytes16 load_shared_bytes16(u32 address) {
+  Bytes16 v;
+  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "r"(address));
+  return v;
+}
+
+// Copies COUNT words in the background, with no register.
+template <int COUNT = 1>
+DEVICE void copy_to_shared(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(COUNT * 4)
+               : "memory");
+}
+
+DEVICE void copy_past_l1(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void end_batch_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void wait_for_batches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 // These keep a thread's own array in memory, where the compiler would give it registers.
 DEVICE float4 load_local(const float4& from) {
   float4 v;
@@ -93,8 +144,15 @@ DEVICE u32 and_or(u32 bits, u32 mask, u32 set) {
 }
 
 // Unlike __byte_perm, this honours bit 3 of a selector, which fills a byte with its source's sign.
-DEVICE u32 permute_bytes(u32 bytes, u32 selectors) {
+DEVICE u32 permute_bytes(u32 bytes, u32 selectors, u32 more_bytes = 0) {
   u32 v;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(v) : "r"(bytes), "r"(selectors));
+  asm("prmt.b32 %0, %1, %3, %2;" : "=r"(v) : "r"(bytes), "r"(selectors), "r"(more_bytes));
   return v;
+}
+
+// One half in both. A paired multiplication that uses it does this for nothing.
+DEVICE u32 repeat_half(u32 halves, int half) {
+  if (half) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {b, b}; }" : "+r"(halves));
+  else asm("{ .reg .b16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {a, a}; }" : "+r"(halves));
+  return halves;
 }

@@ -12,7 +12,7 @@ template <bool SHARED_X>
 DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
                        const TensorMap& x_map, const TensorMap& w_map) {
   const int own_tokens = schedule.tiling.loaded_tokens / 2 * schedule.sharer;
-  const int stage_bytes = (schedule.tiling.loaded_tokens * X_BYTES + ROWS) * STAGE_K;
+  const int stage_bytes = schedule.tiling.loaded_tokens * X_BYTES * STAGE_K + ROWS * STAGE_ROW_BYTES;
   const u16 sharing_ranks = 0b11 << schedule.rank(schedule.split, 0);
   const u64 w_policy = eviction_policy(p.w_read_once);
   const int k_begin = schedule.first_block * SCALE_BLOCK - p.k_offset;
@@ -25,8 +25,9 @@ DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
       if (k >= k_end - HANDOVER_K) let_next_kernel_start();
       ring.wait_until_empty();
       barrier::arrive_expecting(ring.full(), stage_bytes);
-      if (W_IS_TILED) tma::load_tiled(ring.w(), w_map, k, tile.row, ring.full(), w_policy);
-      else tma::load(ring.w(), w_map, k, tile.row, ring.full(), w_policy);
+      const int byte = k >> W_PER_BYTE - 1;
+      if (W_IS_TILED) tma::load_tiled(ring.w(), w_map, byte, tile.row, ring.full(), w_policy);
+      else tma::load(ring.w(), w_map, byte, tile.row, ring.full(), w_policy);
 #pragma unroll
       for (int slab = 0; slab < STAGE_K / SLAB_K; slab++) {
         const u32 to = ring.x() + slab * SLAB_BYTES + own_tokens * 128;
@@ -41,7 +42,18 @@ DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
   for (int i = 0; SHARED_X && i < ring.stages; i++, ring.advance()) ring.wait_until_empty();
 }
 
-// Run by one warp, before the previous kernel has ended. `scale_rows` rows share a scale.
+// These are run by one warp, before the previous kernel has ended.
+DEVICE void prefetch_first_weights(const Product& p, const Schedule& schedule) {
+  const Tile tile = schedule.first_tile;
+  const int lane = lane_index();
+  if (tile.token > 0) return;
+  if (lane < ROWS / 16) p.prefetch_bias(tile.row + lane * 16);
+  const int from = (schedule.first_block * SCALE_BLOCK - p.k_offset) / W_PER_BYTE;
+  const int to = from + min(p.prefetch_k, schedule.blocks * SCALE_BLOCK / W_PER_BYTE);
+  p.prefetch_weights(tile.row, ROWS, from, to, lane, 32);
+}
+
+// With its FP32 scales, each of which `scale_rows` rows share.
 DEVICE void prefetch_first_tile(const Product& p, const Schedule& schedule, int scale_rows) {
   constexpr int PER_SECTOR = 8;  // scales in the least that L2 fetches
   const Tile tile = schedule.first_tile;
@@ -52,11 +64,7 @@ DEVICE void prefetch_first_tile(const Product& p, const Schedule& schedule, int 
     const int row = scale_rows == 1 ? i % rows : i % 2 * (ROWS - 1);
     prefetch_line(p.w_scales.of(tile.row + row, schedule.first_block + i / rows * PER_SECTOR));
   }
-  if (tile.token > 0) return;
-  if (lane < ROWS / 16) p.prefetch_bias(tile.row + lane * 16);
-  const int from = schedule.first_block * SCALE_BLOCK - p.k_offset;
-  const int to = from + min(p.prefetch_k, schedule.blocks * SCALE_BLOCK);
-  p.prefetch_weights(tile.row, ROWS, from, to, lane, 32);
+  prefetch_first_weights(p, schedule);
 }
 
 // Copies COUNT scales into each stage, at `offset` among its scales: those of every STEP-th row of

@@ -13,7 +13,8 @@ constexpr int STAGES_PER_BLOCK = SCALE_BLOCK / STAGE_K;
 constexpr int SLAB_BYTES = TOKENS * 128;  // x lies in slabs as wide as the swizzle
 constexpr int SLAB_K = 128 / X_BYTES;
 constexpr int STAGE_X_BYTES = STAGE_K / SLAB_K * SLAB_BYTES;
-constexpr int STAGE_BYTES = STAGE_X_BYTES + ROWS * STAGE_K;
+constexpr int STAGE_ROW_BYTES = STAGE_K / W_PER_BYTE;
+constexpr int STAGE_BYTES = STAGE_X_BYTES + ROWS * STAGE_ROW_BYTES;
 
 // Named barriers. Each warpgroup has one of the last two kinds.
 constexpr int ALL_MULTIPLIERS = 1, OWN_GROUP = 2, OWN_TURN = OWN_GROUP + GROUPS;

@@ -1,4 +1,4 @@
-// 16-bit activations by 8-bit weights, for batches and prompts, on TMA and wgmma.
+// 16-bit activations by 8-bit or 4-bit weights, for batches and prompts, on TMA and wgmma.
 //
 // It computes w @ x.T, because wgmma takes only its left operand from registers, which is where
 // widened weights are. Tokens become the free dimension, so a tile can be as narrow as 32 of them.
@@ -6,7 +6,7 @@
 //   tile loader  --x, w--->  ring in   -->  warpgroup 0:  widen | multiply | widen | ...
 //   scale loader --steps-->  shared    -->  warpgroup 1:        | widen | multiply | ...
 //
-// config.cuh gives the types Codes and Scaling, the WGMMA instruction of this width, and the
+// config.cuh gives the types Codes, Scaling and Multiplier, the WGMMA instruction of this width, and the
 // constants that tiles.py describes.
 #include "tile_kernel.cuh"
 #include "widening_epilogue.cuh"
@@ -18,9 +18,7 @@ struct Widening {
 
   static DEVICE void assist(const Product& p, const Schedule& schedule, Ring ring,
                             const TensorMap&, int warp) {
-    if (warp > 0) return;
-    prefetch_first_tile(p, schedule, Scaling::SHARED_BY);
-    Scaling::load(p, schedule, ring);
+    if (warp == 0) Scaling::load(p, schedule, ring);
   }
 
   static DEVICE void multiply(const Product& p, const Consumer& place, const TensorMap& y_map) {

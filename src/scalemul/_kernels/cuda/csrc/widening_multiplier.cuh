@@ -3,51 +3,76 @@
 // While wgmma runs at full rate, the other warps of its scheduler get one issue slot in four, and
 // any more comes out of wgmma's time. So every instruction in this loop counts.
 #pragma once
-#include "widening_scales.cuh"
+#include "widening_byte_scales.cuh"
 
-struct Multiplier : Consumer {
-  static constexpr int STEPS = SCALE_BLOCK / 16, STAGE_STEPS = STAGE_K / 16;  // one wgmma each
+constexpr int STEPS = SCALE_BLOCK / 16;  // one wgmma each
+
+DEVICE void multiply_step(Accumulators& acc, const u32 (&weights)[4], u32 x, int step) {
+  const int offset = step / 4 * SLAB_BYTES + step % 4 * 32;
+  WGMMA(acc.value, weights, wgmma::Descriptor::swizzled(x).bits() + offset / 16, true);
+}
+
+// For scales that leave the accumulators alone, so that wgmma need never stop. Half a block's
+// weights are widened while the other half is multiplied:
+//
+//   registers A   widen 0 | wgmma 0 | widen 2 | wgmma 2 |
+//   registers B           | widen 1 | wgmma 1 | widen 3 |
+template <class Scaling>
+struct OverlappingMultiplier : Consumer {
+  static constexpr int HALF = STEPS / 2;
+
+  DEVICE Accumulators multiply_tile(const Product& p, Tile tile) {
+    Accumulators acc = {};
+    float4 aside[Accumulators::FOURS];  // in local memory, and seldom touched
+    Scaling scaling(p, *this, tile);
+    StageCodes codes(*this);
+    decltype(scaling.factors(codes, aside)) factors;
+    u32 weights[2][HALF][4], spent = 0;  // the last stage that was issued whole
+    wgmma::pin(acc.value);
+#pragma unroll 1
+    for (int left = schedule.blocks; left > 0; left--) {
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        const int first = half * HALF % STAGE_STEPS;
+        if (first == 0) {
+          ring.wait_until_full();
+          codes.read(*this);
+          factors = scaling.factors(codes, aside);
+        }
+#pragma unroll
+        for (int i = 0; i < HALF; i++) codes.widen(weights[half][i], first + i, factors);
+        wgmma::pin(weights[half]);
+        wgmma::begin();
+#pragma unroll
+        for (int i = 0; i < HALF; i++) multiply_step(acc, weights[half][i], ring.x(), first + i);
+        wgmma::commit();
+        wgmma::wait<1>();
+        if (first == 0 && (half || spent)) release(spent);
+        if (first + HALF == STAGE_STEPS) spent = ring.empty(), ring.advance();
+      }
+    }
+    wgmma::wait<0>(), release(spent);
+    wgmma::pin(acc.value);
+    scaling.finish(acc, aside);
+    return acc;
+  }
+};
+
+// For scales that multiply the accumulators between blocks, while another warpgroup's wgmma runs.
+template <class Scaling>
+struct PausingMultiplier : Consumer {
   static_assert(!READ_AHEAD || STAGES_PER_BLOCK == 1, "two blocks would hold up most of the ring");
 
-  // A thread's share of one scale block's weights: first as codes, then widened in place.
-  struct Block {
-    u32 weights[STEPS][4];
-    Scaling::Entry scale;
-  };
+  using Weights = u32[STEPS][4];
 
-  // wgmma wants codes 2t, 2t + 1, 2t + 8 and 2t + 9 of every 16 in lane t of a quad, so a lane
-  // reads the two words that hold them. `stage` counts within the scale block.
-  DEVICE void read(Block& into, int stage) const {
-    constexpr int PITCH = W_IS_TILED ? 16 : STAGE_K;
-    if (stage == 0) into.scale = Scaling::read(*this);
-    const int swizzle = W_IS_TILED ? 0 : STAGE_K == 128 ? lane / 4 : lane / 8;
-    const u32 own = ring.w() + (own_row(*this) * PITCH + swizzle * 16 + lane % 4 / 2 * 4);
-#pragma unroll
-    for (int i = 0; i < STAGE_STEPS * 4; i++) {
-      const u32 step = W_IS_TILED ? own + i / 4 * ROWS * 16 : own ^ i / 4 * 16;
-      const u32 at = step + i % 2 * 8 * PITCH + i / 2 % 2 * 8;
-      into.weights[stage * STAGE_STEPS + i / 4][i % 4] = load_shared4(at);
-    }
-  }
-
-  DEVICE void widen(Block& block, int stage) const {
-#pragma unroll
-    for (int i = 0; i < STAGE_STEPS * 4; i++) {
-      u32& pair = block.weights[stage * STAGE_STEPS + i / 4][i % 4];
-      pair = Codes::widen(pair, Codes::selectors(lane % 2 * 2));
-    }
-  }
-
-  DEVICE void start(Accumulators& acc, Block& block, const u32 (&x)[STAGES_PER_BLOCK]) const {
-    wgmma::pin(block.weights), wgmma::pin(acc.value);
+  DEVICE void start(Accumulators& acc, Weights& weights, const u32 (&x)[STAGES_PER_BLOCK]) const {
+    wgmma::pin(weights), wgmma::pin(acc.value);
     wait_for_turn();
     wgmma::begin();
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
-      const int inside = step % STAGE_STEPS, offset = inside / 4 * SLAB_BYTES + inside % 4 * 32;
-      WGMMA(acc.value, block.weights[step], 
-            wgmma::Descriptor::swizzled(x[step / STAGE_STEPS]).bits() + offset / 16, true);
-      if (inside == STAGE_STEPS - 1) wgmma::commit();
+      multiply_step(acc, weights[step], x[step / STAGE_STEPS], step % STAGE_STEPS);
+      if (step % STAGE_STEPS == STAGE_STEPS - 1) wgmma::commit();
     }
     pass_turn();
   }
@@ -60,25 +85,31 @@ struct Multiplier : Consumer {
 
   // Multiplies one run of the scale chain, and counts its blocks off `left`.
   DEVICE void multiply_run(Accumulators& acc, Scaling& scaling, int& left) {
-    Block block, next;
+    StageCodes codes(*this);
+    typename Scaling::Entry scale;
+    Weights weights;
     bool ends_run;
     u32 x[STAGES_PER_BLOCK], empty[STAGES_PER_BLOCK];
-    if (READ_AHEAD) ring.wait_until_full(), read(next, 0);
+    const auto read = [&](int stage) {
+      if (stage == 0) scale = Scaling::read(*this);
+      codes.read(*this);
+    };
+    if (READ_AHEAD) ring.wait_until_full(), read(0);
 #pragma unroll 1
     do {
 #pragma unroll
       for (int stage = 0; stage < STAGES_PER_BLOCK; stage++, ring.advance()) {
-        if (READ_AHEAD) block = next;
-        else ring.wait_until_full(), read(block, stage);
-        widen(block, stage);
+        if (!READ_AHEAD) ring.wait_until_full(), read(stage);
+#pragma unroll
+        for (int i = 0; i < STAGE_STEPS; i++) codes.widen(weights[stage * STAGE_STEPS + i], i, true);
         x[stage] = ring.x(), empty[stage] = ring.empty();
       }
-      ends_run = scaling.enter(acc, block.scale);
-      start(acc, block, x);
+      ends_run = scaling.enter(acc, scale);
+      start(acc, weights, x);
       left--;
       if (READ_AHEAD) {
         if (left > 0) ring.wait_until_full();  // after the last block, what is read goes unused
-        read(next, 0);
+        read(0);
       }
       finish(acc, empty);
     } while (left > 0 && !ends_run);

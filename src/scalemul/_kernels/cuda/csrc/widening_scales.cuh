@@ -1,10 +1,13 @@
-// Three ways for the widening kernel to apply the weight's scales. config.cuh names one as Scaling.
+// Three ways for the widening kernel to apply FP32 scales. config.cuh names one as Scaling, or the
+// fourth way, in widening_byte_scales.cuh.
 //
 // Each has a loader's side, load(), and a multiplying thread's, which lasts for a tile: it read()s
 // an Entry from each block's stage, and enter()s the block with it, which says if a run ends there.
+// One that leaves the accumulators alone has instead factors() for each stage, and finish().
 #pragma once
 #include "scale_chain.cuh"
 #include "tile_loaders.cuh"
+#include "widening_codes.cuh"
 
 // A thread's part of the tile. Element i belongs to the lower or higher of its two rows as i / 2 is
 // even or odd, and to token i / 4 * 8 + lane % 4 * 2 + i % 2. It counts in its row's unit.
@@ -18,25 +21,32 @@ struct Accumulators {
     return make_float4(v[0] * unit[0], v[1] * unit[0], v[2] * unit[1], v[3] * unit[1]);
   }
 
+  // From local memory. The units become 1.
+  DEVICE void add(const float4* sums) {
+#pragma unroll
+    for (int i = 0; i < FOURS; i++) {
+      const float4 sum = worth(i) + load_local(sums[i]);
+      float* v = value + i * 4;
+      v[0] = sum.x, v[1] = sum.y, v[2] = sum.z, v[3] = sum.w;
+    }
+    unit[0] = unit[1] = 1;
+  }
+
   DEVICE void carry(float lower, float higher) {
 #pragma unroll
     for (int i = 0; i < FOURS * 4; i++) value[i] *= i / 2 % 2 ? higher : lower;
   }
 };
 
-// The lower of the two rows, within the tile. The higher is 8 on.
-DEVICE int own_row(const Consumer& self) {
-  return self.group * 64 + self.warp * 16 + self.lane / 4;
-}
-
 // 128x128 blocks. A warp's 16 rows share one chain, which the loader follows for it.
 struct ByBlock {
-  static constexpr int LOADERS = 1, SHARED_BY = 128;
+  static constexpr int LOADERS = 1;
   using Entry = ScaleStep;
 
   static DEVICE void load(const Product& p, const Schedule& schedule, Ring ring) {
     const int lane = lane_index(), warp = lane % MULTIPLIER_WARPS;
     const i64 k_stride = p.w_scales.k_stride;
+    prefetch_first_tile(p, schedule, 128);
     wait_for_previous_kernel();
     schedule.for_each_tile([&](Tile tile) {
       const float* at = p.w_scales.of(tile.row + warp * 16, schedule.first_block);
@@ -78,10 +88,11 @@ struct ByBlock {
 // A quad's even lanes follow its lower row and its odd lanes the higher, and a warp's runs end
 // together.
 struct ByGroup {
-  static constexpr int LOADERS = ScaleCopier<ROWS>::LANES, SHARED_BY = 1;
+  static constexpr int LOADERS = ScaleCopier<ROWS>::LANES;
   using Entry = float;
 
   static DEVICE void load(const Product& p, const Schedule& schedule, Ring ring) {
+    prefetch_first_tile(p, schedule, 1);
     ScaleCopier<ROWS, 1, 1>{p.w_scales, schedule, ring, 0}.run(&Tile::row);
   }
 
@@ -114,10 +125,12 @@ struct ByGroup {
 
 // A scale that spans K, for each row or for the tensor, costs the main loop nothing.
 struct ByRow {
-  static constexpr int LOADERS = 0, SHARED_BY = 1;
+  static constexpr int LOADERS = 0;
   struct Entry {};
 
-  static DEVICE void load(const Product&, const Schedule&, Ring) {}
+  static DEVICE void load(const Product& p, const Schedule& schedule, Ring) {
+    prefetch_first_tile(p, schedule, 1);
+  }
 
   float unit[2];
 
@@ -129,4 +142,8 @@ struct ByRow {
   static DEVICE Entry read(const Consumer&) { return {}; }
   DEVICE bool enter(Accumulators&, Entry) { return false; }
   DEVICE void end_run(Accumulators& acc) const { acc.unit[0] = unit[0], acc.unit[1] = unit[1]; }
+
+  template <class StageCodes>
+  DEVICE bool factors(const StageCodes&, float4*) const { return true; }
+  DEVICE void finish(Accumulators& acc, const float4*) const { end_run(acc); }
 };

@@ -1,0 +1,160 @@
+// Two ways for the decode kernel to apply scales. config.cuh names one as Scaling.
+//
+// load() fetches a slice's. accumulate() multiplies the slice by the Step and adds it to the sums.
+#pragma once
+#include "byte_scale_reader.cuh"
+#include "decode_shape.cuh"
+
+template <class Keep>
+DEVICE void multiply(Parts& parts, const Bytes16 (&w)[2], const Bytes16 (&x)[TOKEN_TILES][X_LOADS],
+                     const Keep& keep) {
+#pragma unroll
+  for (int t = 0; t < TOKEN_TILES; t++) Step::add(parts[t], w, x[t], keep);
+}
+
+// Multiplies the exact codes, then scales in FP32. ROW_SCALES is 1 if 16 rows share a scale, and 2
+// if each of a lane's two rows has its own.
+template <int ROW_SCALES>
+struct FloatScales {
+  static constexpr bool X_IS_SCALED = X_BYTES == 1;
+
+  struct Held {
+    float w[ROW_TILES][ROW_SCALES], x[TOKEN_TILES][2];
+  };
+
+  const Product& p;
+  const WeightPlace place;
+  const float *w[ROW_TILES][ROW_SCALES], *x[TOKEN_TILES][2];
+
+  DEVICE FloatScales(const Product& p, WeightPlace place, int row) : p(p), place(place) {
+    const int quad = ROW_SCALES == 2 ? lane_index() / 4 : 0;
+#pragma unroll
+    for (int i = 0; i < ROW_TILES * ROW_SCALES; i++) {
+      const int r = i / ROW_SCALES, h = i % ROW_SCALES;
+      w[r][h] = p.w_scales.of(row + r * 16 + h * 8 + quad);
+    }
+#pragma unroll
+    for (int t = 0; t < TOKEN_TILES * 2; t++)
+      x[t / 2][t % 2] = p.x_scales.of(t / 2 * 8 + lane_index() % 4 * 2 + t % 2);
+  }
+
+  static DEVICE void prefetch(const Product& p, int row) {
+    constexpr int SCALED_ROWS = ROW_SCALES == 2 ? ROWS : 1;
+    if (const int block = threadIdx.x / SCALED_ROWS * 8; block < p.k_blocks())
+      prefetch_line(p.w_scales.of(row + threadIdx.x % SCALED_ROWS, block));
+  }
+
+  DEVICE void start() {}
+
+  DEVICE void load(Held& into, int slice) const {
+    const u32 block = (u32)slice / (SCALE_BLOCK / SLICE_K);
+#pragma unroll
+    for (int i = 0; i < ROW_TILES * ROW_SCALES; i++) {
+      const int r = i / ROW_SCALES, h = i % ROW_SCALES;
+      into.w[r][h] = load_float(w[r][h] + block * p.w_scales.k_stride);
+    }
+#pragma unroll
+    for (int t = 0; t < TOKEN_TILES * 2 * X_IS_SCALED; t++)
+      into.x[t / 2][t % 2] = load_float(x[t / 2][t % 2] + block * p.x_scales.k_stride);
+  }
+
+  DEVICE void accumulate(Sums& sums, const Held& from, const Weights& w, const Activations& x,
+                         int slice) const {
+    Parts parts[ROW_TILES] = {};
+#pragma unroll
+    for (int i = 0; i < PIECES; i++)
+#pragma unroll
+      for (int r = 0; r < ROW_TILES; r++) multiply(parts[r], w[i][r], x[i], place.is_inside(slice, i));
+#pragma unroll
+    for (int r = 0; r < ROW_TILES; r++)
+#pragma unroll
+      for (int i = 0; i < TOKEN_TILES * 4; i++) {
+        float scale = from.w[r][i / 2 % ROW_SCALES];
+        if (X_IS_SCALED) scale *= from.x[i / 4][i % 2];
+        sums[r][i / 4][i % 4] += parts[r][i / 4][i % 4] * scale;
+      }
+  }
+};
+
+// Scales the codes as it widens them. A lane's lie within 32 of K, so it needs no other's scales.
+template <class Scale>
+struct ByteScales {
+  using Source = ByteScaleReader<Scale>;
+
+  struct Held {
+    typename Source::Pending bytes[PIECES][ROW_TILES];
+  };
+
+  const Product& p;
+  const WeightPlace place;
+  Source sources[ROW_TILES];
+  float global;
+
+  DEVICE ByteScales(const Product& p, WeightPlace place, int row) : p(p), place(place) {
+#pragma unroll
+    for (int r = 0; r < ROW_TILES; r++) sources[r].start(p.w_scales, row + r * 16 + lane_index() / 4);
+  }
+
+  static DEVICE void prefetch(const Product& p, int row) {
+    Source::prefetch(p, row, ROWS, 0, min(p.prefetch_k, p.k / W_PER_BYTE) * W_PER_BYTE, threadIdx.x,
+                     WARPS * 32);
+  }
+
+  DEVICE void start() { global = p.global_scale(); }
+
+  DEVICE void load(Held& into, int slice) const {
+#pragma unroll
+    for (int i = 0; i < PIECES; i++)
+#pragma unroll
+      for (int r = 0; r < ROW_TILES; r++)
+        into.bytes[i][r] = sources[r].load(p.w_scales, place.clamped(slice, i) / (32 / LANE_K));
+  }
+
+  DEVICE void accumulate(Sums& sums, const Held& from, const Weights& w, const Activations& x,
+                         int slice) const {
+    if constexpr (Scale::HAS_STRAYS) {
+      u32 strays = 0;
+#pragma unroll
+      for (int i = 0; i < PIECES * ROW_TILES; i++)
+        strays |= Scale::strays(from.bytes[i / ROW_TILES][i % ROW_TILES].joined());
+      if (__builtin_expect(__any_sync(~0u, strays), false))
+        return accumulate_by_blocks(sums, from, w, x, slice);
+    }
+    const float unit = Scale::unit(Scale::USUAL_OFFSET) * global;
+#pragma unroll
+    for (int r = 0; r < ROW_TILES; r++) {
+      Parts parts = {};
+#pragma unroll
+      for (int i = 0; i < PIECES; i++) {
+        auto factors = Scale::factors(from.bytes[i][r].joined());
+#pragma unroll
+        for (u32& each : factors.rows) each = place.is_inside(slice, i) ? each : 0;
+        multiply(parts, w[i][r], x[i], factors);
+      }
+#pragma unroll
+      for (int i = 0; i < TOKEN_TILES * 4; i++) sums[r][i / 4][i % 4] += parts[i / 4][i % 4] * unit;
+    }
+  }
+
+  // A quad's blocks take turns, unscaled, and each sum is scaled in FP32.
+  DEVICE void accumulate_by_blocks(Sums& sums, const Held& from, const Weights& w,
+                                   const Activations& x, int slice) const {
+    constexpr int LANES = 32 / LANE_K;  // that share a block
+#pragma unroll
+    for (int n = 0; n < PIECES * ROW_TILES; n++)
+#pragma unroll 1
+      for (int first = 0; first < 4; first += LANES) {
+        const int i = n / ROW_TILES, r = n % ROW_TILES;
+        const bool keep = (lane_index() & 4 - LANES) == first && place.is_inside(slice, i);
+        const u32 bytes = __shfl_sync(~0u, from.bytes[i][r].joined(), first, 4);
+        Bytes16 kept[2];
+#pragma unroll
+        for (int j = 0; j < 8; j++) kept[j / 4].word[j % 4] = keep ? w[i][r][j / 4].word[j % 4] : 0;
+        Parts parts = {};
+        multiply(parts, kept, x[i], RowFactors<1, 32>{Scale::UNSCALED});
+#pragma unroll
+        for (int j = 0; j < TOKEN_TILES * 4; j++)
+          sums[r][j / 4][j % 4] += parts[j / 4][j % 4] * global * Scale::value(bytes, j / 2 % 2);
+      }
+  }
+};

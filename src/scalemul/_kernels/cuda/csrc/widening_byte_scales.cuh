@@ -1,0 +1,135 @@
+// MX and NVFP4 scales in the widening kernel. Lane t of a quad makes the factors for the t-th 32 of
+// a stage's K, and the quad shares them.
+//
+// Each row's window of MX scales lies around those of its first stage. A stray block gives wgmma
+// zeros, and its warp multiplies it apart, with mma.sync, into sums that are set aside.
+#pragma once
+#include "byte_scale_reader.cuh"
+#include "widening_scales.cuh"
+
+template <class Scale>
+struct ByBytes {
+  using Source = ByteScaleReader<Scale>;
+  static constexpr int SPANS = STAGE_K / 32;
+  static constexpr int BAND_BYTES = SPANS * Source::TILE_BYTES;  // of 16 rows, in a stage
+  static constexpr int CHUNKS = ROWS / 16 * BAND_BYTES / 16;
+  static constexpr int LOADERS = W_IS_PREPARED ? CHUNKS < 32 ? CHUNKS : 32 : 0;
+
+  // Stored scales may lie anywhere, so each thread fetches its own, a stage ahead.
+  static DEVICE void load(const Product& p, const Schedule& schedule, Ring ring) {
+    const int first = schedule.first_block * SCALE_BLOCK, length = schedule.blocks * SCALE_BLOCK;
+    const int early = min(p.prefetch_k, length / W_PER_BYTE) * W_PER_BYTE;
+    Source::prefetch(p, schedule.first_tile.row, ROWS, first, first + early, lane_index(), 32);
+    prefetch_first_weights(p, schedule);
+    if (lane_index() >= LOADERS) return;
+    wait_for_previous_kernel();
+    schedule.for_each_tile([&](Tile tile) { copy_tile(p, schedule, ring, tile.row); });
+    wait_for_copies();
+  }
+
+  // Past the end of K it repeats the last scales, over codes that are zero.
+  static DEVICE void copy_tile(const Product& p, const Schedule& schedule, Ring& ring, int row) {
+    constexpr int IN_BAND = BAND_BYTES / 16, COPIES = (CHUNKS + 31) / 32;
+    const int lane = lane_index();
+    const u32 last = p.k / 32 * Scale::PER_32 - Scale::PER_32 + lane % Scale::PER_32;
+    u32 chunk = schedule.first_block * STAGES_PER_BLOCK * IN_BAND + lane % IN_BAND;
+    const u8* bands[COPIES];
+#pragma unroll
+    for (int i = 0; i < COPIES; i++) bands[i] = p.w_scales.band_of(row + (i * 32 + lane) / IN_BAND * 16);
+#pragma unroll 1
+    for (int left = schedule.blocks * STAGES_PER_BLOCK; left > 0; left--, ring.advance()) {
+      ring.wait_until_empty();
+#pragma unroll
+      for (int i = 0; i < COPIES; i++)
+        if (i * 32 + LOADERS <= CHUNKS || i * 32 + lane < CHUNKS)
+          copy_to_shared<4>(ring.scales() + (i * 32 + lane) * 16, bands[i] + u64{min(chunk, last)} * 16);
+      barrier::arrive_after_copies(ring.full());
+      chunk += IN_BAND;
+    }
+  }
+
+  const Product& p;
+  const Consumer& self;
+  Source source;
+  typename Source::Pending next;
+  u32 span;  // of `next`
+  u32 offsets = 0;
+  bool has_aside = false;
+
+  DEVICE ByBytes(const Product& p, const Consumer& self, Tile tile) : p(p), self(self) {
+    if (!W_IS_PREPARED) {
+      source.start(p.w_scales, tile.row + own_row(self));
+      span = self.schedule.first_block * (SCALE_BLOCK / 32) + self.lane % SPANS;
+      fetch();
+    }
+    if constexpr (Scale::HAS_STRAYS) {
+      if (W_IS_PREPARED) self.ring.wait_until_full();
+      u32 largest = permute_bytes(own_bytes(), 0x4140);
+#pragma unroll
+      for (int i = 1; i < SPANS; i *= 2) largest = __vmaxu2(largest, __shfl_xor_sync(~0u, largest, i));
+      offsets = Scale::offset_around(largest & 255) + Scale::offset_around(largest >> 16) * 0x10000;
+    }
+  }
+
+  DEVICE void fetch() { next = source.load(p.w_scales, min(span, p.k / 32u - 1)); }
+
+  DEVICE u32 own_bytes() const {
+    if (!W_IS_PREPARED) return next.joined();
+    const int own = (self.group * 4 + self.warp) * BAND_BYTES +
+                    self.lane % SPANS * Source::TILE_BYTES + self.lane / 4 * Source::BYTES;
+    return load_shared_bytes<Source::BYTES>(self.ring.scales() + own);
+  }
+
+  DEVICE auto factors(const StageCodes& codes, float4* aside) {
+    const u32 bytes = own_bytes();
+    if (!W_IS_PREPARED) span += SPANS, fetch();
+    auto own = Scale::factors(bytes, offsets);
+    if constexpr (Scale::HAS_STRAYS)
+      if (__builtin_expect(__any_sync(~0u, Scale::strays(bytes, offsets)), false)) {
+        own = Scale::factors_of_the_rest(bytes, offsets);
+#pragma unroll
+        for (int i = 0; i < SPANS; i++) set_aside(codes, i, __shfl_sync(~0u, bytes, i, 4), aside);
+      }
+    RowFactors<SPANS * Scale::PER_32, Scale::SIDE> all;
+#pragma unroll
+    for (int i = 0; i < SPANS * Scale::PER_32; i++)
+      all.rows[i] = __shfl_sync(~0u, own.rows[i % Scale::PER_32], i / Scale::PER_32, 4);
+    return all;
+  }
+
+  // The strays among the warp's `nth` blocks of this stage. Most are blocks of zeros.
+  DEVICE void set_aside(const StageCodes& codes, int nth, u32 bytes, float4* aside) {
+    float scale[2];
+    bool matters = false;
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+      const bool is_stray = Scale::strays(bytes, offsets) >> row * 16 & 0x8000;
+      scale[row] = is_stray ? Scale::value(bytes, row) : 0;
+      matters |= is_stray && (!codes.are_zero(nth, row) || scale[row] != scale[row]);
+    }
+    if (!__any_sync(~0u, matters)) return;
+    u32 weights[2][4];
+    for (int i = 0; i < 2; i++)
+      codes.widen(weights[i], nth * 2 + i, RowFactors<1, SCALE_BLOCK>{Scale::UNSCALED});
+    const int token = self.lane % 8, chunk = nth % 2 * 4 + self.lane / 8;
+    const u32 x = self.ring.x() + nth / 2 * SLAB_BYTES + token * 128 + (chunk ^ token) * 16;
+#pragma unroll 1
+    for (int i = 0; i < Accumulators::FOURS; i++) {
+      u32 b[4];
+      float v[4] = {};
+      load_fragments(b, x + i * 8 * 128);
+      Scale::Float::mma(v, weights[0], b[0], b[1]), Scale::Float::mma(v, weights[1], b[2], b[3]);
+      const float4 sum = make_float4(v[0] * scale[0], v[1] * scale[0], v[2] * scale[1], v[3] * scale[1]);
+      store_local(aside[i], has_aside ? sum + load_local(aside[i]) : sum);
+    }
+    has_aside = true;
+  }
+
+  DEVICE void finish(Accumulators& acc, const float4* aside) const {
+    const int lower = short(offsets), higher = int(offsets - lower) >> 16;
+    acc.unit[0] = Scale::unit(lower), acc.unit[1] = Scale::unit(higher);
+    if (Scale::HAS_STRAYS && has_aside) acc.add(aside);
+    const float global = p.global_scale();
+    acc.unit[0] *= global, acc.unit[1] *= global;
+  }
+};
