@@ -153,7 +153,14 @@ def test_every_suite_goes_into_one_file_and_one_summary(capfd, tmp_path):
         "scalemul:preshuffled",
     ]
     summary = printed.partition("== summary ==")[2]
-    for words in ("fp8_row x fp8_row", "act=auto", "aiter, preshuffled", "fp8_group, both"):
+    assert [run["format"] for name, run in runs.items() if name.startswith("pairs")] == [
+        "mxfp8",
+        "mxfp4",
+        "mxfp4",
+        "nvfp4",
+    ]
+    older = "fp8_row x fp8_row", "act=auto", "aiter, preshuffled", "fp8_group, both"
+    for words in (*older, "BF16 x nvfp4", "mxfp8 x mxfp4", "as stored", "scalemul on fp8_block"):
         assert words in summary
         assert words in chart.read_text()
     redraw(saved)

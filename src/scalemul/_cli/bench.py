@@ -7,8 +7,8 @@ from pathlib import Path
 from scalemul._cli.arguments import add_format, count, shape
 from scalemul._tools import bench
 from scalemul._tools.bench.quantizers import STANDARD_SHAPE
-from scalemul._tools.bench.settings import STANDARD_SHAPES, STANDARD_TOKENS
-from scalemul._tools.bench.suites import ALL, QUANTIZERS, SUITES
+from scalemul._tools.bench.settings import LAYOUTS, PREPARED, STANDARD_SHAPES, STANDARD_TOKENS
+from scalemul._tools.bench.suites import GROUPS, QUANTIZERS, SUITES
 
 
 def add_to(commands: argparse._SubParsersAction) -> None:
@@ -27,11 +27,22 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     add("--act", metavar="FORMAT", help="quantize X inside each call, to a format or `auto`")
     add("--product-only", action="store_true", help="quantize X to --act before the timing")
     add(
+        "--layout",
+        choices=LAYOUTS,
+        help=f"scalemul's weight: after prepare(), as stored, or both (default: {PREPARED})",
+    )
+    add(
+        "--against",
+        action="append",
+        metavar="FORMAT",
+        help="also time scalemul on the weight in this format, as a rival; repeatable",
+    )
+    add(
         "--suite",
         action="extend",
         nargs="+",
         metavar="NAME",
-        help=f"run these in place of one format: {', '.join(SUITES)} or {ALL}; repeatable",
+        help=f"run these in place of one format: {', '.join([*SUITES, *GROUPS])}; repeatable",
     )
     shapes = " ".join(f"{n}x{k}" for n, k in STANDARD_SHAPES)
     add(
@@ -71,7 +82,8 @@ def add_to(commands: argparse._SubParsersAction) -> None:
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     suites = arguments.suite or ()
-    if arguments.quantizer_shape and not {QUANTIZERS, ALL}.intersection(suites):
+    has_quantizers = any(QUANTIZERS in GROUPS.get(name, [name]) for name in suites)
+    if arguments.quantizer_shape and not has_quantizers:
         parser.error(f"--quantizer-shape needs --suite {QUANTIZERS}")
     cases = arguments.shape or STANDARD_SHAPES, arguments.tokens or STANDARD_TOKENS
     options = {
@@ -83,8 +95,12 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         "plot": arguments.plot,
     }
     format, act, product_only = arguments.format, arguments.act, arguments.product_only
+    layout, against = arguments.layout, arguments.against or ()
     if not suites:
+        options |= {"layout": layout or PREPARED, "against": against}
         bench.bench(format, *cases, act=act, product_only=product_only, **options)
+    elif layout or against:
+        parser.error("a suite names its own layouts and rivals; leave out --layout and --against")
     elif act or product_only or format != parser.get_default("format"):
         parser.error("a suite names its own formats; leave out --format, --act and --product-only")
     else:

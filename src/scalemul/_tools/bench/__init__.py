@@ -19,7 +19,7 @@ from scalemul._tools.bench.report import (
     read_report,
     write_report,
 )
-from scalemul._tools.bench.settings import checked_settings, timed_device
+from scalemul._tools.bench.settings import PREPARED, checked_settings, timed_device
 from scalemul._tools.bench.suite_chart import save_suite_chart
 from scalemul._tools.bench.suite_tables import suite_tables
 from scalemul._tools.bench.suites import QUANTIZERS, checked_suites, measure_suites, suite_settings
@@ -33,6 +33,8 @@ def bench(
     *,
     act: str | None = None,
     product_only: bool = False,
+    layout: str = PREPARED,
+    against: Sequence[str] = (),
     kernels: Sequence[str] = (),
     device: str | None = None,
     jobs: int | None = None,
@@ -42,7 +44,9 @@ def bench(
 ) -> None:
     """Prints the report. If a scalemul kernel failed or was wrong, it then raises."""
     _check_files(save, plot)
-    settings = checked_settings(format, shapes, tokens, kernels, device, act, product_only)
+    settings = checked_settings(
+        format, shapes, tokens, kernels, device, act, product_only, layout=layout, against=against
+    )
     with stdout_to_stderr():
         lineup = line_up(settings)
         compile_ahead([lineup], None, settings.device, jobs)

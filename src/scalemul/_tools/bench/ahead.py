@@ -84,7 +84,7 @@ def call_each(
             errors: list[Exception] = []
             calls = {}
             with _noted(errors):
-                weight = contender.load(w, [m])
+                weight = contender.load(contender.own_weight(w), [m])
                 calls = contender.calls(weight, x)
             for call in calls.values():
                 with _noted(errors):

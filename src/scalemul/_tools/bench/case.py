@@ -31,16 +31,17 @@ class _Runner:
 class _Checker:
     """Holds each contender to the oracle of the operands that it really multiplies."""
 
-    def __init__(self, x: Tensor, w: QTensor) -> None:
-        self._x, self._w = x, w
-        self._oracles: dict[TensorFormat | None, Oracle] = {}
+    def __init__(self, x: Tensor, weights: Mapping[Contender, QTensor]) -> None:
+        self._x, self._weights = x, weights
+        self._oracles: dict[tuple[TensorFormat | None, TensorFormat | None], Oracle] = {}
 
     def check(self, contender: Contender, y: Tensor) -> float:
-        x, w = self._x, self._w
-        if (act := contender.multiplies(w, x)) not in self._oracles:
-            self._oracles[act] = Oracle(quantize(x, act) if act else x, w)
+        x, w = self._x, self._weights[contender]
+        act = contender.multiplies(w, x)
+        if (formats := (act, contender.format)) not in self._oracles:
+            self._oracles[formats] = Oracle(quantize(x, act) if act else x, w)
         tolerance = CONTRACT if contender.ours else RIVAL_TOLERANCE
-        return self._oracles[act].check(contender.as_product(y, w, x), tolerance)
+        return self._oracles[formats].check(contender.as_product(y, w, x), tolerance)
 
 
 def describe(error: Exception) -> str:
@@ -56,9 +57,12 @@ def failure(error: Exception) -> Result:
 
 
 def time_case(
-    x: Tensor, w: QTensor, copies: Mapping[Contender, list[Any]], with_host: bool
+    x: Tensor,
+    originals: Mapping[Contender, QTensor],
+    copies: Mapping[Contender, list[Any]],
+    with_host: bool,
 ) -> dict[Contender, Result]:
-    checker = _Checker(x, w)
+    checker = _Checker(x, originals)
     outcomes: dict[Contender, dict[str, Result]] = {contender: {} for contender in copies}
     runners = []
     for contender, weights in copies.items():
@@ -69,7 +73,7 @@ def time_case(
         try:  # a race between one launch and the next shows only in the graph's own output
             error = checker.check(runner.contender, _timed_output(runner))
             result = Result(status="ok", kernel=runner.kernel, error=error, us=us)
-            if act := runner.contender.multiplies(w, x):
+            if act := runner.contender.multiplies(originals[runner.contender], x):
                 result["act"] = act.name
         except WrongResultError as wrong:
             result = failure(wrong)

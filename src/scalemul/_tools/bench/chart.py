@@ -109,5 +109,6 @@ def _draw_forced(axes: Any, report: Report, comparison: Comparison, dash: str) -
         by_tokens[case["m"]].append(ratio)
     tokens = sorted(by_tokens)
     means = [statistics.geometric_mean(by_tokens[m]) for m in tokens]
-    label = f"mean, {name.partition(':')[2]} forced"
+    kernel = name.partition(":")[2]
+    label = f"mean, {kernel} forced" if kernel else "mean, as stored"
     axes.plot(tokens, means, color=GREY, linestyle=dash, marker=".", label=label)

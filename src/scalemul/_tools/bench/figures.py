@@ -2,9 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from scalemul._tools.bench.report import Band, Case, Comparison, Worst
+from scalemul._formats.tensor_format import as_format, is_microscaled
+from scalemul._tools.bench.report import Band, Case, Comparison, Entry, Worst, rivals_of, subjects
 
 # The best bytes, BF16 FLOP and 8-bit FLOP a second that were measured on a card: the H100 SXM.
 PEAK_RATES = {"NVIDIA H100 80GB HBM3": (3.05e12, 816e12, 1476e12)}
@@ -23,15 +24,17 @@ def add_rates(case: Case, name: str, moved_bytes: int, device: str) -> None:
     result["tb_per_s"], result["tflop_per_s"] = byte_rate / 1e12, flop_rate / 1e12
     result["share_of_limit"] = None
     if peak := PEAK_RATES.get(device):
-        arithmetic = peak[2] if "act" in result else peak[1]
+        # No card here multiplies MX or NVFP4 as it is, so those are widened.
+        is_8_bit = "act" in result and not is_microscaled(as_format(result["act"]))
+        arithmetic = peak[2] if is_8_bit else peak[1]
         result["share_of_limit"] = max(byte_rate / peak[0], flop_rate / arithmetic)
 
 
-def add_ratios(case: Case, ours: Sequence[str]) -> None:
+def add_ratios(case: Case, entries: Mapping[str, Entry]) -> None:
     timed = {name: result for name, result in case["results"].items() if result["status"] == "ok"}
-    rivals = {name: result["us"] for name, result in timed.items() if name not in ours}
-    for name in timed.keys() & ours:
-        timed[name]["ratios"] = {rival: us / timed[name]["us"] for rival, us in rivals.items()}
+    for name in timed.keys() & subjects(entries):
+        rivals = (rival for rival in rivals_of(entries, name) if rival in timed)
+        timed[name]["ratios"] = {rival: timed[rival]["us"] / timed[name]["us"] for rival in rivals}
 
 
 def ratios(cases: Sequence[Case], name: str, rival: str) -> list[tuple[Case, float]]:

@@ -6,12 +6,13 @@ from scalemul._formats.tensor_format import TensorFormat
 from scalemul._tools.bench.accuracy import SAMPLED_ROWS
 from scalemul._tools.bench.aiter_calls import AiterCall
 from scalemul._tools.bench.case import describe
-from scalemul._tools.bench.contenders import Contender, Dense, Scalemul
+from scalemul._tools.bench.contenders import AsStored, Contender, Dense, OtherFormat, Scalemul
 from scalemul._tools.bench.peers import PEERS
 from scalemul._tools.bench.report import Entry, Result, library_versions
-from scalemul._tools.bench.settings import Settings, check_fits
+from scalemul._tools.bench.settings import BOTH, STORED, Settings, check_fits
 from scalemul._tools.bench.timing import copy_count
 from scalemul._tools.bench.torch_rivals import torch_rivals
+from scalemul._tools.bench.weight_bytes import packed_bytes
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class Lineup:
 
 def line_up(settings: Settings) -> Lineup:
     present, libraries = _built_in(settings), library_versions(settings.device)
-    entries = {c.name: Entry(label=c.label, ours=c.ours, absent=None) for c in present}
-    for peer in filter(None, (peer.entered(settings) for peer in PEERS)):
+    entries = {contender.name: _entry(contender) for contender in present}
+    for peer in filter(None, (peer.entered(settings) for peer in PEERS if settings.with_peers)):
         absent = peer.why_absent(settings.format.name, settings.device)
         if absent is None:
             try:
@@ -40,22 +41,36 @@ def line_up(settings: Settings) -> Lineup:
     return Lineup(settings, present, entries, libraries)
 
 
+def _entry(contender: Contender) -> Entry:
+    entry = Entry(label=contender.label, ours=contender.ours, absent=None)
+    if contender.is_baseline:
+        entry["is_baseline"] = True
+    if contender.format:
+        entry["format"] = contender.format.name
+    return entry
+
+
 def _built_in(settings: Settings) -> list[Contender]:
-    act, kernels, dense = settings.act, [None, *settings.kernels], Dense(settings.device)
+    act, given, dense = settings.act, None, Dense(settings.device)
     if settings.through_aiter:
         return [AiterCall(is_shuffled=False), AiterCall(is_shuffled=True), dense]
-    if not settings.product_only:
-        return [*(Scalemul(kernel, act) for kernel in kernels), dense]
-    assert isinstance(act, TensorFormat)
-    ours = [Scalemul(kernel, given=act) for kernel in kernels]
-    return [*ours, dense, *torch_rivals(act, settings.format)]
+    if settings.product_only:
+        assert isinstance(act, TensorFormat)
+        act, given = None, act
+    prepares = settings.layout != STORED
+    ours = [Scalemul(kernel, act, given, prepares) for kernel in (None, *settings.kernels)]
+    if settings.layout == BOTH:
+        ours.append(AsStored(act, given))
+    ours += [OtherFormat(format, act, given, prepares) for format in settings.against]
+    return [*ours, dense, *(torch_rivals(given, settings.format) if given else ())]
 
 
 def _check_memory(settings: Settings, contenders: int) -> None:
     m = settings.tokens[-1]
     for n, k in settings.shapes:
-        # A byte an element for each contender and two for the dense one, plus the originals.
-        weights = n * k * (copy_count(n * k, settings.device) * (contenders + 1) + 3)
+        sizes = [packed_bytes(format, n, k) for format in (settings.format, *settings.against)]
+        one_each = max(sizes) * (contenders - 1) + 2 * n * k  # the last is the dense one's
+        weights = one_each * (copy_count(min(sizes), settings.device) + 1)  # with the originals
         # X, an output for each graph, the eager one, and the oracle's rows in float64.
         rest = 2 * m * (k + n * (contenders + 3)) + 8 * min(m, SAMPLED_ROWS) * (k + 4 * n)
         if settings.act:  # each one's quantized X, the oracle's in float64, and 32-bit outputs

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scalemul._formats.tensor_format import TensorFormat
+from scalemul._formats.tensor_format import TensorFormat, is_microscaled
 from scalemul._qtensor import QTensor
 from scalemul._tools.bench.contenders import Call, Contender
 from scalemul._tools.bench.rival_operands import outer_major, padded_activations
@@ -40,17 +40,27 @@ class Peer(Contender):
         return getattr(importlib.import_module(self.module), "__version__", "unknown")
 
 
+_E2M1, _E4M3 = {"dtype": "float4e2m1"}, {"dtype": "float8e4m3"}
+_MX_SCALES = {"group_size": 32, "scale_dtype": "float8e8m0"}
+_HUMMING_SCHEMAS: dict[str, dict[str, Any]] = {
+    "fp8_block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "mxfp8": {**_E4M3, **_MX_SCALES},
+    "mxfp4": {**_E2M1, **_MX_SCALES},
+    "nvfp4": {**_E2M1, "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+}
+
+
 class Humming(Peer):
     name, label = "humming", "Humming"
     module, package = "humming", "humming-kernels"
-    formats = ("fp8_block",)
+    formats = tuple(_HUMMING_SCHEMAS)
 
     def load(self, w: QTensor, tokens: Sequence[int]) -> Any:
         from humming.layer import HummingLayer
 
-        schema = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+        schema = dict(_HUMMING_SCHEMAS[w.format.name])  # which Humming adds to
         layer = HummingLayer(*w.shape, schema, torch_dtype=torch.bfloat16).cuda(w.device)
-        layer.load_from_tensors({"weight": w.data, "weight_scale_inv": w.scale})
+        layer.load_from_tensors(self._tensors(w))
         layer.transform()
         # Given a table of configurations, Humming compiles them side by side. That only saves
         # time: what fails here is compiled again by its first call, and reported there.
@@ -67,6 +77,16 @@ class Humming(Peer):
 
         configs = self._configs(weight, len(x))
         return {name: functools.partial(call, json.dumps(c)) for name, c in configs.items()}
+
+    @staticmethod
+    def _tensors(w: QTensor) -> dict[str, Tensor]:
+        """The same codes and scales, under its names for them."""
+        if not is_microscaled(w.format):
+            return {"weight": w.data, "weight_scale_inv": w.scale}
+        tensors = {"weight": w.data.view(torch.int32), "weight_scale": w.scale}
+        if w.global_scale is not None:
+            tensors["weight_scale_2"] = w.global_scale.reshape(1)
+        return tensors
 
     @staticmethod
     def _configs(layer: Any, m: int) -> dict[str, dict[str, Any]]:

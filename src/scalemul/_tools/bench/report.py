@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import platform
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
@@ -21,6 +22,9 @@ class Result(TypedDict):
     reason: NotRequired[str]
     kernel: NotRequired[str]
     act: NotRequired[str]  # the format in which it multiplied X, unless that is BF16
+    is_prepared: NotRequired[bool]  # where its weight is a QTensor
+    held_bytes: NotRequired[int]  # for one weight, unless that is dense
+    packed_bytes: NotRequired[int]  # of that weight's codes and scales
     error: NotRequired[float]  # relative Frobenius
     us: NotRequired[float]
     tb_per_s: NotRequired[float]
@@ -62,6 +66,8 @@ class Entry(TypedDict):
     label: str
     ours: bool
     absent: str | None  # why it took no part
+    is_baseline: NotRequired[bool]  # it is ours, and a rival of the plain call too
+    format: NotRequired[str]  # of its weight, unless that is the run's
 
 
 class Report(TypedDict):
@@ -72,6 +78,7 @@ class Report(TypedDict):
     format: str
     act: NotRequired[str | None]  # as it was asked for
     product_only: NotRequired[bool]
+    layout: NotRequired[str]  # as it was asked for
     contenders: dict[str, Entry]
     cases: list[Case]
     summary: list[Comparison]
@@ -135,12 +142,24 @@ def case_name(case: Case | Worst) -> str:
 
 
 def operands_name(report: Report) -> str:
-    act = report.get("act")
+    act, w = report.get("act"), report["format"] + " as stored" * (report.get("layout") == "stored")
     if act is None:
-        return f"BF16 x {report['format']}"
-    if report.get("product_only"):
-        return f"{act} x {report['format']}"
-    return f"act={act} x {report['format']}"
+        return f"BF16 x {w}"
+    return f"{act} x {w}" if report.get("product_only") else f"act={act} x {w}"
+
+
+def subjects(entries: Mapping[str, Entry]) -> list[str]:
+    """Those that get ratios: ours, on the run's weight."""
+    return [name for name, entry in entries.items() if entry["ours"] and "format" not in entry]
+
+
+def rivals_of(entries: Mapping[str, Entry], subject: str) -> list[str]:
+    return [
+        name
+        for name, entry in entries.items()
+        if not (entry["ours"] or entry["absent"])
+        or (subject == "scalemul" and entry.get("is_baseline"))
+    ]
 
 
 def our_faults(report: Report) -> list[str]:

@@ -9,13 +9,14 @@ from typing import Literal
 import torch
 
 from scalemul._errors import NoKernelFoundError, ScalemulError
-from scalemul._formats.tensor_format import TensorFormat, as_format, as_scaled_format
+from scalemul._formats.tensor_format import TensorFormat, as_format, as_scaled_format, check_even
 from scalemul._ops.queries import select_kernel
 from scalemul._targets.fp8_types import format_on_device
 from scalemul._tools.device import checked_device
 
 STANDARD_SHAPES = ((4096, 4096), (28672, 4096), (4096, 14336), (7168, 2048))  # (N, K)
 STANDARD_TOKENS = (1, 16, 64, 256, 4096)
+PREPARED, STORED, BOTH = LAYOUTS = "prepared", "stored", "both"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class Settings:
     act: TensorFormat | Literal["auto"] | None = None
     product_only: bool = False  # X is quantized before the timing
     through_aiter: bool = False  # ours are the entry points of `compat.aiter`
+    layout: str = PREPARED  # of our weight, where `prepare` finds that faster
+    against: tuple[TensorFormat, ...] = ()  # formats in which scalemul is its own rival
+    with_peers: bool = True
 
 
 def checked_settings(
@@ -38,8 +42,14 @@ def checked_settings(
     device: str | None,
     act: str | None = None,
     product_only: bool = False,
+    *,
+    layout: str = PREPARED,
+    against: Sequence[str] = (),
 ) -> Settings:
-    as_scaled_format(format)
+    for name in (format, *against):
+        as_scaled_format(name)
+    if layout not in LAYOUTS:
+        raise ScalemulError(f"layout is {layout!r}; expected one of {', '.join(LAYOUTS)}")
     is_named = act not in (None, "auto")
     if act is not None and is_named and as_format(act, "act").scale is None:
         raise ScalemulError(f"act is {act}, which has no scales; expected auto or one like fp8_row")
@@ -56,7 +66,13 @@ def checked_settings(
         where,
         None if act is None else "auto" if act == "auto" else format_on_device(act, where),
         product_only,
+        layout=layout,
+        against=tuple(dict.fromkeys(format_on_device(name, where) for name in against)),
     )
+    for shape in settings.shapes:
+        for each in (settings.format, *settings.against, settings.act):
+            if isinstance(each, TensorFormat):
+                check_even(shape, each, "--shape")
     return with_kernels([settings], kernels)[0]
 
 

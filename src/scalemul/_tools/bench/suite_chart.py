@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from scalemul._errors import ScalemulError
+from scalemul._formats.tensor_format import as_format, is_microscaled
 from scalemul._tools.bench.chart import COLOURS, GREY, save_figure
 from scalemul._tools.bench.figures import BANDS
 from scalemul._tools.bench.report import Band, QuantizerResult, SuiteReport
@@ -15,21 +16,17 @@ BAR = 0.27  # of the distance between two comparisons
 def save_suite_chart(report: SuiteReport, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    means = {
-        "{}\nagainst {}".format(*sides(run, comparison)): comparison["bands"]
-        for run in report["runs"].values()
-        for comparison in run["summary"]
-    }
+    groups = [means for kind in (False, True) if (means := _means(report, microscaled=kind))]
     results = report["quantizers"]["results"] if report["quantizers"] else {}
     shares = {name: result for name, result in results.items() if result["status"] == "ok"}
-    count = bool(means) + bool(shares)
+    count = len(groups) + bool(shares)
     if not count:
         raise ScalemulError(f"no two contenders were timed, so there is nothing to draw in {path}")
-    height = 1.6 + max(0.46 * len(means), 0.25 * len(shares))
+    height = 1.6 + max([0.25 * len(shares), *(0.46 * len(means) for means in groups)])
     figure = Figure(figsize=(6.5 * count, height), layout="constrained")
     panels = figure.subplots(1, count, squeeze=False)[0]
-    if means:
-        _draw_means(panels[0], means)
+    for axes, means in zip(panels, groups, strict=False):
+        _draw_means(axes, means)
     if shares:
         _draw_shares(panels[-1], shares)
     for axes in panels:
@@ -40,6 +37,17 @@ def save_suite_chart(report: SuiteReport, path: Path) -> None:
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
     figure.suptitle(f"scalemul on {report['device']}", fontweight="bold")
     save_figure(figure, path)
+
+
+def _means(report: SuiteReport, microscaled: bool) -> dict[str, dict[str, Band]]:
+    """A baseline's own ratios are left out, since they follow from the plain call's."""
+    return {
+        "{}\nagainst {}".format(*sides(run, comparison)): comparison["bands"]
+        for run in report["runs"].values()
+        if is_microscaled(as_format(run["format"])) == microscaled
+        for comparison in run["summary"]
+        if not run["contenders"][comparison["contender"]].get("is_baseline")
+    }
 
 
 def _draw_means(axes: Any, means: dict[str, dict[str, Band]]) -> None:

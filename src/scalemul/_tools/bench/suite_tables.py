@@ -1,6 +1,7 @@
 """A report of suites as text: each run's tables, and last the summary of them all."""
 
 import textwrap
+from collections import defaultdict
 
 from scalemul._tools.bench.figures import BANDS
 from scalemul._tools.bench.report import (
@@ -10,8 +11,17 @@ from scalemul._tools.bench.report import (
     SuiteReport,
     case_name,
     operands_name,
+    subjects,
 )
-from scalemul._tools.bench.tables import aligned, band_mean, figure, notes, tables
+from scalemul._tools.bench.tables import (
+    aligned,
+    band_mean,
+    figure,
+    memory_rows,
+    memory_table,
+    notes,
+    tables,
+)
 
 MAX_REMARK = 200
 
@@ -24,6 +34,7 @@ def suite_tables(report: SuiteReport) -> str:
         f"== summary ==\n{report['device']}; {libraries}",
         _remarks(runs),
         _quantizers(report["quantizers"]) if report["quantizers"] else "",
+        _memory(runs),
         _means(report),
         f"The run stopped early: {report['stopped']}" if report["stopped"] else "",
     ]
@@ -46,6 +57,15 @@ def _remarks(runs: dict[str, Report]) -> str:
         for line in notes(run).splitlines():
             firsts.setdefault(line, textwrap.shorten(f"{name}: {line}", MAX_REMARK))
     return "\n".join(firsts.values())
+
+
+def _memory(runs: dict[str, Report]) -> str:
+    """Ours, by format."""
+    results = defaultdict(list)
+    for run in runs.values():
+        ours = subjects(run["contenders"])
+        results[run["format"]] += [(c, c["results"][name]) for c in run["cases"] for name in ours]
+    return memory_table([row for each in results.items() for row in memory_rows(*each)])
 
 
 def _means(report: SuiteReport) -> str:

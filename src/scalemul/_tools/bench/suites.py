@@ -7,22 +7,27 @@ from typing import NamedTuple
 import torch
 
 from scalemul._errors import ScalemulError
-from scalemul._formats.tensor_format import NAMED_FORMATS
+from scalemul._formats.tensor_format import NAMED_FORMATS, is_microscaled
 from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.lineup import Lineup
 from scalemul._tools.bench.measure import measure_all
 from scalemul._tools.bench.quantizers import measure_quantizers
 from scalemul._tools.bench.report import VERSION, SuiteReport, device_name, library_versions
-from scalemul._tools.bench.settings import Settings, checked_settings, with_kernels
+from scalemul._tools.bench.settings import BOTH, PREPARED, Settings, checked_settings, with_kernels
 
 
 class Run(NamedTuple):
     format: str
     act: str | None = None
     product_only: bool = False
+    layout: str = PREPARED
+    against: tuple[str, ...] = ()
+    with_peers: bool = True
 
 
 QUANTIZERS, AITER, ALL = "quantizers", "aiter", "all"
+_EIGHT_BIT = [name for name, f in NAMED_FORMATS.items() if f.scale and not is_microscaled(f)]
+_PAIRS = ("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("mxfp4", "mxfp4"), ("nvfp4", "nvfp4")
 SUITES: dict[str, tuple[Run, ...]] = {
     "block": (Run("fp8_block", "fp8_group", product_only=True),),
     "row": (Run("fp8_row", "fp8_row", product_only=True),),
@@ -31,16 +36,24 @@ SUITES: dict[str, tuple[Run, ...]] = {
     "int8": (Run("int8_row", "int8_row", product_only=True),),
     AITER: (Run("fp8_block"),),
     "group": (Run("fp8_group", "fp8_group", product_only=True),),
-    "weight-only": tuple(Run(name) for name, format in NAMED_FORMATS.items() if format.scale),
+    "weight-only": tuple(map(Run, _EIGHT_BIT)),
+    "fp4": (Run("mxfp4", layout=BOTH), Run("nvfp4", layout=BOTH)),
+    "mx8": (
+        Run("mxfp8", layout=BOTH, against=("fp8_block",)),
+        Run("mxfp8_e5m2", against=("fp8_block",), with_peers=False),
+    ),
+    "pairs": tuple(Run(w, x, product_only=True) for x, w in _PAIRS),
+    "prepared": tuple(Run(w, layout=BOTH, with_peers=False) for w in ("fp8_block", "int8_row")),
     QUANTIZERS: (),
 }
+GROUPS = {"microscaled": ("fp4", "mx8", "pairs", "prepared", QUANTIZERS), ALL: tuple(SUITES)}
 
 
 def checked_suites(names: Sequence[str]) -> list[str]:
     for name in names:
-        if name not in (*SUITES, ALL):
-            raise ScalemulError(f"suite is {name!r}; expected one of {', '.join(SUITES)}, {ALL}")
-    return list(SUITES if ALL in names else dict.fromkeys(names))
+        if name not in (known := (*SUITES, *GROUPS)):
+            raise ScalemulError(f"suite is {name!r}; expected one of {', '.join(known)}")
+    return list(dict.fromkeys(suite for name in names for suite in GROUPS.get(name, [name])))
 
 
 def suite_settings(
@@ -50,13 +63,24 @@ def suite_settings(
     kernels: Sequence[str],
     device: str | None,
 ) -> dict[str, Settings]:
-    """By the name of each run: its suite's, with the format if the suite has several."""
+    """By the name of each run: its suite's, with the formats if the suite has several."""
     runs = {}
     for suite in suites:
-        for format, act, product_only in SUITES[suite]:
-            name = f"{suite} {format}" if len(SUITES[suite]) > 1 else suite
-            settings = checked_settings(format, shapes, tokens, (), device, act, product_only)
-            runs[name] = replace(settings, through_aiter=suite == AITER)
+        for format, act, product_only, layout, against, with_peers in SUITES[suite]:
+            formats = f"{act} x {format}" if act else format
+            name = f"{suite} {formats}" if len(SUITES[suite]) > 1 else suite
+            settings = checked_settings(
+                format,
+                shapes,
+                tokens,
+                (),
+                device,
+                act,
+                product_only,
+                layout=layout,
+                against=against,
+            )
+            runs[name] = replace(settings, through_aiter=suite == AITER, with_peers=with_peers)
     forcible = {name: run for name, run in runs.items() if not run.through_aiter}
     if kernels and not forcible:
         raise ScalemulError(f"--kernel is given with {', '.join(suites)}; expected another suite")

@@ -4,18 +4,26 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 
 from scalemul._tools.bench.figures import BANDS, band_of
-from scalemul._tools.bench.report import Band, Case, Report, case_name, operands_name
+from scalemul._tools.bench.report import (
+    Band,
+    Case,
+    Report,
+    Result,
+    case_name,
+    operands_name,
+    rivals_of,
+    subjects,
+)
 
 CLOCKS = {"cuda_graph": "CUDA graphs over rotating weights", "wall": "the wall clock"}
 
 
 def tables(report: Report) -> str:
-    present = {name: entry for name, entry in report["contenders"].items() if not entry["absent"]}
-    rivals = {name: entry["label"] for name, entry in present.items() if not entry["ours"]}
     sections = [
         _heading(report),
-        *(_cases(report, name, rivals) for name in present if name not in rivals),
+        *(_cases(report, name) for name in subjects(report["contenders"])),
         _summary(report),
+        _memory(report),
         _host_times(report),
         notes(report),
     ]
@@ -31,7 +39,9 @@ def _heading(report: Report) -> str:
     )
 
 
-def _cases(report: Report, name: str, rivals: dict[str, str]) -> str:
+def _cases(report: Report, name: str) -> str:
+    entries = report["contenders"]
+    rivals = {rival: entries[rival]["label"] for rival in rivals_of(entries, name)}
     header = ["NxK", "M", "kernel", "µs", "TB/s", "TFLOP/s", "of limit"]
     header += [cell for label in rivals.values() for cell in (f"{label} µs", "ratio")]
     rows = [header, *(_case_row(case, name, rivals) for case in report["cases"])]
@@ -41,6 +51,7 @@ def _cases(report: Report, name: str, rivals: dict[str, str]) -> str:
 def _case_row(case: Case, name: str, rivals: dict[str, str]) -> list[str]:
     ours = case["results"][name]
     kernel = ours.get("kernel", ours["status"]) + (f" on {ours['act']}" if "act" in ours else "")
+    kernel += ", prepared" * ours.get("is_prepared", False)
     row = [f"{case['n']}x{case['k']}", str(case["m"]), kernel]
     row += [figure(ours.get("us"), ".1f"), figure(ours.get("tb_per_s"), ".3f")]
     row += [figure(ours.get("tflop_per_s"), ".2f"), figure(ours.get("share_of_limit"), ".0%")]
@@ -80,6 +91,33 @@ def band_mean(band: Band | None) -> str:
         return "-"
     part = f" ({band['cases']} of {band['of']})" if band["cases"] < band["of"] else ""
     return f"{band['ratio']:.2f}{part}"
+
+
+def _memory(report: Report) -> str:
+    rows = []
+    for name, entry in report["contenders"].items():
+        results = [(case, case["results"].get(name)) for case in report["cases"]]
+        rows += memory_rows(entry["label"], [(case, r) for case, r in results if r])
+    return memory_table(rows)
+
+
+def memory_rows(label: str, results: Sequence[tuple[Case, Result]]) -> list[list[str]]:
+    """One, for the weight that holds most beyond its packed size; or none."""
+    counted = [(case, result) for case, result in results if "held_bytes" in result]
+    if not counted:
+        return []
+    case, result = max(counted, key=lambda pair: pair[1]["held_bytes"] / pair[1]["packed_bytes"])
+    held, packed, n, k = result["held_bytes"], result["packed_bytes"], case["n"], case["k"]
+    figures = f"{held:,}", f"{packed:,}", f"{held / packed:.2%}", f"{8 * held / (n * k):.2f}"
+    return [[label, f"{n}x{k}", *figures]]
+
+
+def memory_table(rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return ""
+    header = ["", "NxK", "bytes held", "packed", "of packed", "bits a value"]
+    table = aligned([header, *rows], left=(0, 1))
+    return f"Memory for a weight, at the shape where it is furthest above the packed size\n{table}"
 
 
 def _host_times(report: Report) -> str:
