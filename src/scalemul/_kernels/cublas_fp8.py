@@ -1,8 +1,4 @@
-"""FP8 x FP8 through torch._scaled_mm: cuBLASLt, hipBLASLt, or torch's own kernel for row scales.
-
-Torch tells the kind of scaling from the scales' shapes, and hands on their addresses and the bias's
-with few checks. So what it would misread is rejected or copied here, not only what it refuses.
-"""
+"""FP8 x FP8 through torch._scaled_mm: cuBLASLt, hipBLASLt, or torch's own kernel for row scales."""
 
 from collections.abc import Iterator
 
@@ -12,15 +8,20 @@ from torch import Tensor
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import GRANULARITIES, GROUP, scaled_format
+from scalemul._kernels.scaled_mm import (
+    ALIGNMENT,
+    ELEMENT_PAIRS,
+    bias_faults,
+    layout_faults,
+    multiply,
+    packed,
+    widths,
+)
 from scalemul._qtensor import QTensor
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._targets.target import Target, why_too_old
 
-ALIGNMENT = 16
-MAX_SPAN = 2**31 - 1
-
-_ELEMENT_PAIRS = [("e4m3", "e4m3"), ("e4m3", "e5m2"), ("e5m2", "e4m3")]  # no e5m2 x e5m2
 # What torch runs for each pair of granularities. One scale for a tensor can stand for each row's.
 _SCALINGS = {
     (GRANULARITIES[a], GRANULARITIES[b]): scaling
@@ -74,12 +75,8 @@ def _faults_of_other_row_kernels(problem: Problem) -> Iterator[str]:
         yield f"b is e5m2, and it needs e4m3 {where}"
     if problem.out_dtype != torch.bfloat16:
         yield f"the output is {problem.out_dtype}, and it needs torch.bfloat16 {where}"
-    if (problem.a.strides[0], problem.b.strides[0], problem.out.strides[0]) != _widths(problem):
+    if (problem.a.strides[0], problem.b.strides[0], problem.out.strides[0]) != widths(problem):
         yield f"there are gaps between rows, and it needs none {where}"
-
-
-def _widths(problem: Problem) -> tuple[int, int, int]:
-    return problem.k, problem.k, problem.n
 
 
 def _size_faults(problem: Problem) -> Iterator[str]:
@@ -93,25 +90,6 @@ def _size_faults(problem: Problem) -> Iterator[str]:
         yield f"K is {problem.k}, which is {blocks} scale blocks, and it needs a multiple of 4"
 
 
-def _layout_faults(problem: Problem) -> Iterator[str]:
-    heights = problem.m, problem.n, problem.m
-    for name, rows, width in zip(("a", "b", "out"), heights, _widths(problem), strict=True):
-        if (stride := getattr(problem, name).strides[0]) < width:
-            yield f"{name}'s rows overlap, with a stride of {stride}; it needs {width} or more"
-        if rows * stride > MAX_SPAN:
-            yield f"{name} spans {rows * stride} elements, and it takes under 2^31"
-    if (found := problem.out.row_alignment(problem.out_dtype.itemsize)) < ALIGNMENT:
-        yield f"out's rows are {found}-byte aligned; it needs {ALIGNMENT}"
-
-
-def _bias_faults(problem: Problem) -> Iterator[str]:
-    """Adding such a bias afterwards would round twice."""
-    if problem.bias_dtype is not None and problem.out_dtype == torch.float32:
-        yield "the output is torch.float32, to which it adds no bias"
-    if problem.bias_dtype not in (None, problem.out_dtype):
-        yield f"the bias is {problem.bias_dtype}, and it needs the output's {problem.out_dtype}"
-
-
 def _accuracy_faults(problem: Problem) -> Iterator[str]:
     """It adds these cards' short sums into FP32 every 128 of K, and cannot be told to sooner."""
     if problem.target.name in ("sm_89", "sm_90") and problem.out_dtype != torch.bfloat16:
@@ -119,14 +97,8 @@ def _accuracy_faults(problem: Problem) -> Iterator[str]:
 
 
 def _rejects(problem: Problem) -> str | None:
-    checks = _card_faults, _size_faults, _layout_faults, _bias_faults, _accuracy_faults
+    checks = _card_faults, _size_faults, layout_faults, bias_faults, _accuracy_faults
     return next((fault for check in checks for fault in check(problem) if fault), None)
-
-
-def _packed(t: Tensor) -> Tensor:
-    if t.is_contiguous() and t.data_ptr() % ALIGNMENT == 0:
-        return t
-    return t.clone(memory_format=torch.contiguous_format)
 
 
 def _rows_first(scale: Tensor, rows: int) -> Tensor:
@@ -134,26 +106,16 @@ def _rows_first(scale: Tensor, rows: int) -> Tensor:
     shape = rows, scale.shape[1]
     if scale.shape == shape and scale.stride() == (1, rows) and scale.data_ptr() % ALIGNMENT == 0:
         return scale
-    return _packed(scale.expand(shape).T).as_strided(shape, (1, rows))
+    return packed(scale.expand(shape).T).as_strided(shape, (1, rows))
 
 
 def _build(problem: Problem, config: None, device: torch.device) -> Launch:
-    scaling, m, n, k = _scaling(problem), problem.m, problem.n, problem.k
+    scaling, m, n = _scaling(problem), problem.m, problem.n
 
     def launch(a: QTensor, b: QTensor, bias: Tensor | None, out: Tensor) -> None:
-        x = a.data
-        if m == 1:  # a lone row's stride is arbitrary, yet becomes the leading dimension
-            x, out = x.as_strided((1, k), (k, 1)), out.as_strided((1, n), (n, 1))
-        torch._scaled_mm(
-            x,
-            b.data.T,
-            _packed(a.scale) if scaling == "tensor" else _rows_first(a.scale, m),
-            (_packed(b.scale) if scaling in ("tensor", "block") else _rows_first(b.scale, n)).T,
-            None if bias is None else _packed(bias),
-            out_dtype=out.dtype,
-            use_fast_accum=False,  # which would leave all of K in the tensor cores' short sums
-            out=out,
-        )
+        a_scale = packed(a.scale) if scaling == "tensor" else _rows_first(a.scale, m)
+        b_scale = packed(b.scale) if scaling in ("tensor", "block") else _rows_first(b.scale, n)
+        multiply(a.data, b.data, a_scale, b_scale.T, bias, out)
 
     return launch
 
@@ -164,7 +126,7 @@ SPEC = KernelSpec(
     signatures=[
         format_signature(a=scaled_format(a, *a_block), b=scaled_format(b, *b_block))
         for (a_block, b_block), scaling in _SCALINGS.items()
-        for a, b in _ELEMENT_PAIRS + [("e4m3fnuz", "e4m3fnuz")] * (scaling in ("tensor", "row"))
+        for a, b in ELEMENT_PAIRS + [("e4m3fnuz", "e4m3fnuz")] * (scaling in ("tensor", "row"))
     ],
     build=_build,
     traits={
