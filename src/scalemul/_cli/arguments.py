@@ -3,6 +3,10 @@
 import argparse
 import re
 
+from scalemul._selection.problem import EVERY_LAYOUT
+
+LAYOUT_HELP = f"one of {', '.join(EVERY_LAYOUT)}, or two such as input_gradient+swizzled"
+
 
 def add_format(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(

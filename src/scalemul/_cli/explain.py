@@ -2,10 +2,9 @@
 
 import argparse
 
-from scalemul._cli.arguments import count
+from scalemul._cli.arguments import LAYOUT_HELP, count
 from scalemul._cli.target_arguments import TARGET_HELP, add_versions, described_target
 from scalemul._ops.queries import ROUND_SIZE
-from scalemul._selection.problem import EVERY_LAYOUT
 from scalemul._targets.instruction import FAMILIES
 from scalemul._tools.query.explain import explain
 
@@ -42,7 +41,7 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         help="the format of the weight, such as bf16 or e5m2[64x64]" + _DEFAULT,
     )
     add("--act", metavar="FORMAT", help="quantize the activations first: a format, or auto")
-    add("--layout", default="forward", help=f"one of {', '.join(EVERY_LAYOUT)}" + _DEFAULT)
+    add("--layout", default="forward", help=LAYOUT_HELP + _DEFAULT)
     add(
         "--out-dtype", metavar="DTYPE", help="such as float32 (default: a dense operand's, or bf16)"
     )

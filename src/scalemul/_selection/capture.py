@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from scalemul._selection import shapes_file
-from scalemul._selection.problem import EVERY_LAYOUT, Problem, layout_name
+from scalemul._selection.problem import UNNAMED, Problem, layout_name
 
 VARIABLE = "SCALEMUL_CAPTURE"
 HEADER = ",".join(shapes_file.COLUMNS).encode()
@@ -66,7 +66,7 @@ def capture(problem: Problem) -> None:
     if not (name := os.environ.get(VARIABLE)):
         return
     # No row can describe any other layout, so that one is left as a comment.
-    row = "# " * (layout_name(problem) not in EVERY_LAYOUT) + shapes_file.row_of(problem)
+    row = "# " * (layout_name(problem) == UNNAMED) + shapes_file.row_of(problem)
     with _lock:
         file = _files.setdefault(name, _CaptureFile())
         if file.is_stopped:

@@ -13,7 +13,10 @@ from scalemul._targets.instruction import Instruction
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """The chosen `kernel`, its `config` and `instruction`, and why each other was `rejected`."""
+    """The chosen `kernel`, its `config` and `instruction`, and why each other was `rejected`.
+
+    `restored` holds the roles whose prepared or swizzled operands each call first copies.
+    """
 
     problem: Problem
     kernel: str
@@ -21,6 +24,7 @@ class Explanation:
     instruction: Instruction | None
     tuned: bool
     rejected: dict[str, str]
+    restored: tuple[str, ...]
 
     def __repr__(self) -> str:
         details = "; ".join(str(d) for d in (self.config, self.instruction) if d is not None)
@@ -28,7 +32,12 @@ class Explanation:
         rows = {self.kernel: chosen} | self.rejected
         width = max(map(len, rows))
         lines = (f"  {name:<{width}}  {verdict}" for name, verdict in rows.items())
-        return "\n".join([str(self.problem), *lines])
+        copies = (
+            f"{self.kernel} does not read the {getattr(self.problem, role).packing} layout, so "
+            f"each call first copies {role} into the standard one"
+            for role in self.restored
+        )
+        return "\n".join([str(self.problem), *lines, *copies])
 
 
 def explain_plan(plan: Plan, forced: bool) -> Explanation:
@@ -38,25 +47,27 @@ def explain_plan(plan: Plan, forced: bool) -> Explanation:
         if spec is not plan.spec
     }
     return Explanation(
-        plan.problem, plan.kernel, plan.config, plan.instruction, plan.tuned, rejected
+        plan._asked, plan.kernel, plan.config, plan.instruction, plan.tuned, rejected, plan.restored
     )
 
 
 def _why_not(spec: KernelSpec, plan: Plan, forced: bool) -> str:
-    if isinstance(verdict := consider(spec, plan.problem), str):
+    if isinstance(verdict := consider(spec, plan._asked), str):
         return verdict
     if forced:
         asker = override_behind(plan.kernel)
         return f"could run, but {plan.kernel} was asked for" + f" by {asker}" * bool(asker)
-    times = {timing.kernel: timing.us for timing in tuned_table.timings_for(plan.problem)}
+    times = {timing.kernel: timing.us for timing in tuned_table.timings_for(plan._asked)}
     if plan.tuned and spec.name in list(times)[list(times).index(plan.kernel) + 1 :]:
         own, chosen = times[spec.name], times[plan.kernel]
         noise = ", which is within the noise" * (own < chosen)
         return f"could run, but measured {own:.1f} µs against {chosen:.1f}{noise}"
     if plan.tuned and spec.priority >= plan.spec.priority:
         return "could run, but the tuned table has no timing for it that still applies"
-    if spec._yields_to(plan.problem) == plan.kernel:
+    if spec._yields_to(verdict.problem) == plan.kernel:
         return f"could run, but {plan.kernel} is faster at this size"
+    if plan.spec._yields_to(plan.problem) == spec.name and verdict.restored:
+        return f"could run, but only on a copy of {' and '.join(verdict.restored)}"
     if spec.priority == plan.spec.priority:
         return f"could run, but {plan.kernel} was registered first"
     return f"could run, but {plan.kernel} ranks higher"

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -33,10 +33,16 @@ class Plan:
     tuned: bool = False  # it comes from the card's tuned table
     # The roles whose operands each call first copies into the standard layout, which `problem` has.
     restored: tuple[str, ...] = ()
+    _packed: Problem | None = field(default=None, repr=False)  # `problem` before that
 
     @property
     def kernel(self) -> str:
         return self.spec.name
+
+    @property
+    def _asked(self) -> Problem:
+        """With the operands as the caller holds them, which other kernels and tables go by."""
+        return self._packed or self.problem
 
 
 def candidates_for(op: str, kernel: str | None) -> list[KernelSpec]:
@@ -64,7 +70,9 @@ def consider(spec: KernelSpec, problem: Problem) -> Plan | str:
     if not layouts:
         return _consider_as_given(spec, problem)
     verdict = _consider_as_given(spec, replace(problem, **layouts))  # type: ignore[arg-type]
-    return replace(verdict, restored=tuple(layouts)) if isinstance(verdict, Plan) else verdict
+    if isinstance(verdict, str):
+        return verdict
+    return replace(verdict, restored=tuple(layouts), _packed=problem)
 
 
 def _consider_as_given(spec: KernelSpec, problem: Problem) -> Plan | str:
@@ -123,9 +131,11 @@ _cached_plan_for = functools.lru_cache(maxsize=MAX_CACHED_PLANS)(fresh_plan_for)
 
 
 def _faster_plan(problem: Problem, plan: Plan, specs: list[KernelSpec]) -> Plan | None:
+    """No lead is worth a further copy of an operand."""
     name = plan.spec._yields_to(plan.problem)
     verdicts = (consider(spec, problem) for spec in specs if spec.name == name)
-    return next((verdict for verdict in verdicts if isinstance(verdict, Plan)), None)
+    rivals = (verdict for verdict in verdicts if isinstance(verdict, Plan))
+    return next((rival for rival in rivals if set(rival.restored) <= set(plan.restored)), None)
 
 
 def _measured_plan(problem: Problem, untuned: Plan, specs: list[KernelSpec]) -> Plan | None:
@@ -140,7 +150,7 @@ def _measured_plan(problem: Problem, untuned: Plan, specs: list[KernelSpec]) -> 
             with contextlib.suppress(KernelLoadError), _faults_of_a_plugin(spec):
                 for config in tuned_table.offered_config(spec, own.problem, timing.config):
                     if isinstance(plan := _plan_with(spec, own.problem, config, tuned=True), Plan):
-                        return replace(plan, restored=own.restored)
+                        return replace(plan, restored=own.restored, _packed=own._packed)
         if timing.kernel == untuned.kernel:  # what is left measured slower than it
             break
     return None
@@ -160,14 +170,15 @@ def build_launch(problem: Problem, kernel: str | None, device: torch.device) -> 
         plan = plan_for(problem, kernel)
         try:
             with _faults_of_a_plugin(plan.spec):
-                return _checked_launch(plan, device)
+                return launch_of(plan, device)
         except KernelLoadError as error:
             if kernel is not None:
                 raise _refusal(problem, kernel, {kernel: f"could not load: {error}"}) from error
             _retire(plan.spec, problem, error)
 
 
-def _checked_launch(plan: Plan, device: torch.device) -> Launch:
+def launch_of(plan: Plan, device: torch.device) -> Launch:
+    """It takes the operands as the caller holds them."""
     if not callable(launch := plan.spec.build(plan.problem, plan.config, device)):
         raise FormatError(f"{plan.kernel}'s build gave {launch!r}; expected a function")
     return restoring(launch, plan, device) if plan.restored else launch

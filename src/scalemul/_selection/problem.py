@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ from scalemul._formats.tensor_format import (
     stored_shape,
 )
 from scalemul._formats.tiles import TILE_SIDE
-from scalemul._qtensor import PREPARED, STANDARD
+from scalemul._qtensor import PREPARED, STANDARD, SWIZZLED
 from scalemul._qtensor.repacked import fits_tiles
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
@@ -33,7 +34,12 @@ LAYOUTS = {
     "weight_gradient": (False, False),
 }
 PRESHUFFLED = "preshuffled"  # the forward product, with a `b` that is stored as tiles
-EVERY_LAYOUT = (*LAYOUTS, PRESHUFFLED, PREPARED)  # and with one that `prepare` has repacked
+_ARRANGEMENTS = (*LAYOUTS, PRESHUFFLED, PREPARED)  # and with one that `prepare` has repacked
+# One of these may follow such a name and a "+", or stand alone for the forward product. It says
+# whose scales are swizzled: those of every operand that can have them so, or of just one.
+_SWIZZLES = {SWIZZLED: "ab", f"{SWIZZLED}_a": "a", f"{SWIZZLED}_b": "b"}
+EVERY_LAYOUT = (*_ARRANGEMENTS, *_SWIZZLES)
+UNNAMED = "other"
 
 
 @dataclass(frozen=True)
@@ -99,13 +105,61 @@ def checked_size(name: str, size: object) -> int:
 
 
 def layout_name(problem: Problem) -> str:
-    """One of EVERY_LAYOUT, or "other"."""
+    """As `described_problem` takes it, or UNNAMED."""
+    name = _arrangement(problem)
+    roles = [role for role in "ab" if getattr(problem, role).packing == SWIZZLED]
+    if not roles or name == UNNAMED:
+        return name
+    swizzle = SWIZZLED if roles == _can_be_swizzled(problem) else f"{SWIZZLED}_{roles[0]}"
+    return swizzle if name == "forward" else f"{name}+{swizzle}"
+
+
+def _arrangement(problem: Problem) -> str:
     along_k = problem.a.strides[1] == 1, problem.b.strides[1] == 1
+    if problem.a.packing == PREPARED:
+        return UNNAMED
     if problem.b.is_tiled:
-        return PRESHUFFLED if all(along_k) else "other"
+        return PRESHUFFLED if all(along_k) else UNNAMED
     if problem.b.packing == PREPARED:
-        return PREPARED if all(along_k) else "other"
-    return next((name for name, each in LAYOUTS.items() if each == along_k), "other")
+        is_upright = fits_tiles(problem.signature["b"], problem.n, problem.k)
+        return PREPARED if all(along_k) and is_upright else UNNAMED
+    return next((name for name, each in LAYOUTS.items() if each == along_k), UNNAMED)
+
+
+def parts_of_layout(layout: object) -> tuple[str, str | None]:
+    """How the codes lie, and the name of any swizzle."""
+    if isinstance(layout, str):
+        name, plus, swizzle = (f"forward+{layout}" if layout in _SWIZZLES else layout).partition(
+            "+"
+        )
+        if name in _ARRANGEMENTS and (not plus or swizzle in _SWIZZLES):
+            return name, swizzle or None
+    raise FormatError(
+        f"layout is {layout!r}; expected one of {', '.join(EVERY_LAYOUT)}, or two such as "
+        f"input_gradient+{SWIZZLED}"
+    )
+
+
+def _can_be_swizzled(problem: Problem) -> list[str]:
+    return [
+        role
+        for role, format in problem.signature.roles
+        if is_microscaled(format) and getattr(problem, role).packing != PREPARED
+    ]
+
+
+def _with_swizzle(problem: Problem, swizzle: str) -> Problem:
+    layouts: dict[str, Any] = {
+        role: replace(getattr(problem, role), packing=SWIZZLED)
+        for role in _can_be_swizzled(problem)
+        if role in _SWIZZLES[swizzle]
+    }
+    if not layouts:
+        raise FormatError(
+            f"the formats are {problem.signature}; expected MX or NVFP4, and not prepared, for "
+            f"{' or '.join(_SWIZZLES[swizzle])} in the layout {swizzle}"
+        )
+    return replace(problem, **layouts)
 
 
 def _tiled_layout(format: TensorFormat, n: int, k: int) -> Layout:
@@ -127,7 +181,8 @@ def _prepared_layout(format: TensorFormat, n: int, k: int) -> Layout:
     if format.scale is None or not fits_tiles(format, n, k):
         raise FormatError(
             f"b is {format} with N = {n} and K = {k}; expected a quantized weight of whole tiles "
-            f"for the layout {PREPARED}: N a multiple of 16, and K of 16, or of 32 for MX and NVFP4"
+            f"for the layout {PREPARED}: N and K multiples of 16, or for MX and NVFP4 K a multiple "
+            "of 32 and blocks along K"
         )
     return replace(whole_layout(format, n, k), packing=PREPARED)
 
@@ -150,8 +205,7 @@ def described_problem(
     check_op(op)
     m, n, k = map(checked_size, "mnk", (m, n, k))
     signature = format_signature(a=format_on(a, target, "a"), b=format_on(b, target, "b"))
-    if not isinstance(layout, str) or layout not in EVERY_LAYOUT:
-        raise FormatError(f"layout is {layout!r}; expected one of {', '.join(EVERY_LAYOUT)}")
+    layout, swizzle = parts_of_layout(layout)
     if out_dtype is not None:
         dense_format(out_dtype, "the result (out_dtype)")
     check_even((m, k), signature["a"], "a")
@@ -164,7 +218,7 @@ def described_problem(
     if layout == PRESHUFFLED:
         b_layout = _tiled_layout(signature["b"], n, k)
     dense_dtypes = (format.dtype for _, format in signature.roles if format.scale is None)
-    return Problem(
+    problem = Problem(
         op=op,
         signature=signature,
         target=target,
@@ -178,3 +232,9 @@ def described_problem(
         bias_dtype=bias_dtype,
         instruction=instruction,
     )
+    return _with_swizzle(problem, swizzle) if swizzle else problem
+
+
+def fewest_tokens(a: TensorFormat) -> int:
+    """4-bit activations with blocks across K hold two tokens in each byte."""
+    return 2 // stored_shape((2, 2), a)[0]

@@ -65,12 +65,14 @@ def _problem_record(problem: Problem, layout: str) -> dict[str, Any]:
 
 
 def _answer_record(answer: Explanation | NoKernelFoundError) -> dict[str, Any]:
-    choice: dict[str, Any] = {"kernel": None, "config": None, "instruction": None, "tuned": False}
+    choice: dict[str, Any] = dict.fromkeys(("kernel", "config", "instruction"))
+    choice |= {"tuned": False, "restored": []}
     if isinstance(answer, Explanation):
         choice = {
             "kernel": answer.kernel,
             "config": tuned_table.stored_form(answer.config),
             "instruction": answer.instruction and dataclasses.asdict(answer.instruction),
             "tuned": answer.tuned,
+            "restored": list(answer.restored),
         }
     return choice | {"rejected": answer.rejected}

@@ -17,7 +17,7 @@ from scalemul._formats.tensor_format import (
 from scalemul._ops.queries import ROUND_SIZE, problem_asked
 from scalemul._selection import registry
 from scalemul._selection.plan import Plan, consider
-from scalemul._selection.problem import LAYOUTS
+from scalemul._selection.problem import LAYOUTS, fewest_tokens
 from scalemul._selection.spec import KernelSpec, band_of
 from scalemul._selection.traits import unmet_on
 from scalemul._targets import Target, as_target
@@ -76,8 +76,8 @@ def _can_run(spec: KernelSpec, wanted: SignatureGrids, target: Target) -> bool:
         return False
     signatures = coverage.covering(wanted)
     for (m, n, k), layout, signature in itertools.product(_SAMPLE_SIZES, LAYOUTS, signatures):
-        call: dict[str, Any] = {"m": m, "n": n, "k": math.lcm(k, spec.traits.get("k_multiple", 1))}
-        call |= dict(signature.roles)
+        call: dict[str, Any] = {"m": max(m, fewest_tokens(signature["a"])), "n": n}
+        call |= {"k": math.lcm(k, spec.traits.get("k_multiple", 1)), **dict(signature.roles)}
         problem = problem_asked(spec.op, target=target, layout=layout, **call)
         if isinstance(consider(spec, problem), Plan):
             return True

@@ -8,7 +8,7 @@ from typing import Any
 from scalemul._formats.signature import FormatSignature
 from scalemul._ops.queries import ROUND_SIZE, problem_asked
 from scalemul._selection.plan import candidates_for
-from scalemul._selection.problem import LAYOUTS
+from scalemul._selection.problem import LAYOUTS, fewest_tokens
 from scalemul._selection.support import Support, support_for
 from scalemul._targets import Target
 from scalemul._tools.bench.chatter import stdout_to_stderr
@@ -59,6 +59,7 @@ def _ask(
     op: str, target: Target, signature: FormatSignature, layout: str, m: int, kernel: str | None
 ) -> Support:
     """As `sm.supports` answers, but deaf to overrides, which say nothing about a card."""
+    m = max(m, fewest_tokens(signature["a"]))
     call: dict[str, Any] = {"m": m, "n": ROUND_SIZE, "k": ROUND_SIZE, **dict(signature.roles)}
     return support_for([problem_asked(op, target=target, layout=layout, **call)], kernel)
 

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from scalemul._errors import ScalemulError
-from scalemul._selection.plan import Plan
+from scalemul._selection.plan import Plan, launch_of
 from scalemul._selection.spec import Launch
 from scalemul._tools.bench import timing
 from scalemul._tools.bench.accuracy import WrongResultError
@@ -71,9 +71,8 @@ def _sound(candidates: list[Candidate]) -> list[Candidate]:
 
 def _build_all(candidates: list[Candidate], device: torch.device) -> None:
     def build(candidate: Candidate) -> None:
-        plan = candidate.plan
         try:
-            candidate.launch = plan.spec.build(plan.problem, plan.config, device)
+            candidate.launch = launch_of(candidate.plan, device)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -85,7 +84,7 @@ def _build_all(candidates: list[Candidate], device: torch.device) -> None:
 
 def _time_once(candidate: Candidate, workload: Workload) -> None:
     """Its graph is freed on return, so that the first pass holds one at a time."""
-    assert candidate.launch is not None, "build returned None; expected a function"
+    assert candidate.launch is not None
     workload.check_call(candidate.launch)
     timer = workload.timer(candidate.launch, is_quick=True)
     candidate.us = statistics.median(workload.checked_sample(timer))
