@@ -17,6 +17,7 @@ from scalemul._formats.tensor_format import (
     Block,
     TensorFormat,
     block_of,
+    is_microscaled,
 )
 
 FEW_SIGNATURES = 64  # up to this many, each one stands for itself
@@ -26,8 +27,12 @@ FormatTest = Callable[[TensorFormat], bool]
 SignatureTest = Callable[[FormatSignature], bool]
 
 
-def format_rank(format: TensorFormat) -> tuple[int, tuple[int, ...]]:
-    return list(ELEMENTS).index(format.element), block_of(format) if format.scale else ()
+def format_rank(format: TensorFormat) -> tuple[object, ...]:
+    """Those with byte scales come last."""
+    element = list(ELEMENTS).index(format.element)
+    if format.scale is None:
+        return False, element, ()
+    return is_microscaled(format), element, block_of(format)
 
 
 def as_grids(signatures: Collection[FormatSignature]) -> SignatureGrids:
@@ -79,7 +84,7 @@ class _Choice(NamedTuple):
     """A format, in a form that is quick to count."""
 
     element: str
-    block: Block | None
+    block: Block | TensorFormat | None
     is_a_goal: bool
 
 
@@ -87,7 +92,8 @@ class _Sample:
     """Of one grid. Each signature that it adds meets as many open goals as it can.
 
     The goals are every pair of elements, every pair of named granularities, and on each side every
-    block, every named format, and every format if there are few.
+    block, every named format, and every format if there are few. The microscaled formats count as
+    one element, each with a block of its own.
     """
 
     def __init__(
@@ -147,6 +153,8 @@ class _Sample:
 
 
 def _choice(format: TensorFormat, side: Sized) -> _Choice:
+    if is_microscaled(format):
+        return _Choice("microscaled", format, True)
     is_a_goal = len(side) <= FEW_FORMATS or format.name in NAMED_FORMATS
     return _Choice(format.element, format.scale.block if format.scale else None, is_a_goal)
 

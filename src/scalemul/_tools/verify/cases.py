@@ -5,16 +5,16 @@ only where that is their point.
 """
 
 import enum
-import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
-from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import FormatSignature
-from scalemul._formats.tensor_format import DENSE_ELEMENTS
+from scalemul._formats.tensor_format import DENSE_ELEMENTS, is_microscaled
+from scalemul._qtensor import PREPARED, STANDARD, SWIZZLED
+from scalemul._qtensor.repacked import fits_tiles
 
 View = Literal["whole", "slice", "odd", "step", "transposed", "expanded"]
 Values = Literal[
@@ -25,16 +25,22 @@ Values = Literal[
     "extreme scales",
     "zeros",
     "not finite",
+    "small scale bytes of a",
+    "large scale bytes of a",
+    "small scale bytes of b",
+    "large scale bytes of b",
+    "e8m0 bytes 0 and 254",
+    "subnormal scales",
+    "NaN scale bytes",
+    "FP16 overflow on the way",
 ]
-
-OTHER_TOKEN_COUNTS = (8, 1, 256)
-ROUND_SIZE, LARGE_SIZE = 256, 4096
 
 
 class Depth(enum.IntEnum):
     """How many of the cases a signature gets."""
 
     BRIEF = enum.auto()
+    VALUES = enum.auto()  # and those that cost few further compiles
     CORE = enum.auto()
     THOROUGH = enum.auto()
 
@@ -54,6 +60,7 @@ class Case:
     a_start: tuple[int, int] = (0, 0)  # where each starts in a larger operand
     b_start: tuple[int, int] = (0, 0)
     is_tiled: bool = False  # `b` is preshuffled
+    packing: str = STANDARD  # of the operands that `packed_roles` gives
     scaled: str = ""  # the operands that must have scales, if the case is to apply
     bias_dtype: torch.dtype | None = None
     bias_view: View = "whole"
@@ -71,6 +78,7 @@ _BRIEF = (
     replace(_BLOCKS, name="every code of a", values="every code of a", scaled="a"),
     replace(_BLOCKS, name="NaN and Inf scales", values="not finite", scaled="a"),
 )
+_ZEROS = replace(_BLOCKS, name="zero blocks", values="zeros")
 # What a block's shape can break.
 _CORE = (
     Case("partial blocks", 13, 192, 576, free="m"),
@@ -86,7 +94,6 @@ _CORE = (
     Case("shards in step", 13, 192, 336, a_start=(120, 48), b_start=(80, 48), scaled="ab"),
     Case("all positive", 70, 48, 16384, free="mn", values="positive", scaled="a"),
     replace(_BLOCKS, name="transposed scales", scale_view="transposed"),
-    replace(_BLOCKS, name="zero blocks", values="zeros"),
     Case("preshuffled", 13, 272, 352, is_tiled=True, scaled="b"),
 )
 _FURTHER = (
@@ -115,18 +122,85 @@ _FURTHER = (
     Case("preshuffled shard", 13, 192, 352, b_start=(80, 48), is_tiled=True, scaled="b"),
 )
 _WAVES = Case("more tiles than processors", 2064, 2320, 144, free="nk")
+# A layer's two backward products. The second sums over the tokens, which nobody pads.
+_GRADIENTS = (
+    Case("input gradient", 70, 192, 592, views=("whole", "transposed", "whole")),
+    Case("weight gradient", 192, 272, 145, views=("transposed", "transposed", "whole")),
+)
+_EVERY_SCALE: dict[str, tuple[Values, Values]] = {
+    "a": ("small scale bytes of a", "large scale bytes of a"),
+    "b": ("small scale bytes of b", "large scale bytes of b"),
+}
+_PACKABLE_VIEWS: dict[str, tuple[View, ...]] = {
+    SWIZZLED: ("whole", "transposed"),
+    PREPARED: ("whole",),
+}
+_PACKED_BRIEFLY = ("several blocks", "every code")
 
 
 def cases_for(
-    signature: FormatSignature, depth: Depth, on_gpu: bool, reads_tiles: bool
+    signature: FormatSignature,
+    depth: Depth,
+    on_gpu: bool,
+    reads_tiles: bool,
+    packings: Collection[str],
 ) -> list[Case]:
-    cases = list(_BRIEF)
+    """In the standard layout, and then in each of `packings`."""
+    cases = [*_BRIEF, *_microscaled_cases(signature, depth)]
+    if depth >= Depth.VALUES:
+        cases.append(_ZEROS)
     if depth >= Depth.CORE:
         cases += _CORE
     if depth >= Depth.THOROUGH:
         cases += [*_FURTHER, *_cases_by_dtype(usual_dtype(signature)), *[_WAVES] * on_gpu]
     scaled = {role for role, format in signature.roles if format.scale}
-    return [case for case in cases if _applies(case, scaled) and (reads_tiles or not case.is_tiled)]
+    has_tiles = reads_tiles and not is_microscaled(signature["b"])
+    cases = [case for case in cases if _applies(case, scaled) and (has_tiles or not case.is_tiled)]
+    return cases + [
+        replace(case, name=f"{packing}, {case.name}", packing=packing)
+        for packing in packings
+        for case in cases
+        if _can_be_packed(case, packing) and (depth > Depth.BRIEF or case.name in _PACKED_BRIEFLY)
+    ]
+
+
+def packed_roles(packing: str, signature: FormatSignature) -> list[str]:
+    """The operands that a case gives that layout: all that can have it."""
+    if packing == SWIZZLED:
+        return [role for role, format in signature.roles if is_microscaled(format)]
+    weight = signature["b"]
+    return ["b"] if packing == PREPARED and weight.scale and fits_tiles(weight, 256, 256) else []
+
+
+def _can_be_packed(case: Case, packing: str) -> bool:
+    is_whole = case.a_start == case.b_start == (0, 0) and not case.is_tiled
+    has_own_strides = case.scale_view is not None or any(
+        view not in _PACKABLE_VIEWS[packing] for view in case.views[:2]
+    )
+    return is_whole and not has_own_strides
+
+
+def _microscaled_cases(signature: FormatSignature, depth: Depth) -> Iterator[Case]:
+    roles = [role for role, format in signature.roles if is_microscaled(format)]
+    kinds = {format.scale.element if format.scale else "dense" for _, format in signature.roles}
+    roomy = replace(_BLOCKS, out_dtype=_roomy(usual_dtype(signature)))
+    cases = [(roomy, values) for role in roles for values in _EVERY_SCALE[role]]
+    if roles and depth >= Depth.VALUES:
+        yield from _GRADIENTS
+        cases.append((_BLOCKS, "NaN scale bytes"))
+        if "e4m3" in kinds:
+            cases.append((_BLOCKS, "subnormal scales"))
+        if kinds <= {"e8m0", "dense"}:  # nothing else can undo such scales
+            cases.append((roomy, "e8m0 bytes 0 and 254"))
+        if "dense" in kinds or kinds == {"e4m3"}:
+            cases.append((replace(_BLOCKS, k=4096, free="mn"), "FP16 overflow on the way"))
+    if roles and depth >= Depth.CORE:
+        yield Case("K tail of 32", 70, 272, 352, free="mn")
+    yield from (replace(case, name=values, values=values) for case, values in cases)
+
+
+def _roomy(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 def usual_dtype(signature: FormatSignature) -> torch.dtype:
@@ -142,25 +216,9 @@ def _cases_by_dtype(own: torch.dtype) -> Iterator[Case]:
         if dtype != own:
             yield Case(f"{name} bias", 13, 192, 592, bias_dtype=dtype)
             yield Case(f"{name} output", 13, 192, 592, out_dtype=dtype)
-    roomy = torch.float32 if own == torch.float16 else own
-    yield Case("extreme scales", 13, 528, 592, values="extreme scales", out_dtype=roomy)
+    yield Case("extreme scales", 13, 528, 592, values="extreme scales", out_dtype=_roomy(own))
 
 
 def _applies(case: Case, scaled: set[str]) -> bool:
     is_about_scales = case.values == "extreme scales" or case.scale_view is not None
     return bool(scaled) if is_about_scales else scaled >= set(case.scaled)
-
-
-def resized(case: Case) -> Iterator[Case]:
-    """The case itself, then the same at sizes that a choosier kernel may take."""
-    others = {
-        "m": OTHER_TOKEN_COUNTS,
-        "n": [ceil_div(case.n, ROUND_SIZE) * ROUND_SIZE],
-        "k": [ceil_div(case.k, ROUND_SIZE) * ROUND_SIZE],
-    }
-    choices = (
-        dict.fromkeys([getattr(case, name), *([*sizes, LARGE_SIZE] if name in case.free else ())])
-        for name, sizes in others.items()
-    )
-    for m, n, k in sorted(itertools.product(*choices), key=lambda sizes: sizes.count(LARGE_SIZE)):
-        yield replace(case, m=m, n=n, k=k)

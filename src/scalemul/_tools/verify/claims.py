@@ -33,6 +33,17 @@ _MAIN_PAIRS = {
     ("int8_group", "int8_block"): Depth.CORE,
     ("int8_row", "int8_row"): Depth.CORE,
     ("fp8_group", "bf16"): Depth.CORE,
+    ("bf16", "mxfp4"): Depth.CORE,
+    ("bf16", "nvfp4"): Depth.VALUES,
+    ("bf16", "mxfp8"): Depth.VALUES,
+    ("fp16", "mxfp4"): Depth.VALUES,
+    ("fp16", "nvfp4"): Depth.CORE,
+    ("fp16", "mxfp8"): Depth.VALUES,
+    ("mxfp8", "mxfp8"): Depth.CORE,
+    ("mxfp8_e5m2", "mxfp8"): Depth.VALUES,
+    ("mxfp8", "mxfp4"): Depth.VALUES,
+    ("mxfp4", "mxfp4"): Depth.VALUES,
+    ("nvfp4", "nvfp4"): Depth.CORE,
 }
 _TRIAL_SIZES = ((256, 256), (8, 256), (4096, 4096))  # M, and N and K
 

@@ -1,5 +1,6 @@
 """A case's numbers. They are drawn on the CPU from a seed, so every device sees the same."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -7,21 +8,14 @@ from torch import Generator, Tensor
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import FormatSignature
-from scalemul._formats.tensor_format import TensorFormat, block_of
-from scalemul._tools.verify.cases import Case
-from scalemul._tools.verify.codes import code_of_one, code_values, finite_codes, worst_code
+from scalemul._formats.tensor_format import TensorFormat, block_of, has_global_scale
+from scalemul._tools.verify import scale_bytes
+from scalemul._tools.verify.cases import Case, Values
+from scalemul._tools.verify.codes import code_values, finite_codes, held_as, worst_code
+from scalemul._tools.verify.matrix import Matrix
 
 SHARD_MARGIN = 16  # rows or columns of the whole operand that follow a shard
 ACTIVATION_GAIN = 4  # which makes quantized activations about as large as dense ones
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A whole operand, before any shard is cut. With a `scale`, `data` holds codes as bytes."""
-
-    format: TensorFormat
-    data: Tensor
-    scale: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -47,7 +41,8 @@ def _blank(format: TensorFormat, sizes: tuple[int, int], starts: tuple[int, int]
     if format.scale is None:
         return Matrix(format, torch.empty(shape, dtype=format.dtype), None)
     scale = torch.empty(*map(ceil_div, shape, block_of(format)), dtype=torch.float32)
-    return Matrix(format, torch.empty(shape, dtype=torch.uint8), scale)
+    global_scale = torch.empty((), dtype=torch.float32) if has_global_scale(format) else None
+    return Matrix(format, torch.empty(shape, dtype=torch.uint8), scale, global_scale)
 
 
 def inputs_for(signature: FormatSignature, case: Case) -> Inputs:
@@ -58,17 +53,20 @@ def inputs_for(signature: FormatSignature, case: Case) -> Inputs:
     if inputs.bias is not None:
         inputs.bias.normal_(std=4, generator=generator)  # about the size of the sums
     _HARD_VALUES[case.values](a, b)
+    for matrix in (a, b):
+        if matrix.scale is not None and matrix.scale_element in ("e8m0", "e4m3"):
+            matrix.scale.copy_(held_as(matrix.scale, matrix.scale_element))
     if case.views[0] == "expanded":
         scale = None if a.scale is None else a.scale[:1].expand_as(a.scale)
-        return replace(inputs, a=Matrix(a.format, a.data[:1].expand_as(a.data), scale))
+        return replace(inputs, a=replace(a, data=a.data[:1].expand_as(a.data), scale=scale))
     return inputs
 
 
 def _draw(matrix: Matrix, gain: float, case: Case, generator: Generator) -> None:
     """Codes up to the largest, under scales that keep every result within FP16.
 
-    Neighbouring scales differ by about 4 or 8 times, and none is a power of two. The last block of
-    the first row has the largest, so that a fault in K's tail cannot hide behind the other blocks.
+    Neighbouring scales differ by about 4 or 8 times, and only e8m0's are powers of two. The last
+    block of the first row has the largest, so that a fault in K's tail cannot hide behind the rest.
     """
     data, scale, is_signed = matrix.data, matrix.scale, case.values != "positive"
     if scale is None:
@@ -79,13 +77,11 @@ def _draw(matrix: Matrix, gain: float, case: Case, generator: Generator) -> None
     sizes = values.abs() if is_signed else values
     large = (sizes > sizes.max() / 16).nonzero().flatten().to(torch.uint8)
     data.copy_(large.take(torch.randint(len(large), data.shape, generator=generator)))
-    down, across = _block_indices(scale)
+    down, across = matrix.block_indices()
     scale.uniform_(1.05 * gain, 1.45 * gain, generator=generator)
     scale /= sizes.max() * 2 ** ((2 * down + 3 * across.flip(0)) % 5)
-
-
-def _block_indices(scale: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.arange(scale.shape[0])[:, None], torch.arange(scale.shape[1])
+    if matrix.global_scale is not None:
+        scale /= matrix.global_scale.copy_(scale.max() / 400)  # near e4m3's largest
 
 
 def _every_code(full: Matrix, picker: Matrix) -> None:
@@ -95,22 +91,25 @@ def _every_code(full: Matrix, picker: Matrix) -> None:
     """
     codes, (rows, k) = finite_codes(full.format.element), full.data.shape
     full.data.copy_(codes[(torch.arange(rows)[:, None] + 7 * torch.arange(k)) % len(codes)])
-    picks = torch.arange(len(picker.data))
-    one = 1 if picker.scale is None else code_of_one(picker.format.element)
-    picker.data.zero_()[picks, 41 * picks % k] = one
-    for scale in (full.scale, picker.scale):
-        if scale is not None:
-            scale.fill_(1)
+    full.fill_scales(1)
+    picker.pick_columns()
 
 
 def _extreme_scales(a: Matrix, b: Matrix) -> None:
-    """Rows of blocks near 2^-30, rows near 2^20, and rows in which the two take turns."""
-    for first, scale in enumerate((b.scale, a.scale)):
-        if scale is not None:
-            down, across = _block_indices(scale)
+    """Rows of blocks near 2^-30, rows near 2^20, and rows in which the two take turns.
+
+    NVFP4's span what e4m3 can, and its global scale is the extreme one.
+    """
+    for first, matrix in enumerate((b, a)):
+        if (scale := matrix.scale) is not None:
+            large, small = 2.0**20, 2.0**-30
+            if matrix.global_scale is not None:
+                matrix.global_scale.fill_(1.3 * (small if first else large))
+                large, small = 2.0**8, 2.0**-6
+            down, across = matrix.block_indices()
             kind = (down + first) % 3
             is_large = torch.where(kind == 2, across % 2, kind) == 1
-            scale.copy_(scale.frexp().mantissa * torch.where(is_large, 2.0**20, 2.0**-30))
+            scale.copy_(scale.frexp().mantissa * torch.where(is_large, large, small))
 
 
 def _zeros(a: Matrix, b: Matrix) -> None:
@@ -123,6 +122,8 @@ def _zeros(a: Matrix, b: Matrix) -> None:
                 matrix.data[:rows, :columns] = 0
             matrix.scale[-1, 1::2] = 0
             matrix.scale[2::7] = 0
+            if matrix.scale_element == "e8m0":  # whose byte 0 is no zero, but marks a zero block
+                matrix.data[matrix.spread(matrix.scale == 0)] = 0
 
 
 def _not_finite(a: Matrix, b: Matrix) -> None:
@@ -135,7 +136,7 @@ def _not_finite(a: Matrix, b: Matrix) -> None:
         a.data[blocks % 5 == 2, 0] = worst_code(a.format.element)
 
 
-_HARD_VALUES = {
+_HARD_VALUES: dict[Values, Callable[[Matrix, Matrix], None]] = {
     "random": lambda a, b: None,
     "positive": lambda a, b: None,
     "every code of a": _every_code,
@@ -143,4 +144,12 @@ _HARD_VALUES = {
     "extreme scales": _extreme_scales,
     "zeros": _zeros,
     "not finite": _not_finite,
+    "small scale bytes of a": lambda a, b: scale_bytes.every_scale(a, b, is_large=False),
+    "large scale bytes of a": lambda a, b: scale_bytes.every_scale(a, b, is_large=True),
+    "small scale bytes of b": lambda a, b: scale_bytes.every_scale(b, a, is_large=False),
+    "large scale bytes of b": lambda a, b: scale_bytes.every_scale(b, a, is_large=True),
+    "e8m0 bytes 0 and 254": scale_bytes.ends_of_e8m0,
+    "subnormal scales": scale_bytes.subnormal_scales,
+    "NaN scale bytes": scale_bytes.nan_bytes,
+    "FP16 overflow on the way": scale_bytes.fp16_overflow,
 }

@@ -5,10 +5,11 @@ from torch import Tensor
 
 from scalemul._errors import ScalemulError
 from scalemul._formats.fp8 import FP8_ELEMENTS
-from scalemul._formats.tensor_format import block_of
+from scalemul._formats.tensor_format import block_of, is_microscaled
 from scalemul._tools.verify.cases import Case
 from scalemul._tools.verify.codes import code_values
-from scalemul._tools.verify.inputs import Inputs, Matrix
+from scalemul._tools.verify.inputs import Inputs
+from scalemul._tools.verify.matrix import Matrix
 
 TOLERANCE, BF16_TOLERANCE = 1e-3, 5e-3
 SPREADS = 3  # errors that just meet the tolerance on average reach this far in a few elements
@@ -28,23 +29,30 @@ class Oracle:
         a = _values(inputs.a, case.a_start, case.m, case.k)
         b = _values(inputs.b, case.b_start, case.n, case.k)
         bias = b.new_zeros(()) if inputs.bias is None else inputs.bias.double()
-        self.finite_rows = a.isfinite().all(dim=1, keepdim=True)
-        a = a.where(self.finite_rows, 0)
+        self._finite_rows, finite_columns = (t.isfinite().all(1, keepdim=True) for t in (a, b))
+        self.finite = self._finite_rows & finite_columns.T
+        self._needs_nan = case.values == "NaN scale bytes"
+        a, b = a.where(self._finite_rows, 0), b.where(finite_columns, 0)
         self._exact = a @ b.T + bias
         # How large each sum would typically be, whatever cancels in it. Rounding grows with this.
         self._spread = (a.square() @ b.square().T + bias.square()).sqrt()
         formats = inputs.a.format, inputs.b.format
         self._has_bf16 = torch.bfloat16 in (*(each.dtype for each in formats), case.bias_dtype)
-        sums_in_fp8 = on_gpu and all(each.element in FP8_ELEMENTS for each in formats)
+        is_fp8 = (each.element in FP8_ELEMENTS and not is_microscaled(each) for each in formats)
+        sums_in_fp8 = on_gpu and all(is_fp8)
         self._summing = FP8_SUMMING * (a.abs() @ b.abs().T) if sums_in_fp8 else 0
 
     def check(self, result: Tensor) -> float:
         """Returns the relative Frobenius error, as a share of what the contract allows."""
-        if lost := int((result.isfinite() & ~self.finite_rows).sum()):
+        if self._needs_nan and (lost := int((~result.isnan() & ~self.finite).sum())):
+            raise KernelFaultError(
+                f"{lost} values are not NaN, though a NaN scale is in their sums"
+            )
+        if lost := int((result.isfinite() & ~self._finite_rows).sum()):
             raise KernelFaultError(f"{lost} values are finite in rows where `a` has NaN or Inf")
         has_bf16 = self._has_bf16 or result.dtype == torch.bfloat16
         tolerance, output = BF16_TOLERANCE if has_bf16 else TOLERANCE, torch.finfo(result.dtype)
-        miss = (result.double() - self._exact).abs().where(self.finite_rows, 0)
+        miss = (result.double() - self._exact).abs().where(self.finite, 0)
         miss = (miss - output.tiny * output.eps / 2).clamp_min(0)  # a subnormal's rounding
         self._check_elements(result, miss, tolerance)
         # Only a result of a few elements can cancel to far below its spread.
@@ -78,6 +86,8 @@ def _values(matrix: Matrix, start: tuple[int, int], rows: int, columns: int) -> 
     if matrix.scale is None:
         return data.double()
     scale = matrix.scale.double()
+    if matrix.global_scale is not None:
+        scale = scale * matrix.global_scale.double()
     for dim, side in enumerate(block_of(matrix.format)):
         scale = scale.index_select(dim, (start[dim] + torch.arange(data.shape[dim])) // side)
     return code_values(matrix.format.element).take(data.long()).mul_(scale)

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from scalemul._formats.signature import FormatSignature
+from scalemul._qtensor import PREPARED, SWIZZLED
 from scalemul._selection import registry
 from scalemul._selection.plan import Plan, consider
-from scalemul._selection.problem import Problem
-from scalemul._selection.spec import KernelSpec
+from scalemul._selection.problem import Problem, described_problem
+from scalemul._selection.spec import KernelSpec, band_of
 from scalemul._targets import Target
 from scalemul._tools.bench.case import describe
-from scalemul._tools.verify.cases import Case, Depth, cases_for, resized
+from scalemul._tools.verify.cases import Case, Depth, cases_for, packed_roles
 from scalemul._tools.verify.operands import problem_for
 from scalemul._tools.verify.report import Outcome
+from scalemul._tools.verify.sizes import resized
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,25 @@ def schedule(
         if reason := _why_no_call_has(signature):
             yield Outcome(spec.name, signature, None, "skipped", reason)
             continue
-        for case in cases_for(signature, depth, target.backend != "other", spec._reads_tiles):
+        on_gpu, packings = target.backend != "other", _packings(spec, signature, depth, target)
+        for case in cases_for(signature, depth, on_gpu, spec._reads_tiles, packings):
             yield _offer(spec, signature, case, target, instruction)
+
+
+def _packings(
+    spec: KernelSpec, signature: FormatSignature, depth: Depth, target: Target
+) -> list[str]:
+    """Those that it reads. The reference band checks the copies that other kernels get."""
+    possible = [each for each in (SWIZZLED, PREPARED) if packed_roles(each, signature)]
+    if band_of(spec) == "reference" and depth > Depth.BRIEF:
+        return possible
+
+    def reads(packing: str, m: int) -> bool:
+        call: dict[str, Any] = {"m": m, "n": 4096, "k": 4096, **dict(signature.roles)}
+        problem = described_problem(spec.op, target, layout=packing, **call)
+        return any(spec._reads_packing(problem, role) for role in packed_roles(packing, signature))
+
+    return [packing for packing in possible if reads(packing, 8) or reads(packing, 4096)]
 
 
 def _why_no_call_has(signature: FormatSignature) -> str | None:
@@ -59,7 +79,7 @@ def _offer(
 ) -> Check | Outcome:
     """The case at the first size that the kernel takes."""
     reasons = []
-    for sized in resized(case):
+    for sized in resized(case, signature):
         check = Check(spec.name, sized, problem_for(signature, sized, target, instruction))
         try:
             verdict = consider(spec, check.problem)

@@ -43,7 +43,7 @@ class Trial:
                 raise KernelFaultError(f"it wrote in or around its input `{name}`")
 
     def _check_written(self, out: Guarded) -> None:
-        is_unwritten = (out.bits == UNWRITTEN) & self._oracle.finite_rows
+        is_unwritten = (out.bits == UNWRITTEN) & self._oracle.finite
         if count := int(is_unwritten.sum()):
             first = list(first_of(is_unwritten))
             raise KernelFaultError(f"it left {count} values unwritten, from out{first} on")
