@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from scalemul._cli.arguments import count, shape
+from scalemul._cli.arguments import LAYOUT_HELP, count, shape
 from scalemul._formats.tensor_format import DENSE_ELEMENTS
 from scalemul._tools.bench.settings import STANDARD_TOKENS
 
@@ -44,6 +44,7 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         metavar="FORMAT",
         help="tune the products that run with this act=: a format such as fp8_group, or auto",
     )
+    add("--layout", help=f"{LAYOUT_HELP} (default: forward, or as a model's layers would hold it)")
 
     add = parser.add_argument
     add("--kernel", action="append", metavar="NAME", help="search only this kernel; repeatable")
@@ -64,6 +65,7 @@ def _run(arguments: argparse.Namespace) -> int:
         format=arguments.format,
         dtype=arguments.dtype,
         act=arguments.act,
+        layout=arguments.layout,
     )
     tune(
         sources,

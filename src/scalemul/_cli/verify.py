@@ -27,6 +27,7 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     for role, operand in (("a", "the activations"), ("b", "the weight")):
         meaning = f"only signatures with this format for {operand}; repeatable"
         add(f"--{role}", action="append", metavar="FORMAT", help=meaning)
+    add("--microscaled", action="store_true", help="only the run's MX and NVFP4 part")
     add("--instruction", metavar="FAMILY", help=f"force one of {', '.join(FAMILIES)}")
     add("--all", action="store_true", help="check every signature, and not a sample")
     add("--exhaustive", action="store_true", help="give every signature every case")
@@ -47,6 +48,7 @@ def _run(arguments: argparse.Namespace) -> int:
         instruction=arguments.instruction,
         every_signature=arguments.all,
         exhaustive=arguments.exhaustive,
+        microscaled=arguments.microscaled,
     )
     verify(scope, device=arguments.device, as_json=arguments.json)
     return 0

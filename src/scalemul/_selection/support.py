@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scalemul._errors import NoKernelFoundError
+from scalemul._formats.tensor_format import is_microscaled
 from scalemul._selection.plan import Plan, candidates_for, plan_for
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import band_of
+from scalemul._targets.instruction import has_block_scaling
 
 
 @dataclass(frozen=True, repr=False)
 class Support:
     """True if a `kernel` takes the call. If none does, the `reason` says why.
 
-    `native` says that the hardware has every operand's number type. Other types are emulated, with
-    the same accuracy.
+    `native` says that the hardware has every operand's number type, and for MX and NVFP4 that a
+    block-scaled instruction multiplies them. Other types are emulated, with the same accuracy.
     """
 
     kernel: str | None = None
@@ -43,9 +45,19 @@ def support_for(problems: Sequence[Problem], kernel: str | None) -> Support:
 
 
 def _is_native(plan: Plan) -> bool:
-    """The reference widens every operand to FP32, whatever the hardware has."""
-    elements = {format.element for _, format in plan.problem.signature.roles}
-    return elements <= plan.problem.target.features and band_of(plan.spec) != "reference"
+    """The reference widens every operand, whatever the hardware has.
+
+    Byte scales are native only in an instruction that applies them, which needs them on both sides.
+    """
+    formats, target = [format for _, format in plan.problem.signature.roles], plan.problem.target
+    if band_of(plan.spec) == "reference":
+        return False
+    if not any(map(is_microscaled, formats)):
+        return {format.element for format in formats} <= target.features
+    if plan.instruction is not None:
+        return plan.instruction.scale is not None
+    a, b = (format.scale for format in formats)  # a library does not name its instruction
+    return a is not None and a == b and has_block_scaling(target, a.element)
 
 
 def _gathered(rejected: dict[str, str]) -> str:

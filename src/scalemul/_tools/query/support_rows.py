@@ -9,6 +9,7 @@ from scalemul._formats.tensor_format import (
     DENSE_FORMATS,
     GRANULARITIES,
     SCALED_ELEMENTS,
+    is_microscaled,
     scaled_format,
 )
 from scalemul._selection.spec import KernelSpec, band_of
@@ -18,6 +19,13 @@ from scalemul._tools import coverage
 
 # The granularities of `a` and `b` that inference and training multiply when both have scales.
 _SCALES = (("group", "block"), ("group", "group"), ("row", "row"), ("tensor", "tensor"))
+_MICROSCALED_WEIGHTS = ("mxfp8", "mxfp4", "nvfp4")
+_MICROSCALED_PAIRS = (
+    ("mxfp8", "mxfp8"),
+    ("mxfp8", "mxfp4"),
+    ("mxfp4", "mxfp4"),
+    ("nvfp4", "nvfp4"),
+)
 
 
 def usual_signatures(specs: Sequence[KernelSpec], every_weight: bool) -> list[FormatSignature]:
@@ -59,6 +67,8 @@ def _standard() -> Iterator[FormatSignature]:
                     a=scaled_format(a, *GRANULARITIES[a_scales]),
                     b=scaled_format(b, *GRANULARITIES[b_scales]),
                 )
+    yield from format_signatures(a=["bf16", "fp16"], b=_MICROSCALED_WEIGHTS)
+    yield from (format_signature(a=a, b=b) for a, b in _MICROSCALED_PAIRS)
 
 
 def _family(element: str) -> bool | None:
@@ -67,6 +77,11 @@ def _family(element: str) -> bool | None:
 
 
 def _rank(signature: FormatSignature) -> tuple[object, ...]:
-    """Dense products, then weight-only ones, then those with quantized activations."""
+    """Dense products, then weight-only ones, then those with quantized activations, by family."""
     a, b = signature["a"], signature["b"]
-    return bool(a.scale), coverage.format_rank(b), coverage.format_rank(a)
+    return (
+        is_microscaled(a) or is_microscaled(b),
+        bool(a.scale),
+        coverage.format_rank(b),
+        coverage.format_rank(a),
+    )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from scalemul._formats.signature import FormatSignature
-from scalemul._formats.tensor_format import GRANULARITIES, TensorFormat
+from scalemul._formats.tensor_format import GRANULARITIES, TensorFormat, is_microscaled
 from scalemul._ops.queries import ROUND_SIZE
 from scalemul._selection.problem import LAYOUTS
 from scalemul._selection.support import Support
@@ -55,12 +55,16 @@ def _table(answers: Answers) -> str:
 def _row_of(signature: FormatSignature, layout: str) -> Row:
     a, b = signature["a"], signature["b"]
     scales = " x ".join(filter(None, map(_scales_of, (a, b))))
-    return (a.element,), (b_element(a, b),), (scales,), (layout,)
+    a_name = a.name if is_microscaled(a) else a.element
+    b_name = b.name if is_microscaled(b) else b_element(a, b)
+    return (a_name,), (b_name,), (scales,), (layout,)
 
 
 def _scales_of(format: TensorFormat) -> str:
     if format.scale is None:
         return NO_SCALES
+    if is_microscaled(format):  # whose name says the rest
+        return "micro"
     return _GRANULARITY_OF.get(format.scale.block) or element_and_block(format)[1]
 
 

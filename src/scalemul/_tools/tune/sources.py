@@ -10,17 +10,20 @@ import torch
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import DENSE_ELEMENTS, as_format
 from scalemul._ops.act import act_name, choose_act
+from scalemul._ops.prepare import preparing_pays
+from scalemul._qtensor import PREPARED
 from scalemul._quantize_model import layers_to_quantize
-from scalemul._selection.problem import Problem, described_problem
+from scalemul._selection.problem import Problem, described_problem, parts_of_layout
 from scalemul._selection.shapes_file import read_shapes
 from scalemul._targets import Target
+from scalemul._targets.fp8_types import format_on
 from scalemul._tools.bench.settings import STANDARD_TOKENS
 from scalemul._tools.dense_checkpoint import blaming, import_transformers, load_config
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sources:
-    """The last four go with `shapes` and `model`. A file's rows have their own."""
+    """The last five go with `shapes` and `model`. A file's rows have their own."""
 
     shapes: Sequence[tuple[int, int]] = ()  # (N, K)
     model: str | None = None
@@ -29,6 +32,7 @@ class Sources:
     format: str | None = None
     dtype: str | None = None
     act: str | None = None
+    layout: str | None = None
 
 
 class _Layer(NamedTuple):
@@ -36,6 +40,7 @@ class _Layer(NamedTuple):
     k: int
     has_bias: bool = False
     dtype: str = "bf16"  # of the activations
+    prepares: bool = False  # as a QuantLinear does
 
 
 def problems_of(sources: Sources, target: Target) -> list[Problem]:
@@ -55,11 +60,13 @@ def _check_options(sources: Sources) -> None:
     if sources.format is not None:
         as_format(sources.format)
     act_name(sources.act)
+    if sources.layout is not None:
+        parts_of_layout(sources.layout)
     if sources.shapes or sources.model is not None:
         return
     if not sources.files:
         raise FormatError("there is nothing to tune; expected --shape, --model or --shapes-file")
-    for option in ("tokens", "format", "dtype", "act"):
+    for option in ("tokens", "format", "dtype", "act", "layout"):
         if getattr(sources, option):
             raise FormatError(
                 f"--{option} is given beside a shapes file, whose rows have their own; expected "
@@ -68,15 +75,21 @@ def _check_options(sources: Sources) -> None:
 
 
 def _problem(layer: _Layer, m: int, sources: Sources, target: Target) -> Problem:
-    dtype = sources.dtype or layer.dtype
+    dtype, format = sources.dtype or layer.dtype, format_on(sources.format or "fp8_block", target)
+    is_prepared = (
+        layer.prepares
+        and format.scale is not None
+        and preparing_pays(format, layer.n, layer.k, target, sources.act)
+    )
     dense = described_problem(
         "matmul",
         target,
         a=dtype,
-        b=sources.format or "fp8_block",
+        b=format,
         m=m,
         n=layer.n,
         k=layer.k,
+        layout=sources.layout or (PREPARED if is_prepared else "forward"),
         bias_dtype=DENSE_ELEMENTS[dtype] if layer.has_bias else None,
     )
     return choose_act(dense, sources.act, kernel=None).problem
@@ -98,7 +111,7 @@ def _layers_of_model(name: str) -> list[_Layer]:
             )
     linears = (model.get_submodule(names[0]) for names in layers_to_quantize(model, []))
     return [
-        _Layer(linear.out_features, linear.in_features, linear.bias is not None, dtype)
+        _Layer(linear.out_features, linear.in_features, linear.bias is not None, dtype, True)
         for linear in linears
         if linear.weight.numel()
     ]

@@ -1,17 +1,19 @@
 """A problem's operands, on which every candidate is checked and timed."""
 
 import copy
+import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from scalemul._errors import ScalemulError
-from scalemul._formats.tensor_format import TensorFormat, transposed
+from scalemul._formats.tensor_format import TensorFormat, stored_shape, transposed
 from scalemul._formats.tiles import as_tiles
 from scalemul._ops.matmul_problem import Operand
 from scalemul._ops.quantize import quantize
-from scalemul._qtensor import QTensor
+from scalemul._qtensor import PREPARED, SWIZZLED, QTensor
+from scalemul._qtensor.repacked import prepared
 from scalemul._selection.problem import Layout, Problem
 from scalemul._selection.spec import Launch
 from scalemul._tiled_qtensor import TiledQTensor
@@ -32,12 +34,11 @@ class Workload:
         x = _operand((m, k), problem.signature["a"], problem.a, 1, generator)
         # Products of about 1 suit every output dtype, and are not lost beside the bias.
         w = _operand((n, k), problem.signature["b"], problem.b, k**-0.5, generator)
-        self._x, self._bias = x, None
+        self._x, self._bias = _packed(x, problem.a), None
         if problem.bias_dtype:
             self._bias = torch.randn(n, generator=generator, device=device).to(problem.bias_dtype)
         self._oracle = Oracle(x if isinstance(x, Tensor) else x.dequantize(), w, self._bias)
-        if problem.b.is_tiled and isinstance(w, QTensor):
-            w = TiledQTensor(as_tiles(w.data).contiguous(), w.scale, w.format)
+        w = _packed(w, problem.b)
         copies = timing.copy_count(w.nbytes, device)
         self._weights = [w, *(copy.deepcopy(w) for _ in range(copies - 1))]
         self._out = torch.empty(m, n, dtype=problem.out_dtype, device=device)
@@ -90,6 +91,16 @@ def _operand(
     return quantize(values, transposed(format)).T if is_transposed else quantize(values, format)
 
 
+def _packed(operand: Operand, layout: Layout) -> Operand:
+    if not isinstance(operand, QTensor):
+        return operand
+    if layout.is_tiled:
+        return TiledQTensor(as_tiles(operand.data).contiguous(), operand.scale, operand.format)
+    if layout.packing == SWIZZLED:
+        return operand.with_scale_layout(SWIZZLED)
+    return prepared(operand) if layout.packing == PREPARED else operand
+
+
 def check_memory(problems: Iterable[Problem], device: torch.device) -> None:
     largest = max(problems, key=lambda problem: _bytes_needed(problem, device))
     needed, free = _bytes_needed(largest, device), free_bytes(device)
@@ -102,8 +113,9 @@ def check_memory(problems: Iterable[Problem], device: torch.device) -> None:
 
 def _bytes_needed(problem: Problem, device: torch.device) -> int:
     m, n, k = problem.m, problem.n, problem.k
-    x, w = (problem.signature[role].dtype.itemsize for role in "ab")
-    weights = n * k * (w * timing.copy_count(n * k * w, device) + 2)  # and the BF16 original
+    x, format = problem.signature["a"].dtype.itemsize, problem.signature["b"]
+    w = math.prod(stored_shape((n, k), format)) * format.dtype.itemsize
+    weights = w * timing.copy_count(w, device) + 2 * n * k  # and the BF16 original
     out = m * n * (2 * problem.out_dtype.itemsize + 3)  # and what looking for NaN in it takes
     oracle = 8 * min(m, SAMPLED_ROWS) * (k + 4 * n)
     activations = m * k * (x + 4 * (x == 1))  # and their values, if they are quantized

@@ -5,7 +5,7 @@ only where that is their point.
 """
 
 import enum
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -131,11 +131,11 @@ _EVERY_SCALE: dict[str, tuple[Values, Values]] = {
     "a": ("small scale bytes of a", "large scale bytes of a"),
     "b": ("small scale bytes of b", "large scale bytes of b"),
 }
+_LONG = Case("long", 13, 48, 4096, free="mn")
 _PACKABLE_VIEWS: dict[str, tuple[View, ...]] = {
     SWIZZLED: ("whole", "transposed"),
     PREPARED: ("whole",),
 }
-_PACKED_BRIEFLY = ("several blocks", "every code")
 
 
 def cases_for(
@@ -143,9 +143,20 @@ def cases_for(
     depth: Depth,
     on_gpu: bool,
     reads_tiles: bool,
-    packings: Collection[str],
+    packings: Mapping[str, Depth],
 ) -> list[Case]:
-    """In the standard layout, and then in each of `packings`."""
+    """In the standard layout, and then in each of `packings` to its own depth."""
+    cases = _standard_cases(signature, depth, on_gpu)
+    has_tiles = reads_tiles and not is_microscaled(signature["b"])
+    return [case for case in cases if has_tiles or not case.is_tiled] + [
+        replace(case, name=f"{packing}, {case.name}", packing=packing)
+        for packing, own in packings.items()
+        for case in _standard_cases(signature, own, on_gpu)
+        if _can_be_packed(case, packing)
+    ]
+
+
+def _standard_cases(signature: FormatSignature, depth: Depth, on_gpu: bool) -> list[Case]:
     cases = [*_BRIEF, *_microscaled_cases(signature, depth)]
     if depth >= Depth.VALUES:
         cases.append(_ZEROS)
@@ -154,14 +165,16 @@ def cases_for(
     if depth >= Depth.THOROUGH:
         cases += [*_FURTHER, *_cases_by_dtype(usual_dtype(signature)), *[_WAVES] * on_gpu]
     scaled = {role for role, format in signature.roles if format.scale}
-    has_tiles = reads_tiles and not is_microscaled(signature["b"])
-    cases = [case for case in cases if _applies(case, scaled) and (has_tiles or not case.is_tiled)]
-    return cases + [
-        replace(case, name=f"{packing}, {case.name}", packing=packing)
-        for packing in packings
-        for case in cases
-        if _can_be_packed(case, packing) and (depth > Depth.BRIEF or case.name in _PACKED_BRIEFLY)
-    ]
+    return [case for case in cases if _applies(case, scaled)]
+
+
+def has_tiny_scales(case: Case, signature: FormatSignature) -> bool:
+    """Whether e8m0's least bytes lie over codes that are not zero."""
+    scales = ((role, format.scale) for role, format in signature.roles if format.scale)
+    return any(
+        scale.element == "e8m0" and case.values in (_EVERY_SCALE[role][0], "e8m0 bytes 0 and 254")
+        for role, scale in scales
+    )
 
 
 def packed_roles(packing: str, signature: FormatSignature) -> list[str]:
@@ -186,14 +199,18 @@ def _microscaled_cases(signature: FormatSignature, depth: Depth) -> Iterator[Cas
     roomy = replace(_BLOCKS, out_dtype=_roomy(usual_dtype(signature)))
     cases = [(roomy, values) for role in roles for values in _EVERY_SCALE[role]]
     if roles and depth >= Depth.VALUES:
-        yield from _GRADIENTS
         cases.append((_BLOCKS, "NaN scale bytes"))
         if "e4m3" in kinds:
             cases.append((_BLOCKS, "subnormal scales"))
         if kinds <= {"e8m0", "dense"}:  # nothing else can undo such scales
             cases.append((roomy, "e8m0 bytes 0 and 254"))
         if "dense" in kinds or kinds == {"e4m3"}:
-            cases.append((replace(_BLOCKS, k=4096, free="mn"), "FP16 overflow on the way"))
+            cases.append((_LONG, "FP16 overflow on the way"))
+        if "dense" not in kinds or depth >= Depth.CORE:
+            yield from _GRADIENTS
+        if depth == Depth.VALUES:  # deeper ones have shards of their own
+            a, b = ((21, 10) if signature[role].scale else (0, 0) for role in "ab")
+            yield Case("shard inside a block", 13, 192, 336, a_start=a, b_start=b)
     if roles and depth >= Depth.CORE:
         yield Case("K tail of 32", 70, 272, 352, free="mn")
     yield from (replace(case, name=values, values=values) for case, values in cases)

@@ -7,11 +7,11 @@ from typing import Any
 
 from scalemul._errors import FormatError, NoKernelFoundError
 from scalemul._formats.signature import FormatSignature, SignatureGrids, format_signature
-from scalemul._formats.tensor_format import formats_named
+from scalemul._formats.tensor_format import TensorFormat, formats_named, is_microscaled
 from scalemul._selection import registry
 from scalemul._selection.plan import Plan, consider
 from scalemul._selection.problem import OP_ROLES, described_problem
-from scalemul._selection.spec import KernelSpec
+from scalemul._selection.spec import TUNED, KernelSpec
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
 from scalemul._tools import coverage
@@ -19,6 +19,7 @@ from scalemul._tools.verify.cases import Depth
 
 QUANTIZE = "quantize"  # an op to `--op`, though selection has no part in it
 THOROUGH_SIGNATURES = 16  # a kernel with no more gets every case on each
+THOROUGH_UNASKED = 4  # the same, for a built-in kernel in a run with no filter
 
 # What models run.
 _MAIN_PAIRS = {
@@ -33,17 +34,19 @@ _MAIN_PAIRS = {
     ("int8_group", "int8_block"): Depth.CORE,
     ("int8_row", "int8_row"): Depth.CORE,
     ("fp8_group", "bf16"): Depth.CORE,
+}
+# A tuned kernel compiles once for all sizes, so from that band up these go a level deeper.
+_MICROSCALED_PAIRS = {
     ("bf16", "mxfp4"): Depth.CORE,
     ("bf16", "nvfp4"): Depth.VALUES,
     ("bf16", "mxfp8"): Depth.VALUES,
     ("fp16", "mxfp4"): Depth.VALUES,
-    ("fp16", "nvfp4"): Depth.CORE,
+    ("fp16", "nvfp4"): Depth.VALUES,
     ("fp16", "mxfp8"): Depth.VALUES,
     ("mxfp8", "mxfp8"): Depth.CORE,
-    ("mxfp8_e5m2", "mxfp8"): Depth.VALUES,
     ("mxfp8", "mxfp4"): Depth.VALUES,
     ("mxfp4", "mxfp4"): Depth.VALUES,
-    ("nvfp4", "nvfp4"): Depth.CORE,
+    ("nvfp4", "nvfp4"): Depth.VALUES,
 }
 _TRIAL_SIZES = ((256, 256), (8, 256), (4096, 4096))  # M, and N and K
 
@@ -62,6 +65,10 @@ class Scope:
     instruction: str | None = None
     every_signature: bool = False
     exhaustive: bool = False  # every case on every signature
+    microscaled: bool = False  # of what the rest leaves and samples, only MX and NVFP4
+
+    def keeps(self, format: TensorFormat) -> bool:
+        return is_microscaled(format) or not self.microscaled
 
 
 def claims_in(scope: Scope) -> Claims:
@@ -80,11 +87,23 @@ def depths_for(
     spec: KernelSpec, claim: SignatureGrids, scope: Scope, target: Target
 ) -> dict[FormatSignature, Depth]:
     """The signatures to check. Most get few cases, since each further one may cost a compile."""
-    if scope.exhaustive or len(claim) <= THOROUGH_SIGNATURES:
+    depths = _depths(spec, claim, scope, target).items()
+    return {
+        each: depth for each, depth in depths if scope.keeps(each["a"]) or scope.keeps(each["b"])
+    }
+
+
+def _depths(
+    spec: KernelSpec, claim: SignatureGrids, scope: Scope, target: Target
+) -> dict[FormatSignature, Depth]:
+    is_asked = scope.kernels or scope.formats or scope.a or scope.b or registry.plugin_of(spec)
+    if scope.exhaustive or len(claim) <= (THOROUGH_SIGNATURES if is_asked else THOROUGH_UNASKED):
         return dict.fromkeys(claim, Depth.THOROUGH)
+    deeper = spec.priority >= TUNED
+    pairs = _MAIN_PAIRS | {pair: Depth(each + deeper) for pair, each in _MICROSCALED_PAIRS.items()}
     main = {
         format_signature(a=format_on(a, target), b=format_on(b, target)): depth
-        for (a, b), depth in _MAIN_PAIRS.items()
+        for (a, b), depth in pairs.items()
     }
     is_usable = functools.partial(_takes, spec, target, scope.instruction)
     chosen = coverage.covering(claim, main, is_usable)

@@ -1,5 +1,6 @@
 """A case's operands, laid out in guarded memory as its views ask."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -92,6 +93,14 @@ def problem_for(
     signature: FormatSignature, case: Case, target: Target, instruction: str | None
 ) -> Problem:
     """The problem that the call will make of these operands, found without drawing a value."""
+    layout = replace(case, name="", free="", values="random", scaled="")  # which many cases share
+    return _problem_for(signature, layout, target, instruction)
+
+
+@functools.lru_cache(maxsize=4096)
+def _problem_for(
+    signature: FormatSignature, case: Case, target: Target, instruction: str | None
+) -> Problem:
     inputs, standard = blank_inputs(signature, case), replace(case, packing=STANDARD)
     stand_ins = {"a": _stand_ins(inputs.a), "b": _stand_ins(inputs.b)}
     operands = _unfilled(inputs, stand_ins, signature, standard)

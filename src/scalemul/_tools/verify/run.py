@@ -1,24 +1,26 @@
 """The run: schedule every kernel, compile in parallel, then check one case at a time."""
 
-import functools
 import itertools
 import random
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from tqdm import tqdm
 
+from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tensor_format import TensorFormat
 from scalemul._selection import registry
 from scalemul._selection.overrides import kernel_override
 from scalemul._selection.plan import build_launch
 from scalemul._selection.traits import unmet_on
 from scalemul._targets import as_target
+from scalemul._tools import coverage
 from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.report import device_name, library_versions
 from scalemul._tools.verify import quantizers
+from scalemul._tools.verify.cases import Case
 from scalemul._tools.verify.claims import Scope, claims_in, depths_for
 from scalemul._tools.verify.oracle import KernelFaultError
 from scalemul._tools.verify.precision import sums_in_fp32
@@ -33,6 +35,8 @@ from scalemul._tools.verify.report import (
 )
 from scalemul._tools.verify.schedule import Check, schedule
 from scalemul._tools.verify.trial import Trial
+
+TRIALS_AHEAD = 4
 
 
 def check_all(scope: Scope, device: torch.device) -> Report:
@@ -69,9 +73,10 @@ def check_all(scope: Scope, device: torch.device) -> Report:
     for spec, claim in claims.items():
         own = [outcome for outcome in outcomes if outcome.kernel == spec.name]
         is_finished = len(own) == expected[spec.name]
-        counts = len(claim), len(depths[spec])
+        counts = len(coverage.with_any(claim, scope.keeps)), len(depths[spec])
         report["kernels"].append(kernel_report(spec, *counts, own, obstacles[spec], is_finished))
-    if (formats := quantizers.formats_in(scope, target)) and not report["stopped"]:
+    formats = list(filter(scope.keeps, quantizers.formats_in(scope, target)))
+    if formats and not report["stopped"]:
         report["quantizers"] = _check_quantizers(formats, device)
     report["faults"] = faults_of(report, scope.kernels)
     return report
@@ -117,15 +122,32 @@ def _run(
     checks: Sequence[Check], unbuilt: dict[Check, Outcome], device: torch.device
 ) -> tuple[list[Outcome], str | None]:
     """The outcomes, and why they end early if they do."""
-    outcomes, trial_of = [], functools.lru_cache(maxsize=1)(Trial)
+    outcomes = []
     ordered = sorted(checks, key=lambda check: (str(check.problem.signature), check.case.name))
-    with _progress(ordered, "checking", len(ordered)) as progress:
-        for check in progress:
-            trial = trial_of(check.problem.signature, check.case, device.type != "cpu")
+    with (
+        ThreadPoolExecutor(TRIALS_AHEAD) as pool,
+        _progress(_with_trials(ordered, device, pool), "checking", len(ordered)) as progress,
+    ):
+        for check, trial in progress:
             outcomes.append(unbuilt.get(check) or _outcome(check, trial, device))
             if outcomes[-1].status == "failed" and (fault := _lasting_fault(device)):
                 return outcomes, f"{device} is unusable after a check of {check.kernel}: {fault}"
     return outcomes, None
+
+
+def _with_trials(
+    checks: Sequence[Check], device: torch.device, pool: ThreadPoolExecutor
+) -> Iterator[tuple[Check, Trial]]:
+    """Drawing and the oracle take longer than a kernel, so the next few are made meanwhile."""
+    sharing: dict[tuple[FormatSignature, Case], list[Check]] = defaultdict(list)
+    for check in checks:
+        sharing[check.problem.signature, check.case].append(check)
+    coming = (pool.submit(Trial, *key, device.type != "cpu") for key in sharing)
+    started = deque(itertools.islice(coming, TRIALS_AHEAD))
+    for group in sharing.values():
+        trial = started.popleft().result()
+        started.extend(itertools.islice(coming, 1))
+        yield from ((check, trial) for check in group)
 
 
 def _progress(items: Iterable[object], stage: str, total: int) -> tqdm:

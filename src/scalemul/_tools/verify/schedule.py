@@ -12,7 +12,7 @@ from scalemul._selection.problem import Problem, described_problem
 from scalemul._selection.spec import KernelSpec, band_of
 from scalemul._targets import Target
 from scalemul._tools.bench.case import describe
-from scalemul._tools.verify.cases import Case, Depth, cases_for, packed_roles
+from scalemul._tools.verify.cases import Case, Depth, cases_for, has_tiny_scales, packed_roles
 from scalemul._tools.verify.operands import problem_for
 from scalemul._tools.verify.report import Outcome
 from scalemul._tools.verify.sizes import resized
@@ -49,18 +49,18 @@ def schedule(
 
 def _packings(
     spec: KernelSpec, signature: FormatSignature, depth: Depth, target: Target
-) -> list[str]:
+) -> dict[str, Depth]:
     """Those that it reads. The reference band checks the copies that other kernels get."""
     possible = [each for each in (SWIZZLED, PREPARED) if packed_roles(each, signature)]
     if band_of(spec) == "reference" and depth > Depth.BRIEF:
-        return possible
+        return dict.fromkeys(possible, Depth.BRIEF)
 
     def reads(packing: str, m: int) -> bool:
         call: dict[str, Any] = {"m": m, "n": 4096, "k": 4096, **dict(signature.roles)}
         problem = described_problem(spec.op, target, layout=packing, **call)
         return any(spec._reads_packing(problem, role) for role in packed_roles(packing, signature))
 
-    return [packing for packing in possible if reads(packing, 8) or reads(packing, 4096)]
+    return {packing: depth for packing in possible if reads(packing, 8) or reads(packing, 4096)}
 
 
 def _why_no_call_has(signature: FormatSignature) -> str | None:
@@ -86,6 +86,8 @@ def _offer(
         except Exception as error:
             return check.failed(error)
         if isinstance(verdict, Plan):
+            if has_tiny_scales(case, signature) and (why := spec._loses_tiny_scales(check.problem)):
+                return Outcome(spec.name, signature, case, "skipped", f"not checked: {why}")
             return check
         if failure := registry.load_failure(spec, target):
             return check.failed(f"could not load: {failure}")
