@@ -32,7 +32,7 @@ def format_rank(format: TensorFormat) -> tuple[object, ...]:
     element = list(ELEMENTS).index(format.element)
     if format.scale is None:
         return False, element, ()
-    return is_microscaled(format), element, block_of(format)
+    return is_microscaled(format), element, (format.scale.element == "e4m3", *block_of(format))
 
 
 def as_grids(signatures: Collection[FormatSignature]) -> SignatureGrids:

@@ -8,22 +8,33 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from scalemul._formats.tensor_format import TensorFormat, spelled_out
+from scalemul._formats.tensor_format import (
+    TensorFormat,
+    is_microscaled,
+    long_axis,
+    spelled_out,
+    transposed,
+)
 
 Value = TypeVar("Value", bound=Hashable)
 Row = tuple[tuple[str, ...], ...]  # for each axis, its members
 
 NO_SCALES = ""  # a member that merges with no other
+DIRECTIONS = ("along K", "across K")  # all that a microscaled format's blocks can differ in
 
 
 def element_and_block(format: TensorFormat) -> tuple[str, str]:
+    """A microscaled format's name stands for its element."""
+    if is_microscaled(format):
+        is_across = long_axis(format) == -2
+        return (transposed(format) if is_across else format).name, DIRECTIONS[is_across]
     element, _, block = spelled_out(format).removesuffix("]").partition("[")
     return element, block
 
 
 def b_element(a: TensorFormat, b: TensorFormat) -> str:
     """Without "as a", the dense pairs would be no product of sets, and take a row each."""
-    return "as a" if a == b and b.scale is None else b.element
+    return "as a" if a == b and b.scale is None else element_and_block(b)[0]
 
 
 def merged(values: Mapping[Row, Value], axes: Iterable[int]) -> dict[Row, Value]:

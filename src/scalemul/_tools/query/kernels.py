@@ -3,13 +3,14 @@
 import itertools
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from scalemul._formats.signature import SignatureGrids
 from scalemul._formats.tensor_format import (
     ELEMENTS,
-    SCALED_FORMATS,
+    FP32_SCALED_FORMATS,
     TensorFormat,
     formats_named,
     spelled_out,
@@ -24,6 +25,7 @@ from scalemul._targets import Target, as_target
 from scalemul._tools import coverage
 from scalemul._tools.bench.chatter import stdout_to_stderr
 from scalemul._tools.query.grouping import (
+    DIRECTIONS,
     NO_SCALES,
     Row,
     b_element,
@@ -35,7 +37,7 @@ from scalemul._tools.query.names import dtype_named, ops_named
 
 # Only a problem can be put to a kernel's `rejects`, so these (M, N, K) stand for all.
 _SAMPLE_SIZES = tuple(itertools.product((1, 128, ROUND_SIZE), (128, ROUND_SIZE), (128, ROUND_SIZE)))
-_BLOCKS = tuple(dict.fromkeys(element_and_block(format)[1] for format in SCALED_FORMATS))
+_BLOCKS = tuple(dict.fromkeys(element_and_block(format)[1] for format in FP32_SCALED_FORMATS))
 
 
 def kernels(
@@ -125,17 +127,20 @@ def _rows(claim: SignatureGrids) -> Iterator[Row]:
     for grid in claim.grids:
         for a, b in itertools.product(*map(_by_element, grid)):
             a_blocks, b_blocks = (tuple(element_and_block(f)[1] for f in side) for side in (a, b))
-            yield (a[0].element,), a_blocks, (b_element(a[0], b[0]),), b_blocks
+            yield element_and_block(a[0])[:1], a_blocks, (b_element(a[0], b[0]),), b_blocks
 
 
 def _by_element(formats: Iterable[TensorFormat]) -> list[list[TensorFormat]]:
-    ranked = sorted(formats, key=coverage.format_rank)
-    return [list(group) for _, group in itertools.groupby(ranked, lambda each: each.element)]
+    groups = defaultdict(list)
+    for format in sorted(formats, key=coverage.format_rank):
+        groups[element_and_block(format)[0]].append(format)
+    return list(groups.values())
 
 
 def _side_text(elements: tuple[str, ...], blocks: tuple[str, ...]) -> str:
     """Such as "e4m3, e5m2 [not 128x128]"."""
-    return ", ".join(elements) + f" [{shortest_list(blocks, _BLOCKS)}]" * (blocks != (NO_SCALES,))
+    every = DIRECTIONS if blocks[0] in DIRECTIONS else _BLOCKS
+    return ", ".join(elements) + f" [{shortest_list(blocks, every)}]" * (blocks != (NO_SCALES,))
 
 
 def _trait_text(value: object) -> str:

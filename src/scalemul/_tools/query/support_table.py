@@ -26,11 +26,21 @@ Answers = Mapping[tuple[FormatSignature, str], tuple[Support, ...]]
 
 
 def tables(op: str, by_target: Mapping[Target, Answers]) -> str:
-    """Targets with the same answers share a table."""
+    """Targets with the same answers share a table. MX and NVFP4 divide them otherwise."""
     names = defaultdict(list)
-    for target, answers in by_target.items():
-        names[_table(answers)].append(target.name)
-    return "\n\n".join(f"## {op} on {', '.join(names[table])}\n\n{table}" for table in names)
+    for is_micro, title in enumerate((op, f"{op} with MX and NVFP4")):
+        for target, answers in by_target.items():
+            own = {call: each for call, each in answers.items() if _has_micro(call[0]) == is_micro}
+            if own:
+                names[title, _table(own)].append(target.name)
+    return "\n\n".join(
+        f"## {title} on {', '.join(targets)}\n\n{table}"
+        for (title, table), targets in names.items()
+    )
+
+
+def _has_micro(signature: FormatSignature) -> bool:
+    return any(is_microscaled(format) for _, format in signature.roles)
 
 
 def _table(answers: Answers) -> str:
@@ -48,6 +58,8 @@ def _table(answers: Answers) -> str:
         for row, supports in merged(values, axes=(3, 2, 1, 0)).items()
     ]
     header = ["a", "b", "Scales", "Layout", *(f"M = {m}" for m in TOKENS.values())]
+    if all(_has_micro(signature) for signature, _ in answers) and not any(row[2] for row in rows):
+        header, *rows = ([*row[:2], *row[3:]] for row in (header, *rows))  # the names say it all
     notes = "\n".join(f"{number}. {reason}" for number, reason in enumerate(reasons, 1))
     return f"{_markdown(header, rows)}\n\n{notes}".rstrip()
 
@@ -61,10 +73,8 @@ def _row_of(signature: FormatSignature, layout: str) -> Row:
 
 
 def _scales_of(format: TensorFormat) -> str:
-    if format.scale is None:
+    if format.scale is None or is_microscaled(format):
         return NO_SCALES
-    if is_microscaled(format):  # whose name says the rest
-        return "micro"
     return _GRANULARITY_OF.get(format.scale.block) or element_and_block(format)[1]
 
 
