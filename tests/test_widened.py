@@ -23,6 +23,7 @@ from routes import amid_nan, assert_only_nan_around
 from scalemul._kernels.cuda import widened, widened_passes
 from scalemul._ops.matmul_problem import problem_of
 from scalemul._qtensor.repacked import prepared
+from scalemul._selection.plan import consider
 from scalemul._targets import as_target
 from scalemul._targets.table import GPUS
 
@@ -72,7 +73,9 @@ def stand_in(problem, config, device):
 def linear(device, monkeypatch):
     def on_the_host(a, b, bias, out):
         problem = problem_of(a, b, bias, out, out.dtype, target_of(device))
-        config = widened.WidenedConfig("stand_in", None, b._held[0].stride(-1) != 1)
+        plan = consider(widened.SPEC, problem)
+        assert (plan.problem, plan.restored) == (problem, ())
+        config = dataclasses.replace(plan.config, kernel="stand_in")
         widened.SPEC.build(problem, config, out.device)(a, b, bias, out)
         return out
 
