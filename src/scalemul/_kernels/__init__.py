@@ -16,6 +16,7 @@ for _spec in (
     cublas_mx.SPEC,
     matmul.SPEC,
     matmul.DEQUANT_SPEC,
+    matmul.SCALED_SPEC,
     reference.SPEC,
 ):
     register_kernel(_spec)

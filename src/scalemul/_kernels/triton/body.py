@@ -7,7 +7,19 @@ may be few.
 import triton
 import triton.language as tl
 
-from scalemul._kernels.triton.loaders import ready_for_dot, scale_at, scale_pointers, tile_pointers
+from scalemul._kernels.triton.exact import are_finite, exact_sums, scale_of_sums
+from scalemul._kernels.triton.loaders import (
+    inside_k,
+    last_scale,
+    ready_for_dot,
+    scale_bytes,
+    scale_pointers,
+    stored_span,
+    tile_pointers,
+    tile_scale,
+)
+
+EXACT_TOKENS = tl.constexpr(16)  # so few that FP64 sums take no registers from the main loop
 
 
 @triton.jit
@@ -69,37 +81,59 @@ def scalemul_portable(
     w_scale_at = None
     x_scale_at = None
     if w_scales is not None:
-        w_scale_at = scale_pointers(w_scales, first_row, rows, n, W)
+        w_scale_at = scale_pointers(w_scales, first_row, rows, n, ROWS, W)
     if x_scales is not None:
-        x_scale_at = scale_pointers(x_scales, first_token, tokens, m, X)
+        x_scale_at = scale_pointers(x_scales, first_token, tokens, m, TOKENS, X)
 
     # K is cut where the scale blocks are, so the first tile may begin before column 0.
     split, tiles = tl.program_id(1), tl.cdiv(k + lead_in, TILE_K)
     first, end = tiles * split // tl.num_programs(1), tiles * (split + 1) // tl.num_programs(1)
-    columns = tl.cast(first, tl.int64) * TILE_K - lead_in + tl.arange(0, TILE_K)
-    w_at, w_advance = tile_pointers(w, rows, columns[None, :], TILE_K, W)
-    x_at, x_advance = tile_pointers(x, tokens, columns[:, None], TILE_K, X)
+    start = tl.cast(first, tl.int64) * TILE_K - lead_in
+    w_rows = stored_span(first_row, ROWS, W.rows_per_byte)[:, None]
+    x_rows = stored_span(first_token, TOKENS, X.rows_per_byte)[None, :]
+    w_columns = stored_span(start, TILE_K, W.k_per_byte)[None, :]
+    x_columns = stored_span(start, TILE_K, X.k_per_byte)[:, None]
+    w_at, w_advance = tile_pointers(w, w_rows, w_columns, TILE_K // W.k_per_byte, W)
+    x_at, x_advance = tile_pointers(x, x_rows, x_columns, TILE_K // X.k_per_byte, X)
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     overlap_with_neighbours(EARLY_START)
+    # Triton does not load single bytes ahead of their use, so the loop does.
+    w_next = scale_bytes(w_scale_at, w_scales, start, k, TILE_K, W)
+    x_next = scale_bytes(x_scale_at, x_scales, start, k, TILE_K, X)
     for tile in range(first, end):
-        w_mask, x_mask = rows < n, tokens < m
+        w_mask, x_mask = w_rows < n // W.rows_per_byte, x_rows < m // X.rows_per_byte
         if RAGGED_K:
-            inside = (columns >= 0) & (columns < k)
-            w_mask, x_mask = w_mask & inside[None, :], x_mask & inside[:, None]
+            w_mask = w_mask & inside_k(start, k, TILE_K, W)[None, :]
+            x_mask = x_mask & inside_k(start, k, TILE_K, X)[:, None]
         w_tile, x_tile = tl.load(w_at, w_mask, other=0.0), tl.load(x_at, x_mask, other=0.0)
         w_at += w_advance
         x_at += x_advance
-        scale = scale_at("tile", w_scale_at, w_scales, tile, W)
-        scale *= scale_at("tile", x_scale_at, x_scales, tile, X)
-        w_tile = ready_for_dot(w_tile, w_scale_at, w_scales, columns[None, :], k, WIDEN, W)
-        x_tile = ready_for_dot(x_tile, x_scale_at, x_scales, columns[:, None], k, WIDEN, X)
-        sums = STEP(sums, w_tile, x_tile, scale, W, X)
-        columns += TILE_K
+        w_held, x_held, columns = w_next, x_next, start + tl.arange(0, TILE_K)
+        start += TILE_K
+        w_next = scale_bytes(w_scale_at, w_scales, start, k, TILE_K, W)
+        x_next = scale_bytes(x_scale_at, x_scales, start, k, TILE_K, X)
+        scale = tile_scale(w_held, w_scale_at, w_scales, tile, 1, W)
+        scale *= tile_scale(x_held, x_scale_at, x_scales, tile, 0, X)
+        w_ready = ready_for_dot(w_tile, w_held, w_scale_at, w_scales, columns[None, :], k, WIDEN, W)
+        x_ready = ready_for_dot(x_tile, x_held, x_scale_at, x_scales, columns[:, None], k, WIDEN, X)
+        sums = STEP(sums, w_ready, x_ready, scale, W, X)
 
-    w_scale = scale_at("end", w_scale_at, w_scales, 0, W)
-    sums *= w_scale * scale_at("end", x_scale_at, x_scales, 0, X)
+    w_scale, x_scale = last_scale(w_scale_at, w_scales, W), last_scale(x_scale_at, x_scales, X)
     skip = split.to(tl.int64) * m
-    epilogue(sums, out, bias, skip + tokens, rows, skip + m, n)
+    if W.k_per_scale + X.k_per_scale == 0:
+        epilogue(sums * (w_scale * x_scale), out, bias, skip + tokens, rows, skip + m, n)
+    else:
+        sums *= scale_of_sums(w_scale, x_scale)
+        if are_finite(sums):
+            epilogue(sums, out, bias, skip + tokens, rows, skip + m, n)
+        else:  # the inputs are not finite either, or byte scales have left FP32's range
+            for token in range(first_token, tl.minimum(first_token + TOKENS, m), EXACT_TOKENS):
+                few = token + tl.arange(0, EXACT_TOKENS)[None, :]
+                inside = tl.minimum(few, m - 1), tl.minimum(rows, n - 1)
+                exact = exact_sums(
+                    x, w, x_scales, w_scales, *inside, first, end, k, lead_in, TILE_K, X, W
+                )
+                epilogue(exact, out, bias, skip + few, rows, skip + m, n)
 
 
 @triton.jit

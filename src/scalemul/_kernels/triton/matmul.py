@@ -9,9 +9,9 @@ from torch import Tensor
 from scalemul._errors import KernelLoadError
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import SignatureGrids
-from scalemul._formats.tensor_format import DENSE_FORMATS, SCALED_FORMATS, block_of
+from scalemul._formats.tensor_format import DENSE_FORMATS, FP32_SCALED_FORMATS, block_of
 from scalemul._kernels import signatures
-from scalemul._kernels.triton import arithmetic, compiler, tile_choice
+from scalemul._kernels.triton import arithmetic, block_scaled, compiler, tile_choice
 from scalemul._kernels.triton.tile_choice import PortableConfig
 from scalemul._kernels.triton.variants import SUM_ROWS, scale_indexing, variants_for
 from scalemul._selection.problem import Problem
@@ -33,6 +33,15 @@ def _dequant_rejects(problem: Problem) -> str | None:
     if not arithmetic.scaled_by_element(problem):
         return "is not needed, since the scale blocks run along the summed axis"
     return _lacks_bf16(problem)
+
+
+def _scale_arguments(q: Any, indexing: tuple[int, ...]) -> tuple[Any, ...]:
+    scale, whole = q.scale, q.global_scale
+    return (
+        (scale.data_ptr(), *scale.stride()),
+        *indexing,
+        0 if whole is None else whole.data_ptr(),
+    )
 
 
 def _build(problem: Problem, config: PortableConfig, device: torch.device) -> Launch:
@@ -59,8 +68,8 @@ def _build(problem: Problem, config: PortableConfig, device: torch.device) -> La
         operands = (
             (a.data.data_ptr() if x_blocks else a.data_ptr(), *x_strides),
             (b.data.data_ptr() if w_blocks else b.data_ptr(), *w_strides),
-            x_blocks and ((a.scale.data_ptr(), *a.scale.stride()), *x_blocks),
-            w_blocks and ((b.scale.data_ptr(), *b.scale.stride()), *w_blocks),
+            x_blocks and _scale_arguments(a, x_blocks),
+            w_blocks and _scale_arguments(b, w_blocks),
         )
         y = out.data_ptr(), *y_strides
         addend = None if bias is None else (bias.data_ptr(), bias.stride(0))
@@ -86,16 +95,31 @@ SPEC = KernelSpec(
     build=_build,
     priority=PORTABLE,
     _reads_tiles=True,
+    _yields_to=lambda problem: "triton_scaled" if block_scaled.is_native(problem) else None,
 )
 
 _DENSE = DENSE_FORMATS.values()
-_ACROSS_K = [format for format in SCALED_FORMATS if block_of(format)[1] == 1]
+_ACROSS_K = [format for format in FP32_SCALED_FORMATS if block_of(format)[1] == 1]
 DEQUANT_SPEC = dataclasses.replace(
     SPEC,
     name="triton_dequant",
     # Any two quantized operands may start at different places in their blocks.
     signatures=SignatureGrids(
-        (_DENSE, _ACROSS_K), (_ACROSS_K, _DENSE), (SCALED_FORMATS, SCALED_FORMATS)
+        (_DENSE, _ACROSS_K), (_ACROSS_K, _DENSE), (FP32_SCALED_FORMATS, FP32_SCALED_FORMATS)
     ),
     rejects=_dequant_rejects,
+)
+
+# It is registered after `triton`, so it runs unasked only where that one yields to it.
+SCALED_SPEC = KernelSpec(
+    name="triton_scaled",
+    op="matmul",
+    signatures=block_scaled.SIGNATURES,
+    traits=SPEC.traits,
+    rejects=block_scaled.rejects,
+    configure=block_scaled.choose,
+    candidates=block_scaled.candidates,
+    instruction=block_scaled.instruction_of,
+    build=_build,
+    priority=PORTABLE,
 )

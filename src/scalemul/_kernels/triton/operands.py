@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 # When scales are applied: to each element before the dot, to each K tile's product, or to the sums.
-Moment = Literal["element", "tile", "end"]
+# Byte scales are folded into the elements, or go to the dot, or scale each block's product.
+Moment = Literal["element", "tile", "end", "fold", "dot", "block"]
 
 
 class Matrix(NamedTuple):
@@ -16,7 +17,7 @@ class Matrix(NamedTuple):
 class Scales(NamedTuple):
     """Block sizes are run-time values, so that formats which differ only in them share code.
 
-    Along K they count tiles, or columns if each element is scaled.
+    Along K they count tiles if each tile's product is scaled, and otherwise columns.
     """
 
     matrix: Matrix
@@ -24,6 +25,7 @@ class Scales(NamedTuple):
     row_shift: Any  # from a row to its block
     k_offset: Any
     k_shift: Any
+    global_scale: Any  # NVFP4's, or 0: Triton 3.6 takes no None inside a tuple
 
 
 class Bias(NamedTuple):
@@ -41,3 +43,12 @@ class Handling:
     has_one_scale: bool  # all of a tile's rows lie in one scale block
     pieces: int  # how many BF16 numbers stand for each value; 1 also where the dot is not BF16
     is_tiled: bool
+    element: str  # as it is stored
+    scale: str | None  # the type of its scales
+    rows_per_byte: int  # 2 along the axis on which 4-bit codes are packed, and otherwise 1
+    k_per_byte: int
+    # The rest is for byte scales. A tile loads one for every so many rows and columns.
+    rows_per_scale: int = 0
+    k_per_scale: int = 0
+    folded_in: str | None = None  # the type in which they meet the codes, unless the card does that
+    dot_element: str | None = None  # what a block-scaled dot takes the codes as

@@ -24,6 +24,17 @@ def dot_then_scale(sums, w, x, scale, W: tl.constexpr, X: tl.constexpr):
 
 
 @triton.jit
+def block_scaled_dot(sums, w, x, scale, W: tl.constexpr, X: tl.constexpr):
+    """Each of `w` and `x` is the bytes of a tile's codes and of its scales."""
+    SCALE: tl.constexpr = tl.uint8 if W.scale == "e8m0" else tl.float8e4nv
+    w_codes, w_scales = w[0].to(tl.uint8, bitcast=True), w[1].to(SCALE, bitcast=True)
+    x_codes, x_scales = x[0].to(tl.uint8, bitcast=True), x[1].to(SCALE, bitcast=True)
+    W_ELEMENT: tl.constexpr = W.dot_element
+    X_ELEMENT: tl.constexpr = X.dot_element
+    return tl.dot_scaled(w_codes, w_scales, W_ELEMENT, x_codes, x_scales, X_ELEMENT, sums)
+
+
+@triton.jit
 def _peel(values, IS_LAST: tl.constexpr):
     """The nearest BF16 numbers, and what they leave over."""
     if IS_LAST:

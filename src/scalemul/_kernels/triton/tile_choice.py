@@ -63,12 +63,19 @@ def has_one_scale(problem: Problem, role: str, side: int) -> bool:
 
 
 def choose(problem: Problem) -> PortableConfig:
-    target, tokens = problem.target, _most_tokens(problem)
+    target, tokens, tile_k = problem.target, _most_tokens(problem), _longest_k(problem)
     rows, warps, stages, programs_per_sm = 64, 4, 4 if tokens <= 64 else 3, 2
     if tokens == 16:  # memory-bound, so it wants many small programs with their loads in flight
         is_short = problem.n <= 32 * target.processors
         is_short &= problem.instruction not in ("wgmma", "tcgen05")
         rows, warps, stages, programs_per_sm = (32, 2, 5, 4) if is_short else (64, 4, 4, 8)
+    is_large = (
+        tokens == 128 and ceil_div(problem.m, 128) * ceil_div(problem.n, 128) >= target.processors
+    )
+    if is_large and _only_folds(problem):  # one set of sums will do, and x is folded less often
+        rows, warps = 128, 8
+        if "mma" in target.features and not _has_newer_than_mma(problem):
+            warps, stages, tile_k = 4, 4, 32  # each warp folds all that it multiplies for itself
     if rows > _most_rows(problem):
         rows, warps, programs_per_sm = 32, 2, 2 * programs_per_sm
         tokens = min(tokens, MAX_TOKENS_OF_32_ROWS)
@@ -76,9 +83,7 @@ def choose(problem: Problem) -> PortableConfig:
     tiles = ceil_div(problem.m, tokens) * ceil_div(problem.n, rows)
     room = min(target.processors * programs_per_sm // tiles, problem.k // MIN_SPLIT_K)
     splits = max(count for count in SPLITS if count <= max(room, 1))
-    return _fitted(
-        problem, PortableConfig(tokens, rows, _longest_k(problem), warps, stages, splits)
-    )
+    return _fitted(problem, PortableConfig(tokens, rows, tile_k, warps, stages, splits))
 
 
 def candidates(problem: Problem) -> Iterator[PortableConfig]:
@@ -111,9 +116,19 @@ def _is_fp32(problem: Problem) -> bool:
     return arithmetic.dot_elements(problem, arithmetic.MIN_TILE_K)[0] == "fp32"
 
 
+def _only_folds(problem: Problem) -> bool:
+    """Whether it has byte scales, and one dot adds each K tile to the sums."""
+    moments = {arithmetic.scaled_at(problem, role) for role in "ab"}
+    is_whole = all(arithmetic.pieces(problem, role) == 1 for role in "ab")
+    return is_whole and moments - {None, "end"} == {"fold"}
+
+
 def _gathers_scales(problem: Problem) -> bool:
-    """Whether a tile may load a scale for every one of its elements."""
-    return not all(
+    """Whether a tile may load a scale for every one of its elements, or for every few."""
+    pieces = (
+        arithmetic.per_scale(problem, role, 32, 32) for role in arithmetic.microscaled(problem)
+    )
+    return any(max(piece) < 16 for piece in pieces) or not all(
         has_one_scale(problem, role, 64) for role in arithmetic.scaled_by_element(problem)
     )
 
@@ -123,7 +138,8 @@ def _most_tokens(problem: Problem) -> int:
     features = problem.target.features
     is_rdna = problem.target.backend == "hip" and problem.target.lanes == 32
     is_crowded = _is_fp32(problem) or is_rdna or _gathers_scales(problem)
-    if arithmetic.scaled_by_element(problem):  # mma holds both operands' pieces in registers
+    if arithmetic.scaled_by_element(problem) or arithmetic.pieces(problem, "a") > 1:
+        # mma holds both operands' pieces in registers.
         is_crowded |= "mma" in features and not _has_newer_than_mma(problem)
         is_crowded |= arithmetic.pieces(problem, "a") > 1
     return min(max(16, 1 << (problem.m - 1).bit_length()), 64 if is_crowded else 128)
@@ -135,7 +151,9 @@ def _longest_k(problem: Problem) -> int:
     would_drift = arithmetic.sums_coarsely(problem) and problem.out_dtype != torch.bfloat16
     would_spill = (a and "wmma" in problem.target.features) or arithmetic.scaled_by_element(problem)
     longest = 64 if would_drift or would_spill or not (a or b) else 128
-    if _is_fp32(problem) or _gathers_scales(problem):
+    if arithmetic.microscaled(problem) and problem.m > 32:  # its values pass through registers
+        longest = 64
+    if _is_fp32(problem) or _gathers_scales(problem) or arithmetic.scaled_by_block(problem):
         longest = 32
     return min(longest, arithmetic.longest_run(problem))
 
@@ -144,7 +162,8 @@ def _most_stages(problem: Problem, config: PortableConfig) -> int:
     """Every stage holds both tiles as stored, and the scales of their elements if they have any.
 
     One more is set aside for the widened weights and for changes of layout, and room for the
-    activations as they are multiplied, if that is not as they are stored.
+    activations as they are multiplied, if that is not as they are stored. With byte scales the
+    weights get such room instead, and on AMD one stage is in registers.
     """
     early, stage = arithmetic.scaled_by_element(problem), 0
     for role, side in (("a", config.tokens), ("b", config.rows)):
@@ -153,6 +172,10 @@ def _most_stages(problem: Problem, config: PortableConfig) -> int:
     x = arithmetic.dot_elements(problem, config.tile_k)[1]
     widened = config.tokens * ELEMENTS[x].itemsize * arithmetic.pieces(problem, "a")
     widened *= x != problem.signature["a"].element
+    if arithmetic.microscaled(problem):
+        widened += config.rows * ELEMENTS[x].itemsize * arithmetic.pieces(problem, "b")
+        stages = ((problem.target.shared_memory - 2048) // config.tile_k - widened) // stage
+        return stages + (problem.target.backend == "hip")
     return (problem.target.shared_memory // config.tile_k - widened) // stage - 1
 
 
@@ -161,6 +184,9 @@ def _fitted(problem: Problem, config: PortableConfig) -> PortableConfig:
     stages = config.stages
     if problem.target.backend == "hip":  # its loads wait in registers, so more stages only spill
         stages = min(stages, 2)
-    while config.tile_k > arithmetic.MIN_TILE_K and _most_stages(problem, config) < min(stages, 3):
+    shortest = (
+        arithmetic.MIN_FOLDED_TILE_K if arithmetic.microscaled(problem) else arithmetic.MIN_TILE_K
+    )
+    while config.tile_k > shortest and _most_stages(problem, config) < min(stages, 3):
         config = replace(config, tile_k=config.tile_k // 2)
     return replace(config, stages=max(1, min(stages, _most_stages(problem, config))))

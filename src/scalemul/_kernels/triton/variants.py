@@ -1,12 +1,14 @@
 """Puts the portable kernel together for a problem: its parts, and the types of its arguments."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from scalemul._formats.blocks import WHOLE
-from scalemul._formats.tensor_format import block_of
-from scalemul._kernels.triton import arithmetic, compiler, tile_choice
+from scalemul._formats.tensor_format import block_of, has_global_scale, is_microscaled
+from scalemul._kernels.triton import arithmetic, block_scaled, compiler, tile_choice
+from scalemul._kernels.triton.block_scaled import BlockScaledConfig
 from scalemul._kernels.triton.compiler import Value, Variant
 from scalemul._kernels.triton.operands import Bias, Handling, Matrix, Scales
 from scalemul._kernels.triton.tile_choice import PortableConfig
@@ -32,7 +34,8 @@ def variants_for(problem: Problem, config: PortableConfig) -> list[Variant]:
     early_start = "early_start" in target.features
     common = (("enable_fp_fusion", True), *[("launch_pdl", True)] * early_start)
     options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
-    instruction = tile_choice.instruction_of(problem, config)
+    chooser = block_scaled if isinstance(config, BlockScaledConfig) else tile_choice
+    instruction = chooser.instruction_of(problem, config)
     if instruction and instruction.family == "mfma":
         options["matrix_instr_nonkdim"] = instruction.shape[0]
 
@@ -66,12 +69,12 @@ def variants_for(problem: Problem, config: PortableConfig) -> list[Variant]:
 
 
 def scale_indexing(problem: Problem, config: PortableConfig, role: str) -> tuple[int, ...] | None:
-    """The fields of the operand's Scales after `matrix`, if it has scales."""
+    """The offsets and shifts of the operand's Scales, if it has scales."""
     format, (row_offset, k_offset) = problem.signature[role], getattr(problem, role).block_offset
     if format.scale is None:
         return None
     rows, columns = block_of(format)
-    unit = 1 if arithmetic.scaled_at(problem, role) == "element" else config.tile_k
+    unit = config.tile_k if arithmetic.scaled_at(problem, role) == "tile" else 1
     along_k = (0, 0) if columns == WHOLE else (k_offset // unit, _log2(columns // unit))
     return row_offset, _log2(rows), *along_k
 
@@ -87,11 +90,15 @@ def _matrix(dtype: torch.dtype, layout: Layout) -> Matrix:
 def _scales(problem: Problem, config: PortableConfig, role: str) -> Scales | None:
     if (indexing := scale_indexing(problem, config, role)) is None:
         return None
+    if is_microscaled(format := problem.signature[role]):
+        global_scale = compiler.pointer(torch.float32) if has_global_scale(format) else 0
+        matrix = Matrix(compiler.pointer(torch.int8), _INT64, _INT64)
+        return Scales(matrix, _INT32, indexing[1], _INT32, indexing[3], global_scale)
     k_stride = 0 if block_of(problem.signature[role])[1] == WHOLE else _INT64
     # A shift of 0 is compiled in, since any run-time shift costs the main loop 4 to 14%.
     along_k = _INT32 if indexing[-1] else 0
     matrix = Matrix(compiler.pointer(torch.float32), _INT64, k_stride)
-    return Scales(matrix, _INT32, _INT32, along_k, along_k)
+    return Scales(matrix, _INT32, _INT32, along_k, along_k, 0)
 
 
 def _handling(problem: Problem, config: PortableConfig, role: str) -> Handling:
@@ -100,18 +107,31 @@ def _handling(problem: Problem, config: PortableConfig, role: str) -> Handling:
     is_cut_up = format.scale is None and wide == "bf16"  # which the step does itself
     dtype = None if wide == format.element or is_cut_up else wide
     codec = format.element if dtype and format.scale else None
-    if dtype and codec and _widens_by_ptx(problem, dtype):
+    if dtype and codec and codec != "e2m1" and _widens_by_ptx(problem, dtype):
         from scalemul._kernels.triton import widening
 
         codec = widening.widening_ptx(format.element, dtype)
-    return Handling(
+    handling = Handling(
         dtype,
         codec,
         arithmetic.scaled_at(problem, role),
         tile_choice.has_one_scale(problem, role, side),
         arithmetic.pieces(problem, role),
         getattr(problem, role).is_tiled,
+        format.element,
+        format.scale and format.scale.element,
+        *arithmetic.per_byte(problem, role),
     )
+    if not is_microscaled(format):
+        return handling
+    rows, columns = arithmetic.per_scale(problem, role, side, config.tile_k)
+    handling = replace(handling, rows_per_scale=rows, k_per_scale=columns)
+    if isinstance(config, BlockScaledConfig):
+        emulated_in = None if block_scaled.is_native(problem) else "bf16"
+        element = block_scaled.dot_format(problem, role).element
+        return replace(handling, scaled_at="dot", folded_in=emulated_in, dot_element=element)
+    has_arithmetic = wide != "bf16" or _widens_by_ptx(problem, wide)
+    return replace(handling, folded_in=wide if has_arithmetic else "fp32")
 
 
 def _widens_by_ptx(problem: Problem, dtype: str) -> bool:
@@ -129,12 +149,19 @@ def _widener(problem: Problem, dtype: str | None) -> Any:
 def _step(x: Handling, w: Handling) -> Any:
     from scalemul._kernels.triton import steps
 
+    moments = {x.scaled_at, w.scaled_at}
+    if "dot" in moments:
+        return steps.block_scaled_dot
     if x.pieces > 1 or w.pieces > 1:
         return steps.dot_in_pieces
-    return steps.dot_then_scale if x.scaled_at or w.scaled_at else steps.plain_dot
+    if "fold" in moments:  # which leaves no 8-bit sum to drift
+        return steps.dot_then_scale if "tile" in moments else steps.plain_dot
+    return steps.plain_dot if moments == {None} else steps.dot_then_scale
 
 
 def _name(problem: Problem, config: PortableConfig) -> str:
-    kernel = "triton_dequant" if arithmetic.scaled_by_element(problem) else "triton"
+    kernel = "triton_dequant" if arithmetic.why_scaled_by_element(problem) else "triton"
+    if isinstance(config, BlockScaledConfig):
+        kernel = "triton_scaled"
     a, b = (problem.signature[role].element for role in "ab")
     return f"scalemul_{kernel}_{a}_{b}_{config.tokens}x{config.rows}"

@@ -1,4 +1,4 @@
-"""Widens 8-bit codes exactly, on cards that have no such type too."""
+"""Widens 8-bit and 4-bit codes exactly, on cards that have no such type too."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,11 @@ import triton.language as tl
 from scalemul._formats.fp8 import FP8_ELEMENTS, Fp8
 
 _SIXTEEN_BIT = {"bf16": ("bf16", 7, 127), "fp16": ("f16", 10, 15)}
+
+
+@triton.constexpr_function
+def as_dtype(name):
+    return tl.dtype(name)
 
 
 @triton.constexpr_function
@@ -27,6 +32,42 @@ def widen_by_bits(codes, dtype: tl.constexpr, ELEMENT: tl.constexpr):
         else:
             wide = bits.to(tl.float16, bitcast=True) * (2.0 ** (15 - fp8_field(ELEMENT, "bias")))
     return wide.to(dtype)
+
+
+@triton.jit
+def e2m1_fields(codes, dtype: tl.constexpr):
+    """Each byte's two codes in the fields of BF16 or FP16: 2^-126 or 2^-14 of their values."""
+    both = (codes.to(tl.int32) & 0xFF).to(tl.uint32) * 0x1001  # one at the foot of each half
+    SHIFT: tl.constexpr = 6 if dtype == tl.bfloat16 else 9
+    bits = ((both << SHIFT) & (0x70007 << SHIFT)) | ((both << 12) & 0x80008000)
+    even, odd = bits.to(tl.uint16), (bits >> 16).to(tl.uint16)
+    return even.to(dtype, bitcast=True), odd.to(dtype, bitcast=True)
+
+
+@triton.jit
+def e2m1_as_e4m3(codes):
+    """Each byte's two codes as the e4m3 codes of the same values, which prmt looks up."""
+    PTX: tl.constexpr = """{
+        .reg .b32 sizes, signs, size, sign;
+        and.b32 sizes, $2, 0x77777777; shr.u32 signs, $2, 3; and.b32 signs, signs, 0x11111111;
+        prmt.b32 size, 0x3C383000, 0x4C484440, sizes; prmt.b32 sign, 0x8000, 0, signs;
+        or.b32 $0, size, sign;
+        shr.u32 sizes, sizes, 16; shr.u32 signs, signs, 16;
+        prmt.b32 size, 0x3C383000, 0x4C484440, sizes; prmt.b32 sign, 0x8000, 0, signs;
+        or.b32 $1, size, sign;
+    }"""
+    both = tl.inline_asm_elementwise(PTX, "=r,=r,r", [codes], tl.int16, True, pack=4)
+    return tl.join(both.to(tl.int8), (both >> 8).to(tl.int8))
+
+
+@triton.jit
+def interleaved(pairs, AXIS: tl.constexpr):
+    """A tile of pairs, with each pair laid along that axis."""
+    if AXIS == 0:
+        tile = pairs.permute(0, 2, 1).reshape(2 * pairs.shape[0], pairs.shape[1])
+    else:
+        tile = pairs.reshape(pairs.shape[0], 2 * pairs.shape[1])
+    return tile
 
 
 @triton.jit
