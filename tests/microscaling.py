@@ -14,6 +14,7 @@ import scalemul as sm
 from oracle import MICROSCALED, assert_product, make_microscaled, make_tensor
 from routes import Route
 from scalemul._qtensor.repacked import can_be_prepared, prepared
+from scalemul._targets import as_target
 
 N, K = 272, 576  # a row for every byte, and both end inside a tile
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -90,12 +91,8 @@ class Case:
 
     def call(self, x, w, bias=None, **options):
         """For operands that are laid out. Only a card that lacks the kernel makes it skip."""
-        if self.route == WIDENED:  # which every card with the tiled kernel must have
-            try:
-                plainest = {"a": "bf16", "b": "fp8_block", "m": self.m, "n": 4096, "k": 4096}
-                sm.select_kernel("matmul", target=self.device, kernel="cuda_tiled", **plainest)
-            except sm.NoKernelFoundError as error:
-                pytest.skip(str(error))
+        if self.route == WIDENED and "wgmma" not in as_target(self.device).features:
+            pytest.skip("cuda_widened takes this many tokens only on Hopper")
         if "out" not in options:
             options.setdefault("out_dtype", torch.float32)
         return self.route.linear(x, w, bias, **options)

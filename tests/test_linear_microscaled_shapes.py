@@ -18,6 +18,7 @@ from microscaling import (
     READERS,
     STORED,
     SWIZZLED,
+    TRITON,
     WEIGHT_ONLY,
     K,
     N,
@@ -52,7 +53,7 @@ def test_the_result_has_the_dtype_of_x(case):
     assert y.is_contiguous()
 
 
-@over(EVERY, lambda case: is_a_sample(case) or (case in READERS and case.act == BF16))
+@over(EVERY, lambda case: is_a_sample(case) or (case in READERS and case.is_tuned))
 def test_k_of_any_number_of_whole_blocks(case):
     for k in (32, 96, 2880):
         case.check(case.x(k), case.w(k=k))
@@ -66,11 +67,11 @@ def test_k_that_does_not_split_evenly(case):
 
 @over(
     EVERY,
-    lambda case: case.act in (BF16, case.name) and case.layout != PREPARED and case.route != BATCH,
+    lambda case: case.act in (BF16, case.name) and is_as_stored(case) and case.route != BATCH,
 )
 def test_a_partial_last_block(case):
     is_8_bit = MICROSCALED[case.name][0] != "e2m1"
-    for k in (2, 48, 570 + is_8_bit) if is_a_sample(case) and is_as_stored(case) else (570,):
+    for k in (2, 48, 570 + is_8_bit) if is_a_sample(case) else (570,):
         case.check_unless_refused(case.x(k), case.w(k=k))
 
 
@@ -124,7 +125,8 @@ def test_a_shard_of_whole_blocks_with_nan_beside_it(case):
 @stored_samples
 def test_a_shard_that_starts_inside_a_block(case):
     x, w = case.x(K + 64), case.w(k=K + 64)
-    for x_start, w_start in ((16, 16), (6, 6), (0, 40)):
+    apart = 48 if case.route == TRITON else 40  # it needs starts that are a multiple of 16 apart
+    for x_start, w_start in ((16, 16), (6, 6), (0, apart)):
         case.check_unless_refused(x.narrow(1, x_start, K), w.narrow(1, w_start, K))
 
 

@@ -5,9 +5,11 @@ from collections import defaultdict
 
 from scalemul._tools.bench.figures import BANDS
 from scalemul._tools.bench.report import (
+    Case,
     Comparison,
     QuantizerReport,
     Report,
+    Result,
     SuiteReport,
     case_name,
     operands_name,
@@ -61,7 +63,7 @@ def _remarks(runs: dict[str, Report]) -> str:
 
 def _memory(runs: dict[str, Report]) -> str:
     """Ours, by format."""
-    results = defaultdict(list)
+    results: dict[str, list[tuple[Case, Result]]] = defaultdict(list)
     for run in runs.values():
         ours = subjects(run["contenders"])
         results[run["format"]] += [(c, c["results"][name]) for c in run["cases"] for name in ours]
