@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from scalemul._errors import KernelLoadError
-from scalemul._formats.tensor_format import TensorFormat, is_microscaled
+from scalemul._formats.tensor_format import TensorFormat
 from scalemul._kernels.quantize import portable, reference
 from scalemul._kernels.quantize.recipe import Launch, Recipe, Request, Storage, storage_of
 from scalemul._ops.dispatch import key_of
@@ -74,8 +74,6 @@ def _launch_for(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> Launch:
 
 def build(request: Request, device: torch.device) -> Launch:
     """The Triton quantizer. If it does not load, that warns once and the reference runs."""
-    if is_microscaled(request.recipe.format):
-        return functools.partial(reference.launch, request.recipe)
     target = as_target(device)
     if target.name not in _load_failures:
         try:

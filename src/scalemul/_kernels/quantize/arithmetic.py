@@ -15,6 +15,7 @@ MANTISSA = tl.constexpr(0x007FFFFF)
 SMALLEST_NORMAL = tl.constexpr(0x00800000)
 TWO = tl.constexpr(0x40000000)
 NAN = tl.constexpr(0x7FC00000)
+SATURATING = tl.constexpr(2.0**20)  # a limit for `divide` that keeps it finite and changes no code
 
 
 @triton.jit
@@ -25,6 +26,16 @@ def bits_of(values):
 @triton.jit
 def from_bits(bits):
     return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widened(values, HAS_PTX: tl.constexpr):
+    if HAS_PTX and values.dtype == tl.bfloat16:  # a cast takes three instructions for a pair
+        PTX: tl.constexpr = (
+            "{ .reg .b32 a; mov.b32 a, $2; shl.b32 $0, a, 16; and.b32 $1, a, 0xFFFF0000; }"
+        )
+        values = tl.inline_asm_elementwise(PTX, "=r,=r,r", [values], tl.float32, True, pack=2)
+    return values.to(tl.float32)
 
 
 @triton.jit
@@ -77,28 +88,35 @@ def scale_bits(origin, rule):
 
 
 @triton.jit
+def negated_reciprocal(divisor, HAS_PTX: tl.constexpr):
+    """-1 / d, correctly rounded, for a d that is far from both ends of FP32's range."""
+    if HAS_PTX:  # what rcp.rn.f32 compiles to, less its branch for those ends
+        rough = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [divisor], tl.float32, True, pack=1
+        )
+        reciprocal = tl.fma(rough, tl.fma(divisor, rough, -1.0), rough * -1.0)
+    else:
+        reciprocal = tl.div_rn(tl.full(divisor.shape, -1.0, tl.float32), divisor)
+    return reciprocal
+
+
+@triton.jit
 def prepare_division(bits, HAS_PTX: tl.constexpr):
     """For a scale s: -p, s * p and -1 / (s * p), where p is the power of two that puts s in [2, 4).
 
     There no step of `divide` can underflow, unless its quotient rounds to a zero code anyway.
     """
     divisor = _normalized(bits)
-    if HAS_PTX:  # what rcp.rn.f32 compiles to, less its branch for the ends of the range
-        rough = tl.inline_asm_elementwise(
-            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [divisor], tl.float32, True, pack=1
-        )
-        reciprocal = tl.fma(rough, tl.fma(divisor, rough, -1.0), rough * -1.0)
-    else:
-        reciprocal = tl.div_rn(tl.full(bits.shape, -1.0, tl.float32), divisor)
+    reciprocal = negated_reciprocal(divisor, HAS_PTX)
     return from_bits((bits & EXPONENT) ^ -SMALLEST_NORMAL), divisor, reciprocal
 
 
 @triton.jit
-def divide(values, power, divisor, reciprocal, MAY_OVERFLOW: tl.constexpr):
-    """The correctly rounded quotient, in four instructions for each value."""
+def divide(values, power, divisor, reciprocal, limit=None):
+    """The correctly rounded quotient, in four instructions. `limit` bounds |values * power|."""
     negated = values * power
-    if MAY_OVERFLOW:
-        negated = clamped(negated, 2.0**20)  # which still saturates every element
+    if limit is not None:
+        negated = tl.clamp(negated, 0 - limit, limit)
     return _quotient(negated, divisor, reciprocal)
 
 

@@ -49,3 +49,21 @@ class Output(NamedTuple):
     scale_block: Sides  # those that share a stored scale
     origin: Origin
     is_preset: Any  # the scales are already stored, and a tile only marks those that it spoils
+
+
+class MicroRule(NamedTuple):
+    """Compile-time values that say how a scale of one byte comes about, and how it is stored."""
+
+    whole: Any  # the Rule of NVFP4's global scale, or None
+    exponent_step: Any  # for e8m0: see `exponent_rule`
+    is_packed: Any
+    is_swizzled: Any
+    has_ptx: Any
+
+
+class MicroOutput(NamedTuple):
+    code_strides: Strides
+    code_size: Sides  # in bytes, as the next is
+    code_tile: Sides
+    scale_strides: Strides
+    block: Sides

@@ -1,26 +1,46 @@
 """Plans the kernels that quantize a tensor, from its description. It needs no GPU and no tensor."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from scalemul._formats.blocks import WHOLE, ceil_div
 from scalemul._formats.fp8 import FP8_ELEMENTS
-from scalemul._formats.tensor_format import block_of
-from scalemul._kernels.quantize import arithmetic, body, tile_choice
-from scalemul._kernels.quantize.operands import Grid, Origin, Output, Rule, Sides, Strides
-from scalemul._kernels.quantize.recipe import Request, peak_rule, storage_of
+from scalemul._formats.swizzle import TILE_COLUMNS, TILE_ROWS
+from scalemul._formats.tensor_format import block_of, has_global_scale, is_microscaled
+from scalemul._kernels.quantize import arithmetic, body, e2m1, microscaled, tile_choice
+from scalemul._kernels.quantize.arguments import (
+    Pass,
+    any_size,
+    any_stride,
+    grid_of,
+    pass_of,
+    size_of,
+    strides_of,
+)
+from scalemul._kernels.quantize.operands import (
+    MicroOutput,
+    MicroRule,
+    Origin,
+    Output,
+    Rule,
+    Sides,
+    Strides,
+)
+from scalemul._kernels.quantize.recipe import (
+    LARGEST_E4M3,
+    Request,
+    exponent_rule,
+    largest_value,
+    peak_rule,
+    storage_of,
+)
 from scalemul._kernels.quantize.tile_choice import Block, Tile
 from scalemul._kernels.triton import compiler
-from scalemul._kernels.triton.compiler import Value, Variant
 from scalemul._targets import Target
 
-
-class Pass(NamedTuple):
-    variant: Variant
-    grid: tuple[int, int, int]
-    arguments: tuple[Any, ...]  # those after the addresses
+_Stage = tuple[Any, tuple[int, int, int], tuple[Any, ...]]  # a kernel, its grid, its arguments
+_NO_ORIGIN = Origin(Strides(0, 0, 0), 0, 0)
 
 
 class Job(NamedTuple):
@@ -29,14 +49,6 @@ class Job(NamedTuple):
     results: tuple[int, ...]
     peaks: int
     passes: tuple[Pass, ...]
-
-
-@dataclass(frozen=True)
-class _Number:
-    """A run-time argument's value, and what the compiler is told of it."""
-
-    value: int
-    kind: Value | int
 
 
 class _Result(NamedTuple):
@@ -61,10 +73,15 @@ def jobs_for(request: Request, target: Target) -> list[Job]:
     for index, dim in enumerate(request.recipe.dims):
         storage = storage_of(request.shape, request.recipe, dim)
         blocks = request.recipe.peak_block(dim), block_of(storage.format)
-        parts = map(turned, (*blocks, storage.data_strides, storage.scale_strides))
+        scale_strides = (
+            storage.scale_strides if storage.is_swizzled else turned(storage.scale_strides)
+        )
+        parts = *map(turned, (*blocks, storage.data_strides)), scale_strides
         given = turned(request.given_strides[index]) if request.given_strides else None
         results.append(_Result(index, *parts, given, (dim == -2) != flips))  # type: ignore[call-arg]
     request = request._replace(shape=turned(request.shape), strides=turned(request.strides))
+    if is_microscaled(request.recipe.format):
+        return [_microscaled_job(request, results, target)]
     tile = _tile_for(request, results)
     is_one_job = len({result.peak_block for result in results}) == 1 or all(
         _holds(tile, result.peak_block, request) for result in results
@@ -95,26 +112,17 @@ def _job(request: Request, results: list[_Result], target: Target) -> Job:
     presets = (is_static or recipe.isolates_rows) and not _holds(tile, first.scale_block, request)
     transposes = any(result.is_transposed for result in results)
 
-    peaks, origin = 0, Origin(Strides(0, 0, 0), 0, 0)
-    stages: list[tuple[Any, tuple[int, int, int], tuple[Any, ...]]] = []
-    strides = _strides(request.strides, request)
+    peaks, origin = 0, _NO_ORIGIN
+    stages: list[_Stage] = []
+    strides = strides_of(request.strides, request)
     if seeks_peaks:
-        grid, programs = _grid(request, _around(first.peak_block, tile), transposes)
-        tiles = [
-            ceil_div(min(*each), side)
-            for *each, side in zip(grid.sides, request.shape[1:], sides, strict=True)
-        ]
-        origin, parts, peaks = _peak_origin(
-            request, first.peak_block, tiles[0] * tiles[1], programs
-        )
-        output = _output(request, first, origin, presets)
-        arguments = strides, grid, sides, Sides(*map(_any_size, tiles)), output, rule
-        stages.append((body.scalemul_quantize_peaks, (programs, parts, 1), arguments))
+        stage, origin, peaks = _peak_stage(request, first.peak_block, tile, rule, transposes)
+        stages.append(stage)
     outputs = tuple(_output(request, result, origin, presets) for result in results)
     if presets:
-        grid, programs = _grid(request, _around(first.scale_block, tile), transposes)
+        grid, programs = grid_of(request, _around(first.scale_block, tile), transposes)
         stages.append((body.scalemul_quantize_preset, (programs, 1, 1), (grid, outputs, rule)))
-    grid, programs = _grid(request, sides, transposes)
+    grid, programs = grid_of(request, sides, transposes)
     encoder = _encoder(recipe.format.element, is_static, target)
     if not stages and (halves := tile_choice.halves(tile, [r.peak_block for r in results])):
         grids = tuple(grid._replace(sides=Sides(half.rows, half.columns)) for half in halves)
@@ -127,34 +135,75 @@ def _job(request: Request, results: list[_Result], target: Target) -> Job:
     floats = compiler.pointer(torch.float32)
     buffers = compiler.pointer(torch.int8, 16), floats, floats
     addresses = compiler.pointer(request.dtype, request.alignment), (buffers,) * len(results)
-    passes = tuple(_pass(*stage, addresses, tile, target) for stage in stages)
+    passes = tuple(pass_of(*stage, addresses, tile, target) for stage in stages)
     return Job(tuple(result.position for result in results), peaks, passes)
 
 
-def _pass(
-    kernel: Any,
-    grid: tuple[int, int, int],
-    arguments: tuple[Any, ...],
-    addresses: tuple[Any, ...],
-    tile: Tile,
-    target: Target,
-) -> Pass:
-    early_start = "early_start" in target.features
-    options = (
-        ("num_warps", max(tile.threads // target.lanes, 1)),
-        ("num_stages", 1),
-        ("enable_fp_fusion", False),  # each rounding in `divide` is meant
-        *[("launch_pdl", True)] * early_start,
+def _microscaled_job(request: Request, results: list[_Result], target: Target) -> Job:
+    recipe, element, size = request.recipe, request.recipe.format.element, request.shape[1:]
+    has_ptx, matrix = target.backend == "cuda", Sides(WHOLE, WHOLE)
+    transposes = any(result.is_transposed or result.peak_block[0] > 1 for result in results)
+    tile, patch = tile_choice.choose_microscaled(size, transposes)
+
+    floats, codes = compiler.pointer(torch.float32), compiler.pointer(torch.int8, 16)
+    buffers, whole = (codes, codes, floats, floats), None
+    buffers = buffers if has_global_scale(recipe.format) else buffers[:3]
+    addresses = compiler.pointer(request.dtype, request.alignment), (buffers,) * len(results)
+    peaks, origin, passes = 0, _NO_ORIGIN, []
+    if has_global_scale(recipe.format):
+        given = results[0].given_strides
+        whole = Rule(largest_value(element) * LARGEST_E4M3, 0, False, bool(given), True, has_ptx)
+        if given:
+            origin = _given_origin(given)
+        else:
+            wide = tile_choice.choose(size, matrix, False)
+            stage, origin, peaks = _peak_stage(request, matrix, wide, whole, False)
+            passes.append(pass_of(*stage, addresses, wide, target))
+
+    step = None if whole else exponent_rule(element, recipe.scale_rule)
+    rule = MicroRule(whole, step, element == "e2m1", recipe.is_swizzled, has_ptx)
+    covered = _with_padding(size, results) if recipe.is_swizzled else None
+    grid, programs = grid_of(request, Sides(tile.rows, tile.columns), transposes, covered)
+    outputs = tuple(_micro_output(request, result, tile) for result in results)
+    where = strides_of(request.strides, request), grid, Sides(*patch), origin, outputs
+    arguments = *where, rule, *_encoder(element, False, target), bool(peaks)
+    kernel = microscaled.scalemul_quantize_microscaled
+    passes.append(pass_of(kernel, (programs, 1, 1), arguments, addresses, tile, target))
+    return Job(tuple(result.position for result in results), peaks, tuple(passes))
+
+
+def _with_padding(size: Block, results: list[_Result]) -> Sides:
+    """The elements that the swizzled scales of every result would stand for."""
+    padded = list(size)
+    for result in results:
+        for axis, side in enumerate(result.scale_block):
+            unit = TILE_ROWS if side == 1 else side * TILE_COLUMNS
+            padded[axis] = max(padded[axis], ceil_div(size[axis], unit) * unit)
+    return Sides(*padded)
+
+
+def _micro_output(request: Request, result: _Result, tile: Tile) -> MicroOutput:
+    per_byte = 2 if request.recipe.format.element == "e2m1" else 1
+    down, across = (min(side, per_byte) for side in result.scale_block)
+    _, rows, columns = request.shape
+    return MicroOutput(
+        strides_of(result.code_strides, request),
+        size_of(rows // down, columns // across, result.is_transposed),
+        Sides(tile.rows // down, tile.columns // across),
+        strides_of(result.scale_strides, request),
+        Sides(*result.scale_block),
     )
-    arguments = *arguments, early_start
-    variant = Variant(kernel, target, (*addresses, *_each(arguments, "kind")), options)
-    return Pass(variant, grid, _each(arguments, "value"))
 
 
 def _encoder(element: str, is_static: bool, target: Target) -> tuple[Any, Any]:
     """ENCODE and CODEC."""
     if element == "int8":
         return arithmetic.encode_int8, None
+    if element == "e2m1" and target.backend == "cuda":
+        converts = "nvfp4" in target.features
+        return e2m1.encode_by_ptx, e2m1.CONVERTING_PTX if converts else e2m1.COMPUTING_PTX
+    if element == "e2m1":
+        return e2m1.encode_by_bits, None
     fp8 = FP8_ELEMENTS[element]
     # Only a static scale lets a fnuz element reach the codes above its twin's largest.
     if target.backend == "cuda" and "e4m3" in target.features and not (fp8.is_fnuz and is_static):
@@ -167,14 +216,24 @@ def _around(block: Block, tile: Tile) -> Sides:
     return Sides(max(block[0], tile.rows), max(block[1], tile.columns))
 
 
-def _grid(request: Request, sides: Sides, transposes: bool) -> tuple[Grid, int]:
-    stack, rows, columns = request.shape
-    counts = ceil_div(rows, sides.rows), ceil_div(columns, sides.columns)
-    # Wide loads and stores need to know that an edge cannot fall inside one.
-    height = _Number(rows, compiler.size(rows)) if transposes else _any_size(rows)
-    size = Sides(height, _Number(columns, compiler.size(columns)))
-    grid = Grid(size, sides, Sides(*map(_any_size, counts)), stack > 1)
-    return grid, stack * counts[0] * counts[1]
+def _peak_stage(
+    request: Request, block: Block, tile: Tile, rule: Rule, transposes: bool
+) -> tuple[_Stage, Origin, int]:
+    """With where it leaves the peaks, and how many numbers that takes."""
+    sides = Sides(tile.rows, tile.columns)
+    grid, programs = grid_of(request, _around(block, tile), transposes)
+    tiles = [
+        ceil_div(min(*each), side)
+        for *each, side in zip(grid.sides, request.shape[1:], sides, strict=True)
+    ]
+    origin, parts, peaks = _peak_origin(request, block, tiles[0] * tiles[1], programs)
+    where = strides_of(request.strides, request), grid, sides, Sides(*map(any_size, tiles))
+    arguments = *where, origin, Sides(*block), rule
+    return (body.scalemul_quantize_peaks, (programs, parts, 1), arguments), origin, peaks
+
+
+def _given_origin(strides: tuple[int, ...]) -> Origin:
+    return Origin(Strides(*map(any_stride, strides)), 1, 1)
 
 
 def _peak_origin(
@@ -186,37 +245,18 @@ def _peak_origin(
     parts = min(most, tiles, ceil_div(tile_choice.PEAK_PROGRAMS, pieces))
     across = ceil_div(columns, block[1])
     blocks = ceil_div(rows, block[0]) * across
-    strides = Strides(*map(_any_stride, (blocks * parts, across * parts, parts)))
-    return Origin(strides, _any_size(parts), most), parts, stack * parts * blocks
+    strides = Strides(*map(any_stride, (blocks * parts, across * parts, parts)))
+    return Origin(strides, any_size(parts), most), parts, stack * parts * blocks
 
 
 def _output(request: Request, result: _Result, origin: Origin, is_preset: bool) -> Output:
     if result.given_strides:
-        origin = Origin(Strides(*map(_any_stride, result.given_strides)), 1, 1)
+        origin = _given_origin(result.given_strides)
     return Output(
-        _strides(result.code_strides, request),
-        Strides(*map(_any_stride, result.scale_strides)),
+        strides_of(result.code_strides, request),
+        Strides(*map(any_stride, result.scale_strides)),
         Sides(*result.peak_block),
         Sides(*result.scale_block),
         origin,
         is_preset,
     )
-
-
-def _strides(strides: tuple[int, ...], request: Request) -> Strides:
-    matrix = strides[0] if request.shape[0] > 1 else 0
-    return Strides(*(_Number(each, compiler.stride(each)) for each in (matrix, *strides[1:])))
-
-
-def _any_size(value: int) -> _Number:
-    return _Number(value, Value(compiler.size(value).type))
-
-
-def _any_stride(value: int) -> _Number:
-    return _Number(value, Value("i64"))
-
-
-def _each(arguments: Any, field: str) -> Any:
-    if isinstance(arguments, tuple):
-        return getattr(arguments, "_make", tuple)(_each(each, field) for each in arguments)
-    return getattr(arguments, field) if isinstance(arguments, _Number) else arguments

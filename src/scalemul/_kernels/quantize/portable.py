@@ -39,11 +39,14 @@ def build(request: Request, target: Target, index: int) -> Launch:
         address, stream = t.data_ptr(), torch._C._cuda_getCurrentRawStream(index)
         for positions, peak_count, passes in jobs:
             peaks = t.new_empty(peak_count, dtype=torch.float32) if peak_count else None
-            buffers: tuple[tuple[int, int, int], ...] = ()
+            buffers: tuple[tuple[int, ...], ...] = ()
             for at in positions:
                 q, origin = results[at], given[at] if given else peaks
                 start = 0 if origin is None else origin.data_ptr()
-                buffers += ((q.data.data_ptr(), q.scale.data_ptr(), start),)
+                parts: tuple[int, ...] = q.data.data_ptr(), q.scale.data_ptr(), start
+                if q.global_scale is not None:
+                    parts += (q.global_scale.data_ptr(),)
+                buffers += (parts,)
             for kernel, arguments in passes:
                 kernel(address, buffers, *arguments, stream=stream)
         return None

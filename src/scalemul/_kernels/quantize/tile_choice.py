@@ -45,6 +45,13 @@ def choose(size: Block, block: Block, transposes: bool) -> Tile:
     return Tile(height, width, 256 if height * width > (8192 if width == 64 else 4096) else 128)
 
 
+def choose_microscaled(size: Block, transposes: bool) -> tuple[Tile, Block]:
+    """With the patch of neighbouring values that a thread holds. No block leaves its warp."""
+    if transposes:
+        return Tile(128, 64, 128), (8, 8)
+    return Tile(8 if size[0] <= 256 else 32, 256, 128), (1, 16)
+
+
 def halves(tile: Tile, blocks: list[Block]) -> list[Tile] | None:
     """For groups in both orientations, the half of `tile` with which a program makes each.
 
