@@ -27,8 +27,8 @@ def run(capsys):
 
 
 def rows_of(table):
-    lines = re.findall(r"^\| (.*) \|$", table, re.MULTILINE)
-    return [[cell.strip() for cell in line.split("|")] for line in lines[2:]]
+    lines = re.findall(r"^\| (?!a +\||-)(.*) \|$", table, re.MULTILINE)
+    return [[cell.strip() for cell in line.split("|")] for line in lines]
 
 
 def test_the_support_page_is_the_commands_output(run):
@@ -66,12 +66,12 @@ def test_support_as_json_has_each_weight_format_and_layout(run):
     ]
     for record in weight_only:
         is_native = record["signature"]["b"].startswith(("e4m3fnuz", "e5m2fnuz", "int8"))
-        runs_across_k = record["signature"]["b"].endswith(("x1]", "[column]"))
+        runs_across_k = record["signature"]["b"].endswith(("x1]", "[column]"))  # with FP32 scales
         kernel = "triton_dequant" if runs_across_k else "triton"
         answer = {"supported": True, "kernel": kernel, "native": is_native, "reason": None}
         assert record["few_tokens"] == {"m": 1} | answer
         assert record["many_tokens"] == {"m": 4096} | answer
-    assert len(weight_only) == 3 * 5 * 39 * 3
+    assert len(weight_only) == 3 * 5 * 39 * 3 + 3 * 8 * 3
 
 
 def test_support_answers_for_named_formats_in_each_cards_own_e4m3(run):
@@ -79,6 +79,14 @@ def test_support_answers_for_named_formats_in_each_cards_own_e4m3(run):
     assert [row[:4] for row in rows_of(table)] == [
         ["e4m3fnuz", "e4m3fnuz", "group x row", "any"],
         ["int8", "e4m3fnuz", "32x64 x row", "any"],
+    ]
+
+
+def test_support_answers_for_microscaled_formats_beside_any_other(run):
+    table = run("support --target sm_80 --a e2m1[32x1:e8m0] fp8_row --b nvfp4")
+    assert [row[:4] for row in rows_of(table)] == [
+        ["e4m3", "nvfp4", "row", "any"],
+        ["e2m1[32x1:e8m0]", "nvfp4", "", "any"],
     ]
 
 
@@ -192,12 +200,21 @@ def test_kernels_filters(run, filters, names):
 def test_kernels_writes_the_largest_claim_in_a_few_rows_and_as_json_in_full(run):
     (reference,) = run("kernels --target cpu --dtype int8 --json")["kernels"]
     dense, scaled = "bf16, fp16, fp32", "e4m3, e5m2, e4m3fnuz, e5m2fnuz, int8 [any]"
+    kinds = dense, scaled, "mxfp8, mxfp8_e5m2, mxfp4, nvfp4 [any]"
     assert reference["summary"] == [
-        f"a: {a}; b: {b}"
-        for a, b in ((dense, "as a"), (dense, scaled), (scaled, dense), (scaled, scaled))
+        f"a: {a}; b: {'as a' if a == b == dense else b}" for a in kinds for b in kinds
     ]
-    assert len(reference["signatures"]) == 3 + 2 * 3 * 195 + 195**2
+    assert len(reference["signatures"]) == 3 + 2 * 3 * 203 + 203**2
+    assert {"a": "e2m1[16x1:e4m3]", "b": "e4m3[1x32:e8m0]"} in reference["signatures"]
     assert {"a": "int8[row]", "b": "e5m2[1x128]"} in reference["signatures"]
+
+
+def test_kernels_names_a_microscaled_format_and_the_way_that_its_blocks_run(run, scratch_registry):
+    signatures = sm.format_signatures(a="e2m1[16x1:e4m3]", b=["mxfp8", "mxfp4"])
+    sm.register_kernel(name="micro", op="matmul", signatures=signatures)(print)
+    assert run("kernels --target cpu --format mxfp4").splitlines()[1] == (
+        "  takes   a: nvfp4 [across K]; b: mxfp8, mxfp4 [along K]"
+    )
 
 
 def test_kernels_shows_band_formats_and_traits(run, scratch_registry):
@@ -218,7 +235,10 @@ def test_kernels_shows_band_formats_and_traits(run, scratch_registry):
         *((f"{command} --kernel", " ".join(KERNELS)) for command in ("explain", "support")),
         *((line, "matmul") for line in ("explain", "support --op", "kernels --op")),
         *((f"{command} --format", "bf16 fp8_block") for command in ("explain", "kernels")),
-        ("explain --layout", "forward input_gradient weight_gradient preshuffled"),
+        (
+            "explain --layout",
+            "forward input_gradient weight_gradient preshuffled prepared swizzled",
+        ),
         ("explain --act", "auto fp8_group int8_row"),
         ("support --a", "bf16 fp8_group"),
         ("explain --instruction", "tcgen05 wgmma mfma wmma"),

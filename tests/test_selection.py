@@ -8,11 +8,20 @@ import pytest
 import torch
 
 import scalemul as sm
-from oracle import GRANULARITIES, assert_product, block_format, make_tensor, make_weight
+from oracle import (
+    GRANULARITIES,
+    MICROSCALED,
+    assert_product,
+    block_format,
+    make_tensor,
+    make_weight,
+)
 from routes import FLOATS, K, N, amid_nan, with_parts
 from scalemul._errors import KernelLoadError
 from scalemul._ops import matmul_eager
 from scalemul._selection.plan import build_launch
+from scalemul._selection.problem import LAYOUTS
+from scalemul._targets.table import GPUS
 
 BUILT_IN = {
     "cuda_decode",
@@ -94,6 +103,22 @@ def test_every_pair_of_named_formats_has_a_gpu_kernel(target):
     for a, b, m in itertools.product(["bf16", *names], ["bf16", *names], [1, 1000]):
         plan = sm.select_kernel("matmul", **CALL | {"target": target, "a": a, "b": b, "m": m})
         assert plan.kernel != "reference", (a, b, m)
+
+
+@pytest.mark.usefixtures("_triton")
+@pytest.mark.parametrize("target", GPUS)
+def test_every_microscaled_pair_has_a_gpu_kernel_and_is_native_where_an_instruction_scales(target):
+    has_both = target in ("sm_100", "sm_103", "sm_120", "sm_121")
+    names = ["bf16", "fp16", "fp8_group", *MICROSCALED]
+    for a, b, layout, m in itertools.product(names, names, LAYOUTS, [1, 1024]):
+        if a in MICROSCALED or b in MICROSCALED:
+            call = {"target": target, "a": a, "b": b, "layout": layout, "m": m}
+            answer, plan = sm.supports("matmul", **call), sm.select_kernel("matmul", **CALL | call)
+            assert answer.kernel not in (None, "reference"), call
+            is_mx = a.startswith("mx") and b.startswith("mx")
+            is_native = (has_both or target == "gfx950") if is_mx else has_both and a == b
+            assert answer.native == is_native, call
+            assert plan.spec._loses_tiny_scales(plan.problem) is None, call
 
 
 @pytest.mark.gpu

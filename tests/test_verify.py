@@ -12,6 +12,7 @@ import torch
 import scalemul as sm
 from oracle import CODE_DTYPES, GRANULARITIES
 from scalemul._cli import main
+from scalemul._formats.tensor_format import is_microscaled
 from scalemul._selection import plugins, registry
 from scalemul._tools.verify import quantizers, schedule
 from scalemul._tools.verify.cases import Case, Depth
@@ -504,14 +505,16 @@ def chosen_for(kernel, target="sm_90", **scope):
 def test_the_sample_of_a_large_claim_is_small_and_covers_it():
     claim, depths = chosen_for("reference")
     assert len(claim) > 39_000
-    assert len(depths) < 130
+    assert len(depths) < 150
     assert all(signature in claim for signature in depths)
     assert list(depths.items()) == list(chosen_for("reference")[1].items())
-    elements = {(each["a"].element, each["b"].element) for each in depths}
+    pairs = [(each["a"], each["b"]) for each in depths]
+    elements = {(a.element, b.element) for a, b in pairs if not any(map(is_microscaled, (a, b)))}
     assert len(elements) == 3 + 2 * 3 * len(CODE_DTYPES) + len(CODE_DTYPES) ** 2
-    scales = [[each[role].scale and each[role].scale.block for role in "ab"] for each in depths]
-    assert [len(set(side)) for side in zip(*scales, strict=True)] == [1 + 6 * 6 + 3] * 2
-    assert set(map(tuple, scales)) >= set(itertools.product(GRANULARITIES.values(), repeat=2))
+    scales = [(a.scale, b.scale) for a, b in pairs]
+    assert [len(set(side)) for side in zip(*scales, strict=True)] == [1 + 6 * 6 + 3 + 4] * 2
+    named = map(sm.ScaleFormat, GRANULARITIES.values())
+    assert set(scales) >= set(itertools.product(named, repeat=2))
     for role, family, name in itertools.product("ab", ("fp8", "int8"), GRANULARITIES):
         assert f"{family}_{name}" in {each[role].name for each in depths}
 
