@@ -296,7 +296,12 @@ def test_what_a_kernel_cannot_promise_is_not_checked_and_never_passed(verify):
 def sample(**options):
     pytest.importorskip("triton")
     scope, h100 = Scope(**options), sm.Target("sm_90")
-    return {spec: depths_for(spec, claim, scope, h100) for spec, claim in claims_in(scope).items()}
+    claims = claims_in(scope).items()
+    return {
+        spec: depths_for(spec, claim, scope, h100)
+        for spec, claim in claims
+        if any(sm.format_signature(a=a, b=b) in claim for a, b in NAMED_PAIRS)
+    }
 
 
 def test_the_default_run_has_the_named_pairs_of_every_kernel_and_can_be_cut_down_to_such():

@@ -206,6 +206,9 @@ def _microscaled_cases(signature: FormatSignature, depth: Depth) -> Iterator[Cas
             cases.append((roomy, "e8m0 bytes 0 and 254"))
         if "dense" in kinds or kinds == {"e4m3"}:
             cases.append((_LONG, "FP16 overflow on the way"))
+        if "e4m3" in kinds:
+            bias_dtype = usual_dtype(signature)
+            yield replace(_LONG, name="bias beside a global scale", bias_dtype=bias_dtype)
         if "dense" not in kinds or depth >= Depth.CORE:
             yield from _GRADIENTS
         if depth == Depth.VALUES:  # deeper ones have shards of their own

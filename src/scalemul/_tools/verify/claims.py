@@ -34,9 +34,6 @@ _MAIN_PAIRS = {
     ("int8_group", "int8_block"): Depth.CORE,
     ("int8_row", "int8_row"): Depth.CORE,
     ("fp8_group", "bf16"): Depth.CORE,
-}
-# A tuned kernel compiles once for all sizes, so from that band up these go a level deeper.
-_MICROSCALED_PAIRS = {
     ("bf16", "mxfp4"): Depth.CORE,
     ("bf16", "nvfp4"): Depth.VALUES,
     ("bf16", "mxfp8"): Depth.VALUES,
@@ -48,6 +45,8 @@ _MICROSCALED_PAIRS = {
     ("mxfp4", "mxfp4"): Depth.VALUES,
     ("nvfp4", "nvfp4"): Depth.VALUES,
 }
+# A tuned kernel compiles once for all sizes, so from that band up more cases cost little.
+_DEEPER_IF_TUNED = {("bf16", "nvfp4"): Depth.THOROUGH, ("fp16", "mxfp8"): Depth.CORE}
 _TRIAL_SIZES = ((256, 256), (8, 256), (4096, 4096))  # M, and N and K
 
 Claims = dict[KernelSpec, SignatureGrids]
@@ -99,8 +98,7 @@ def _depths(
     is_asked = scope.kernels or scope.formats or scope.a or scope.b or registry.plugin_of(spec)
     if scope.exhaustive or len(claim) <= (THOROUGH_SIGNATURES if is_asked else THOROUGH_UNASKED):
         return dict.fromkeys(claim, Depth.THOROUGH)
-    deeper = spec.priority >= TUNED
-    pairs = _MAIN_PAIRS | {pair: Depth(each + deeper) for pair, each in _MICROSCALED_PAIRS.items()}
+    pairs = _MAIN_PAIRS | (_DEEPER_IF_TUNED if spec.priority >= TUNED else {})
     main = {
         format_signature(a=format_on(a, target), b=format_on(b, target)): depth
         for (a, b), depth in pairs.items()

@@ -43,8 +43,9 @@ def schedule(
             yield Outcome(spec.name, signature, None, "skipped", reason)
             continue
         on_gpu, packings = target.backend != "other", _packings(spec, signature, depth, target)
+        lasting: set[str] = set()
         for case in cases_for(signature, depth, on_gpu, spec._reads_tiles, packings):
-            yield _offer(spec, signature, case, target, instruction)
+            yield _offer(spec, signature, case, target, instruction, lasting)
 
 
 def _packings(
@@ -60,7 +61,9 @@ def _packings(
         problem = described_problem(spec.op, target, layout=packing, **call)
         return any(spec._reads_packing(problem, role) for role in packed_roles(packing, signature))
 
-    return {packing: depth for packing in possible if reads(packing, 8) or reads(packing, 4096)}
+    # A layout changes how a kernel loads, and not what the deepest cases are about.
+    own = min(depth, Depth.CORE)
+    return {packing: own for packing in possible if reads(packing, 8) or reads(packing, 4096)}
 
 
 def _why_no_call_has(signature: FormatSignature) -> str | None:
@@ -76,8 +79,12 @@ def _offer(
     case: Case,
     target: Target,
     instruction: str | None,
+    lasting: set[str],
 ) -> Check | Outcome:
-    """The case at the first size that the kernel takes."""
+    """The case at the first size that the kernel takes.
+
+    `lasting` gathers the reasons that no size mends, which later cases need not try to.
+    """
     reasons = []
     for sized in resized(case, signature):
         check = Check(spec.name, sized, problem_for(signature, sized, target, instruction))
@@ -91,6 +98,10 @@ def _offer(
             return check
         if failure := registry.load_failure(spec, target):
             return check.failed(f"could not load: {failure}")
-        reasons.append(str(verdict))
+        if verdict in lasting:
+            return Outcome(spec.name, signature, case, "skipped", verdict)
+        reasons.append(verdict)
+    if case.free == "mnk" and len(set(reasons)) == 1:
+        lasting.add(reasons[0])
     # A reason that resizing would mend is not why the case is skipped.
     return Outcome(spec.name, signature, case, "skipped", max(reasons, key=reasons.count))
