@@ -113,12 +113,11 @@ def test_every_microscaled_pair_has_a_gpu_kernel_and_is_native_where_an_instruct
     for a, b, layout, m in itertools.product(names, names, LAYOUTS, [1, 1024]):
         if a in MICROSCALED or b in MICROSCALED:
             call = {"target": target, "a": a, "b": b, "layout": layout, "m": m}
-            answer, plan = sm.supports("matmul", **call), sm.select_kernel("matmul", **CALL | call)
+            answer = sm.supports("matmul", **call)
             assert answer.kernel not in (None, "reference"), call
             is_mx = a.startswith("mx") and b.startswith("mx")
             is_native = (has_both or target == "gfx950") if is_mx else has_both and a == b
             assert answer.native == is_native, call
-            assert plan.spec._loses_tiny_scales(plan.problem) is None, call
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ from oracle import CODE_DTYPES, GRANULARITIES
 from scalemul._cli import main
 from scalemul._formats.tensor_format import is_microscaled
 from scalemul._selection import plugins, registry
-from scalemul._tools.verify import quantizers, schedule
+from scalemul._tools.verify import ahead, quantizers, schedule
 from scalemul._tools.verify.cases import Case, Depth
 from scalemul._tools.verify.claims import Scope, claims_in, depths_for
 from scalemul._tools.verify.codes import code_values
@@ -833,6 +833,18 @@ def test_the_run_stops_once_the_device_is_unusable(verify, monkeypatch):
     assert run.code == 1
     assert "unusable after a check of planted" in run.report["stopped"]
     assert (run.kernels["planted"]["failed"], run.kernels["twin"]["status"]) == (1, "unfinished")
+
+
+def test_other_processes_get_whole_problems_and_their_faults_stay_there(monkeypatch, tmp_path):
+    monkeypatch.setattr(ahead, "process_count", lambda calls, device: 2)
+    problem = sm.select_kernel(
+        "matmul", target="sm_90", a="bf16", b="nvfp4", m=1, n=16, k=32
+    ).problem
+    calls = [(int, ("nope",)), (torch.save, (problem, tmp_path / "made"))]
+    with ahead.rehearsed(calls, torch.device("cpu")) as wait_for:
+        wait_for(0)
+        wait_for(1)
+        assert torch.load(tmp_path / "made", weights_only=False) == problem
 
 
 def test_reduced_precision_sums_are_off_during_the_run_and_restored_after(verify, keep_cases):

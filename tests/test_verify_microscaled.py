@@ -84,11 +84,11 @@ class Sound:
         return 1 if q.global_scale is None else q.global_scale.double()
 
 
-def plant(a, b, reads="", spec=None, **steps):
+def plant(a, b, reads="", **steps):
     kernel = Sound()
     vars(kernel).update(steps)
     fields = {"_reads_packing": lambda problem, role: getattr(problem, role).packing == reads}
-    fields |= {"signatures": sm.format_signatures(a=a, b=b), **(spec or {})}
+    fields |= {"signatures": sm.format_signatures(a=a, b=b)}
     sm.register_kernel(name="planted", op="matmul", **fields)(kernel)
 
 
@@ -280,17 +280,6 @@ def test_a_fault_in_the_copy_that_restores_a_layout_is_caught(verify, monkeypatc
     monkeypatch.setattr(restoring, "RESTORERS", [lambda plan, role, device: as_if_stored])
     report = verify("prepared, every code", line="--kernel reference --a bf16 --b mxfp4")
     assert report["failed"] == 1
-
-
-def test_what_a_kernel_cannot_promise_is_not_checked_and_never_passed(verify):
-    plant(
-        "bf16", "mxfp4", spec={"_loses_tiny_scales": lambda problem: "it shifts"}, scales=by_shift
-    )
-    report = verify("small scale bytes of b", "large scale bytes of b", "e8m0 bytes 0 and 254")
-    assert (report["passed"], report["failed"]) == (1, 0)
-    assert {skip["case"]: skip["reason"] for skip in report["skips"]} == dict.fromkeys(
-        ("small scale bytes of b", "e8m0 bytes 0 and 254"), "not checked: it shifts"
-    )
 
 
 def sample(**options):

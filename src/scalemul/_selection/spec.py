@@ -57,9 +57,6 @@ class KernelSpec:
     _reads_packing: Callable[[Problem, str], bool] = lambda problem, role: False
     # The name of a kernel that ranks lower but, if it takes the problem, is faster.
     _yields_to: Callable[[Problem], str | None] = lambda problem: None
-    # Why it may misread e8m0's least scales here, which `verify` then lists as not checked. Such a
-    # kernel must not be the one that runs unasked.
-    _loses_tiny_scales: Callable[[Problem], str | None] = lambda problem: None
 
     def __post_init__(self) -> None:
         # One unsound entry in the registry would break every later call, whatever its operands.

@@ -168,15 +168,6 @@ def _standard_cases(signature: FormatSignature, depth: Depth, on_gpu: bool) -> l
     return [case for case in cases if _applies(case, scaled)]
 
 
-def has_tiny_scales(case: Case, signature: FormatSignature) -> bool:
-    """Whether e8m0's least bytes lie over codes that are not zero."""
-    scales = ((role, format.scale) for role, format in signature.roles if format.scale)
-    return any(
-        scale.element == "e8m0" and case.values in (_EVERY_SCALE[role][0], "e8m0 bytes 0 and 254")
-        for role, scale in scales
-    )
-
-
 def packed_roles(packing: str, signature: FormatSignature) -> list[str]:
     """The operands that a case gives that layout: all that can have it."""
     if packing == SWIZZLED:

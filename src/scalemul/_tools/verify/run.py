@@ -19,7 +19,7 @@ from scalemul._targets import as_target
 from scalemul._tools import coverage
 from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.report import device_name, library_versions
-from scalemul._tools.verify import quantizers
+from scalemul._tools.verify import ahead, quantizers
 from scalemul._tools.verify.cases import Case
 from scalemul._tools.verify.claims import Scope, claims_in, depths_for
 from scalemul._tools.verify.oracle import KernelFaultError
@@ -67,7 +67,8 @@ def check_all(scope: Scope, device: torch.device) -> Report:
         ]
         outcomes = [entry for entry in scheduled if isinstance(entry, Outcome)]
         checks = [entry for entry in scheduled if isinstance(entry, Check)]
-        results, report["stopped"] = _run(checks, _compile(checks, device), device)
+        formats = list(filter(scope.keeps, quantizers.formats_in(scope, target)))
+        results, report["stopped"] = _run(checks, _compile(checks, formats, device), device)
     outcomes += results
     expected = Counter(entry.kernel for entry in scheduled)
     for spec, claim in claims.items():
@@ -75,7 +76,6 @@ def check_all(scope: Scope, device: torch.device) -> Report:
         is_finished = len(own) == expected[spec.name]
         counts = len(coverage.with_any(claim, scope.keeps)), len(depths[spec])
         report["kernels"].append(kernel_report(spec, *counts, own, obstacles[spec], is_finished))
-    formats = list(filter(scope.keeps, quantizers.formats_in(scope, target)))
     if formats and not report["stopped"]:
         report["quantizers"] = _check_quantizers(formats, device)
     report["faults"] = faults_of(report, scope.kernels)
@@ -101,19 +101,32 @@ def _check_quantizers(formats: Sequence[TensorFormat], device: torch.device) -> 
     )
 
 
-def _compile(checks: Sequence[Check], device: torch.device) -> dict[Check, Outcome]:
+def _compile(
+    checks: Sequence[Check], quantized: Sequence[TensorFormat], device: torch.device
+) -> dict[Check, Outcome]:
     """Returns the failure of each check whose kernel does not build."""
+    # Neighbours share compiled code, so in their own order most threads would wait for one.
+    mixed = random.Random(0).sample(checks, len(checks))
+    slow = {spec.name for spec in registry.all_kernels() if ahead.gains_by_it(spec)}
+    mixed.sort(key=lambda check: check.kernel in slow)
+    elsewhere = [check for check in mixed if check.kernel in slow]
+    calls: list[ahead.Call] = [
+        (quantizers.fault_in, (format, case, device))
+        for format, case in itertools.product(quantized, quantizers.CASES)
+    ]
+    turns = {check: turn for turn, check in enumerate(elsewhere, len(calls))}
+    calls += ((build_launch, (check.problem, check.kernel, device)) for check in elsewhere)
 
     def build(check: Check) -> Outcome | None:
+        if check in turns:
+            wait_for(turns[check])
         try:
             build_launch(check.problem, check.kernel, device)
         except Exception as error:
             return check.failed(error)
         return None
 
-    # Neighbours share compiled code, so in their own order most threads would wait for one.
-    mixed = random.Random(0).sample(checks, len(checks))
-    with ThreadPoolExecutor() as pool:
+    with ahead.rehearsed(calls, device) as wait_for, ThreadPoolExecutor() as pool:
         built = _progress(pool.map(build, mixed), "compiling", len(mixed))
         return {check: failure for failure, check in zip(built, mixed, strict=True) if failure}
 

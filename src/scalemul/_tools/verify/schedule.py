@@ -12,7 +12,7 @@ from scalemul._selection.problem import Problem, described_problem
 from scalemul._selection.spec import KernelSpec, band_of
 from scalemul._targets import Target
 from scalemul._tools.bench.case import describe
-from scalemul._tools.verify.cases import Case, Depth, cases_for, has_tiny_scales, packed_roles
+from scalemul._tools.verify.cases import Case, Depth, cases_for, packed_roles
 from scalemul._tools.verify.operands import problem_for
 from scalemul._tools.verify.report import Outcome
 from scalemul._tools.verify.sizes import resized
@@ -93,8 +93,6 @@ def _offer(
         except Exception as error:
             return check.failed(error)
         if isinstance(verdict, Plan):
-            if has_tiny_scales(case, signature) and (why := spec._loses_tiny_scales(check.problem)):
-                return Outcome(spec.name, signature, case, "skipped", f"not checked: {why}")
             return check
         if failure := registry.load_failure(spec, target):
             return check.failed(f"could not load: {failure}")

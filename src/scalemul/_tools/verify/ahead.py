@@ -1,0 +1,67 @@
+"""Fills Triton's disk cache from other processes, since it holds the GIL for much of a compile.
+
+Whatever they miss is compiled again by the run itself, so a fault here costs only time.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from typing import Any
+
+import torch
+
+from scalemul._selection import plugins, registry
+from scalemul._selection.spec import KernelSpec
+from scalemul._tools.bench.settings import free_bytes, on_device
+
+MAX_PROCESSES = 16
+CALLS_FOR_A_PROCESS = 48  # most share a compile, and starting one takes as long as several
+PROCESS_BYTES = 1.5e9  # of the GPU's memory, for its context
+
+Call = tuple[Callable[..., object], tuple[Any, ...]]
+
+
+def gains_by_it(spec: KernelSpec) -> bool:
+    """A plugin is loaded in one process only."""
+    return "triton" in spec.traits.get("versions", {}) and registry.plugin_of(spec) is None
+
+
+def process_count(calls: int, device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    room = int((free_bytes(device) or 0) / 2 / PROCESS_BYTES)
+    return min(cores or 1, room, calls // CALLS_FOR_A_PROCESS, MAX_PROCESSES)
+
+
+@contextlib.contextmanager
+def rehearsed(calls: Sequence[Call], device: torch.device) -> Iterator[Callable[[int], None]]:
+    """Starts them elsewhere, if they are many. Gives a function that waits for one by its index."""
+    futures: list[Future[None]] = []
+
+    def wait_for(index: int) -> None:
+        if index < len(futures):
+            futures[index].exception()
+
+    with contextlib.ExitStack() as stack:
+        if (processes := process_count(len(calls), device)) > 1:
+            with contextlib.suppress(OSError, NotImplementedError, BrokenExecutor):
+                pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start)
+                stack.callback(pool.shutdown, cancel_futures=True)
+                futures.extend(pool.submit(_make, call, device) for call in calls)
+        yield wait_for
+
+
+def _start() -> None:
+    os.environ[plugins.DISABLE_VARIABLE] = "*"
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+
+
+def _make(call: Call, device: torch.device) -> None:
+    function, arguments = call
+    with contextlib.suppress(Exception), on_device(device):
+        function(*arguments)
