@@ -836,7 +836,7 @@ def test_the_run_stops_once_the_device_is_unusable(verify, monkeypatch):
 
 
 def test_other_processes_get_whole_problems_and_their_faults_stay_there(monkeypatch, tmp_path):
-    monkeypatch.setattr(ahead, "process_count", lambda calls, device: 2)
+    monkeypatch.setattr(ahead, "process_count", lambda calls, device: 1)
     problem = sm.select_kernel(
         "matmul", target="sm_90", a="bf16", b="nvfp4", m=1, n=16, k=32
     ).problem

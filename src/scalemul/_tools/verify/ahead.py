@@ -17,8 +17,8 @@ from scalemul._selection import plugins, registry
 from scalemul._selection.spec import KernelSpec
 from scalemul._tools.bench.settings import free_bytes, on_device
 
-MAX_PROCESSES = 16
-CALLS_FOR_A_PROCESS = 48  # most share a compile, and starting one takes as long as several
+MIN_PROCESSES, MAX_PROCESSES = 6, 16  # threads do as well as fewer
+CALLS_FOR_A_PROCESS = 24  # most share a compile, and starting one takes as long as several
 PROCESS_BYTES = 1.5e9  # of the GPU's memory, for its context
 
 Call = tuple[Callable[..., object], tuple[Any, ...]]
@@ -34,7 +34,8 @@ def process_count(calls: int, device: torch.device) -> int:
         return 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     room = int((free_bytes(device) or 0) / 2 / PROCESS_BYTES)
-    return min(cores or 1, room, calls // CALLS_FOR_A_PROCESS, MAX_PROCESSES)
+    count = min(cores or 1, room, calls // CALLS_FOR_A_PROCESS, MAX_PROCESSES)
+    return count if count >= MIN_PROCESSES else 0
 
 
 @contextlib.contextmanager
@@ -47,7 +48,7 @@ def rehearsed(calls: Sequence[Call], device: torch.device) -> Iterator[Callable[
             futures[index].exception()
 
     with contextlib.ExitStack() as stack:
-        if (processes := process_count(len(calls), device)) > 1:
+        if processes := process_count(len(calls), device):
             with contextlib.suppress(OSError, NotImplementedError, BrokenExecutor):
                 pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start)
                 stack.callback(pool.shutdown, cancel_futures=True)

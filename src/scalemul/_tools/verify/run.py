@@ -1,5 +1,6 @@
 """The run: schedule every kernel, compile in parallel, then check one case at a time."""
 
+import contextlib
 import itertools
 import random
 from collections import Counter, defaultdict, deque
@@ -113,6 +114,7 @@ def _compile(
     calls: list[ahead.Call] = [
         (quantizers.fault_in, (format, case, device))
         for format, case in itertools.product(quantized, quantizers.CASES)
+        if elsewhere
     ]
     turns = {check: turn for turn, check in enumerate(elsewhere, len(calls))}
     calls += ((build_launch, (check.problem, check.kernel, device)) for check in elsewhere)
@@ -138,7 +140,7 @@ def _run(
     outcomes = []
     ordered = sorted(checks, key=lambda check: (str(check.problem.signature), check.case.name))
     with (
-        ThreadPoolExecutor(TRIALS_AHEAD) as pool,
+        _trial_makers() as pool,
         _progress(_with_trials(ordered, device, pool), "checking", len(ordered)) as progress,
     ):
         for check, trial in progress:
@@ -146,6 +148,18 @@ def _run(
             if outcomes[-1].status == "failed" and (fault := _lasting_fault(device)):
                 return outcomes, f"{device} is unusable after a check of {check.kernel}: {fault}"
     return outcomes, None
+
+
+@contextlib.contextmanager
+def _trial_makers() -> Iterator[ThreadPoolExecutor]:
+    """They share the cores, of which torch would give all to each."""
+    cores = torch.get_num_threads()
+    share = (max(1, cores // (TRIALS_AHEAD + 1)),)
+    try:
+        with ThreadPoolExecutor(TRIALS_AHEAD, "trial", torch.set_num_threads, share) as pool:
+            yield pool
+    finally:
+        torch.set_num_threads(cores)
 
 
 def _with_trials(
