@@ -120,6 +120,54 @@ def test_the_chosen_tile(target, pair, shape):
     assert_compiles_as_planned(plan_of(target, pair, **SHAPES[shape]))
 
 
+# Each target gets one of the ways in which `triton` takes byte scales.
+@pytest.mark.parametrize(
+    ("target", "pair", "shape"),
+    [
+        ("sm_80", "bf16 mxfp4", "prompt"),
+        ("sm_86", "mxfp8 mxfp8_e5m2", "weight gradient"),
+        ("sm_89", "fp16 mxfp8", "batch"),
+        ("sm_90", "bf16 e2m1[32x1:e8m0]", "input gradient"),
+        ("sm_100", "fp16 nvfp4", "few"),
+        ("sm_103", "fp8_group mxfp4", "split"),
+        ("sm_120", "mxfp4 fp16", "one"),
+        ("sm_121", "nvfp4 fp32", "short"),
+        ("gfx942", "mxfp8 mxfp4", "decode"),
+        ("gfx950", "nvfp4 nvfp4", "decode"),
+    ],
+)
+def test_byte_scales(target, pair, shape):
+    assert_compiles_as_planned(plan_of(target, pair, kernel="triton", **SHAPES[shape]))
+
+
+@pytest.mark.parametrize(
+    ("target", "pair", "layout"),
+    [
+        ("sm_100", "mxfp8_e5m2 mxfp8", "input_gradient"),
+        ("sm_100", "nvfp4 nvfp4", "forward"),
+        ("sm_103", "mxfp8 mxfp4", "forward"),
+        ("sm_120", "mxfp8 mxfp4", "forward"),
+        ("sm_120", "nvfp4 nvfp4", "forward"),
+        ("sm_121", "mxfp8 mxfp8", "weight_gradient"),
+        ("gfx950", "mxfp8 mxfp4", "forward"),
+    ],
+)
+def test_the_block_scaled_instruction_is_in_the_assembly(target, pair, layout):
+    sizes = {"m": 32, "layout": layout}
+    if not sm.supports("matmul", target=card(target), a="mxfp8", b="mxfp8", kernel="triton_scaled"):
+        assert target == "sm_121"
+        pytest.skip("this Triton has no block-scaled instruction for sm_121")
+    plan = plan_of(target, pair, kernel="triton_scaled", **sizes)
+    assert plan.instruction.scale == ("e4m3" if "nvfp4" in pair else "e8m0")
+    assert_compiles_as_planned(plan)
+
+
+def test_triton_s_own_emulation_of_the_block_scaled_dot():
+    plan = plan_of("sm_89", "mxfp8 mxfp4", kernel="triton_scaled", m=32)
+    assert str(plan.instruction) == "mma 16x8x16 bf16 x bf16"
+    assert_compiles_as_planned(plan)
+
+
 @pytest.mark.parametrize(
     ("target", "element", "x_offset"),
     [("sm_80", "e5m2", 7), ("sm_90", "e4m3", 39), ("sm_120", "int8", 7), ("gfx942", "int8", 5)],

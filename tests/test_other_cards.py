@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import scalemul as sm
-from oracle import assert_product, make_tensor, make_weight
+from oracle import assert_product, make_tensor, make_weight, values_of
+from portable_cases import Case, every_code_under
 from routes import (
     FLOATS,
     HALVES,
@@ -111,3 +112,32 @@ def test_quantized_activations(target, a, b):
 def test_the_input_gradient_of_a_grouped_weight(target):
     x, w = make_tensor((70, 336), "cuda"), make_quantized(336, 208, "e4m3_group", "cuda").T
     assert_product(linear_as(target, "triton_dequant", x, w), x, w)
+
+
+@pytest.mark.parametrize(
+    ("target", "case"),
+    [
+        ("sm_80", Case("bf16", "mxfp4 zeros", m=1400, n=1300, k=224)),  # on its largest tile
+        ("sm_80", Case("fp16", "mxfp8 @0,10", m=70)),
+        ("sm_80", Case("mxfp8", "nvfp4 .T")),
+        ("sm_80", Case("bf16 ^100", "mxfp8 ^-114")),
+        ("gfx942", Case("mxfp8_e5m2 zeros", "mxfp4", m=2300, n=2200, k=96)),
+        ("gfx942", Case("bf16 ^100", "mxfp4 ^-123")),
+        ("sm_100", Case("mxfp8 |", "mxfp8 |", kernel="triton_scaled")),
+        ("sm_120", Case("mxfp8", "mxfp4", kernel="triton_scaled")),  # whose codes become e4m3
+        ("sm_120", Case("mxfp4", "mxfp8_e5m2", kernel="triton_scaled")),
+        ("gfx950", Case("mxfp4", "mxfp4 @3,0", kernel="triton_scaled")),
+    ],
+    ids=str,
+)
+def test_byte_scales(target, case):
+    x, w, bias = case.operands("cuda")
+    assert_product(linear_as(target, case.kernel, x, w, bias), x, w, bias)
+
+
+@pytest.mark.parametrize("name", ["mxfp8_e5m2", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_every_code_is_exact_under_its_scale(target, name):
+    w = every_code_under(name, range(1, 127) if name == "nvfp4" else range(41, 230), "cuda")
+    x = torch.eye(w.shape[1], dtype=torch.bfloat16, device="cuda")
+    assert torch.equal(linear_as(target, "triton", x, w).double(), values_of(w).T)
