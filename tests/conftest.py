@@ -8,7 +8,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("assembly", "configured", "microscaling", "oracle", "routes")
+pytest.register_assert_rewrite(
+    "assembly", "configured", "microscaling", "oracle", "preparing", "routes"
+)
 
 settings.register_profile(
     "scalemul",
@@ -68,6 +70,19 @@ def scratch_registry(monkeypatch):
     registry.forget_choices()
     yield
     registry.forget_choices()
+
+
+@pytest.fixture
+def preparing_device(device, scratch_registry):
+    """A device on which preparing a weight pays. The CPU gets a kernel that makes it so."""
+    import scalemul as sm
+    from preparing import reading_kernel
+
+    if device == "cpu":
+        sm.register_kernel(reading_kernel())
+    elif torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only sm_90 prepares")
+    return device
 
 
 @pytest.fixture

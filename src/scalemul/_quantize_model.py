@@ -9,8 +9,14 @@ from torch import Tensor
 from torch.nn import Linear, Module, Parameter
 
 from scalemul._errors import FormatError, ScalemulError
-from scalemul._formats.tensor_format import FormatLike, as_scaled_format, dense_format
-from scalemul._ops.act import act_name
+from scalemul._formats.tensor_format import (
+    FormatLike,
+    TensorFormat,
+    as_scaled_format,
+    check_even,
+    dense_format,
+)
+from scalemul._ops.act import AUTO, act_name
 from scalemul.nn._quant_linear import QuantLinear
 from scalemul.nn._weight_reads import weights_read_by
 
@@ -42,8 +48,10 @@ def quantize_model(
     "mlp.gate", "layers.0", "*_proj". Also left as it is: a layer whose weight is tied to another
     module's, one whose weight a parent reads, and one that is not a plain Linear.
     """
-    as_scaled_format(format)  # a name stays a name, since its e4m3 depends on each layer's device
-    act_name(act)
+    # A name stays a name, since its e4m3 depends on each layer's device.
+    formats = [as_scaled_format(format)]
+    if (named := act_name(act)) is not None and named != AUTO:
+        formats.append(as_scaled_format(named))
     if not isinstance(model, Module):
         raise FormatError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
     if isinstance(model, Linear):
@@ -52,7 +60,10 @@ def quantize_model(
             "it. Use nn.QuantLinear.from_linear"
         )
     # Only names are kept, so that each dense weight is freed as soon as it is replaced.
-    for names in layers_to_quantize(model, [skip] if isinstance(skip, str) else list(skip)):
+    layers = layers_to_quantize(model, [skip] if isinstance(skip, str) else list(skip))
+    for first, *_ in layers:
+        _check_sizes(model.get_parameter(f"{first}.weight").shape, first, formats)
+    for names in layers:
         dense = model.get_submodule(names[0])
         assert isinstance(dense, Linear)
         layer = QuantLinear.from_linear(dense, format, act=act)
@@ -61,6 +72,14 @@ def quantize_model(
         for name in names:
             model.set_submodule(name, layer)
     return model
+
+
+def _check_sizes(shape: tuple[int, ...], name: str, formats: list[TensorFormat]) -> None:
+    try:
+        for format in formats:
+            check_even(shape, format, f"{name}.weight")
+    except FormatError as error:
+        raise FormatError(f"{error}. Put {name!r} in skip") from None
 
 
 def layers_to_quantize(model: Module, skip: list[str]) -> list[list[str]]:

@@ -11,11 +11,13 @@ from scalemul._formats.tensor_format import (
     FormatLike,
     TensorFormat,
     as_format,
+    check_even,
     scaled_format,
     spelled_out,
 )
 from scalemul._ops.act_auto import faster_format
 from scalemul._ops.quantize import activation_format
+from scalemul._qtensor import PREPARED
 from scalemul._selection.plan import Plan, fresh_plan_for
 from scalemul._selection.problem import Problem, whole_layout
 from scalemul._selection.spec import PORTABLE, TUNED
@@ -56,6 +58,8 @@ def act_name(act: FormatLike | None) -> str | None:
             f"act is {act!r}; expected None, 'auto' or a format with scales, such as "
             + _SCALED_NAMES
         )
+    if scale.element != "fp32" and scale.block[0] != 1:
+        raise FormatError(f"act is {as_format(act)}; expected blocks that run along K")
     if isinstance(act, str):
         return act
     # torch.compile can make the sides symbolic, and then cannot spell them.
@@ -77,7 +81,9 @@ def choose_act(problem: Problem, act: str | None, kernel: str | None) -> ActChoi
     if act is None:
         return ActChoice(problem)
     if act != AUTO:
-        return ActChoice(problem, format_on(act, problem.target))
+        format = format_on(act, problem.target)
+        check_even((problem.m, problem.k), format, "x")
+        return ActChoice(problem, format)
     if problem.signature["a"].scale is not None:
         return ActChoice(problem, reason="they are quantized already")
     if isinstance(faster := faster_format(problem), str):
@@ -90,8 +96,8 @@ def choose_act(problem: Problem, act: str | None, kernel: str | None) -> ActChoi
 def _why_no_kernel_gains(dense: Problem, quantized: Problem, kernel: str | None) -> str | None:
     if (plan := plan_or_none(quantized, kernel)) is None:
         return f"{kernel or 'every kernel'} would refuse {quantized.signature}"
-    if "b" in plan.restored:
-        return f"{plan.kernel} would first copy the weight out of its {dense.b.packing} layout"
+    if "b" in plan.restored and dense.b.packing == PREPARED:
+        return f"{plan.kernel} would first copy the weight out of its prepared layout"
     is_widened = plan.instruction is not None and plan.instruction.a in _WIDE_TYPES
     if plan.spec.priority < PORTABLE or is_widened:
         return f"{plan.kernel} would widen them again"

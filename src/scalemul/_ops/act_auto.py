@@ -4,7 +4,15 @@ import torch
 
 from scalemul._formats.blocks import WHOLE
 from scalemul._formats.fp8 import FP8_ELEMENTS
-from scalemul._formats.tensor_format import GROUP, TensorFormat, block_of, scaled_format
+from scalemul._formats.tensor_format import (
+    GROUP,
+    NAMED_FORMATS,
+    TensorFormat,
+    block_of,
+    has_global_scale,
+    is_microscaled,
+    scaled_format,
+)
 from scalemul._selection.problem import Problem
 
 # With fewer tokens a product waits on reading the weight, which 8-bit activations do not shorten.
@@ -14,27 +22,51 @@ BREAK_EVEN_ROWS = 1024
 # and starting the quantizer what they save on this many multiplications.
 BREAK_EVEN_PRODUCTS = 1.2e9
 
+_MXFP8 = NAMED_FORMATS["mxfp8"]
+
 
 def faster_format(problem: Problem) -> TensorFormat | str:
     """The format that makes a product with dense activations faster, or why none does."""
     weight, target = problem.signature["b"], problem.target
     if weight.scale is None:
         return "the weight is dense"
-    if weight.element not in target.features:
-        return f"{target} does not multiply {weight.element} natively"
-    if problem.a.strides[1] != 1 or problem.b.strides[1] != 1:
-        return "an operand is not contiguous along K"
-    side = block_of(weight)[1]
-    if side % GROUP or problem.b.block_offset[1] % GROUP:
-        return f"the weight's scales change inside a run of {GROUP} along K"
+    is_micro = is_microscaled(weight)
+    if reason := _why_not_mx(problem) if is_micro else _why_not_8_bits(problem):
+        return reason
     if problem.m < MIN_TOKENS:
         return f"M is {problem.m}, and it pays from {MIN_TOKENS}"
     if problem.m * (problem.n - BREAK_EVEN_ROWS) * problem.k < BREAK_EVEN_PRODUCTS:
         return "the product is too small to repay quantizing"
+    if is_micro:
+        return _MXFP8
     fp8 = FP8_ELEMENTS.get(weight.element)
     # Such sums take three or four instructions each to promote, for every 128 of K.
     promotes_slowly = fp8 is None or problem.out_dtype != torch.bfloat16
     if "wgmma" in target.features and block_of(weight) == (1, GROUP) and promotes_slowly:
         return "scaling by groups on both sides would take what 8 bits save"
     element = "int8" if fp8 is None else "e4m3fnuz" if fp8.is_fnuz else "e4m3"
-    return scaled_format(element, 1, None if side == WHOLE else GROUP)
+    return scaled_format(element, 1, None if block_of(weight)[1] == WHOLE else GROUP)
+
+
+def _why_not_8_bits(problem: Problem) -> str | None:
+    weight = problem.signature["b"]
+    if weight.element not in problem.target.features:
+        return f"{problem.target} does not multiply {weight.element} natively"
+    return _why_not_along_k(problem, GROUP)
+
+
+def _why_not_mx(problem: Problem) -> str | None:
+    weight = problem.signature["b"]
+    if has_global_scale(weight):
+        return f"only 4-bit activations would speed up {weight}, and those must be asked for"
+    if "mx" not in problem.target.features:
+        return f"{problem.target} does not multiply {weight} natively"
+    return _why_not_along_k(problem, block_of(_MXFP8)[1])
+
+
+def _why_not_along_k(problem: Problem, run: int) -> str | None:
+    if problem.a.strides[1] != 1 or problem.b.strides[1] != 1:
+        return "an operand is not contiguous along K"
+    if block_of(problem.signature["b"])[1] % run or problem.b.block_offset[1] % run:
+        return f"the weight's scales change inside a run of {run} along K"
+    return None

@@ -1,63 +1,97 @@
 """`prepare`: repacks a weight where the kernels that would run are faster for it."""
 
+import functools
 from dataclasses import replace
 
 import torch
 
 import scalemul._kernels  # noqa: F401 - registers the built-in kernels
-from scalemul._errors import FormatError
+from scalemul._errors import FormatError, NoKernelFoundError
 from scalemul._formats.tensor_format import DENSE_FORMATS, FormatLike, TensorFormat
 from scalemul._ops.act import act_name, choose_act, plan_or_none
+from scalemul._ops.dispatch import ops_are_intercepted
 from scalemul._qtensor import PREPARED, QTensor, check_intact
 from scalemul._qtensor.repacked import can_be_prepared, fits_tiles, prepared
+from scalemul._selection import registry
 from scalemul._selection.overrides import requested_kernel
+from scalemul._selection.plan import MAX_CACHED_PLANS, Plan, build_launch
 from scalemul._selection.problem import described_problem
+from scalemul._selection.spec import KernelSpec
 from scalemul._targets import Target, as_target
 
 _FEW_AND_MANY_TOKENS = (1, 8192)
+
+_loaded: set[tuple[KernelSpec, torch.device]] = set()
 
 
 def prepare(w: QTensor, *, act: FormatLike | None = None) -> QTensor:
     """The weight `w[N, K]`, repacked without loss if that is faster on its device; else `w` itself.
 
     Give the `act` that `linear` will get. The result shares nothing with `w`, so drop `w`. Its
-    `data`, `scale`, `narrow`, `to` and `dequantize` give copies in the standard layout.
+    `data`, `scale`, `narrow`, `to` and `dequantize` make copies in the standard layout.
     """
     if not isinstance(w, QTensor):
         raise FormatError(f"w is a {type(w).__name__}; expected a QTensor")
     act = act_name(act)
-    if torch.compiler.is_compiling():  # repacking in every call could only lose
+    if torch.compiler.is_compiling() or ops_are_intercepted():  # it would repack in every call
         return w
     check_intact(w, "w")
     if is_prepared(w) or not can_be_prepared(w):
         return w
-    pays = preparing_pays(w.format, *w.shape, as_target(w.device), act)
-    return prepared(w._standard()) if pays else w
+    return prepared(w._standard()) if preparing_pays(w.format, *w.shape, w.device, act) else w
 
 
 def is_prepared(w: QTensor) -> bool:
     """As a weight [N, K], which the `.T` of a prepared one is not."""
-    return w._packing == PREPARED and not getattr(w, "_is_transposed", False)
+    return w._packing == PREPARED and not w._is_transposed
 
 
 def preparing_pays(
     format: TensorFormat,
     n: int,
     k: int,
-    target: Target,
+    device: torch.device,
     act: str | None = None,
     dtype: torch.dtype = torch.bfloat16,
 ) -> bool:
     """Whether the products with activations of `dtype` would all read the prepared layout."""
-    if not fits_tiles(format, n, k):
+    if device.type == "meta" or dtype not in DENSE_FORMATS:
         return False
     kernel = requested_kernel(None)
+    while plan := reading_plan(format, n, k, as_target(device), act, dtype, kernel):
+        if (plan.spec, device) in _loaded:
+            return True
+        # Only a build shows that a compiler is missing. It retires the kernel, so ask again.
+        try:
+            build_launch(plan.problem, kernel, device)
+        except NoKernelFoundError:
+            return False
+        _loaded.add((plan.spec, device))
+    return False
+
+
+@functools.lru_cache(maxsize=MAX_CACHED_PLANS)
+def reading_plan(
+    format: TensorFormat,
+    n: int,
+    k: int,
+    target: Target,
+    act: str | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    kernel: str | None = None,
+) -> Plan | None:
+    """The plan for one token and the prepared weight, unless some product would restore it."""
+    if not fits_tiles(format, n, k):
+        return None
+    x, plans = DENSE_FORMATS[dtype], []
     for m in _FEW_AND_MANY_TOKENS:
-        stored = described_problem(
-            "matmul", target, a=DENSE_FORMATS[dtype], b=format, m=m, n=n, k=k
-        )
-        for problem in {stored, choose_act(stored, act, kernel).problem}:
+        stored = described_problem("matmul", target, a=x, b=format, m=m, n=n, k=k)
+        for problem in (stored, choose_act(stored, act, kernel).problem):
             plan = plan_or_none(replace(problem, b=replace(problem.b, packing=PREPARED)), kernel)
             if plan is None or plan.restored:
-                return False
-    return True
+                return None
+            plans.append(plan)
+    return plans[0]
+
+
+registry.clear_on_change(reading_plan.cache_clear)

@@ -3,6 +3,7 @@
 Each has a `_packing` and gives itself back in the standard layout through `_standard()`.
 """
 
+import copy
 from typing import Any
 
 import torch
@@ -22,12 +23,34 @@ from scalemul._formats.tiles import TILE_SIDE
 from scalemul._qtensor.checks import check_contiguous, check_data, check_part, check_scale_shape
 from scalemul._qtensor.grid import row_slices, scale_shape
 from scalemul._qtensor.scales import swizzled_scale_shape
-from scalemul._qtensor.tensor import QTensor, assemble, register_pytree
+from scalemul._qtensor.tensor import QTensor, assemble
+from scalemul._qtensor.write_through import writing_through
 
 STANDARD, SWIZZLED, PREPARED = "standard", "swizzled", "prepared"
 
 
-class SwizzledQTensor(QTensor):
+class _RepackedQTensor(QTensor):
+    """Copies keep the packing. A pickle names only QTensor, and holds a documented layout."""
+
+    def __copy__(self) -> QTensor:
+        return self._with_parts(*self._parts)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> QTensor:
+        return self._with_parts(*copy.deepcopy(self._parts, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._packing == SWIZZLED:
+            state = self.__getstate__() | {"scale_layout": SWIZZLED}
+        else:
+            state = self._standard().__getstate__()
+        # Only its own class may be made without a call, so the state replaces an empty tensor's.
+        data, scale = (
+            torch.zeros(0, 1, dtype=t, device="cpu") for t in (torch.int8, torch.float32)
+        )
+        return QTensor, (data, scale, "int8_row"), state
+
+
+class SwizzledQTensor(_RepackedQTensor):
     """`scale` is in the 128x4 layout, the same bytes whichever way round the matrix is."""
 
     _packing = SWIZZLED
@@ -57,28 +80,35 @@ class SwizzledQTensor(QTensor):
         check_contiguous(self.scale, "scale", swizzled_scale_shape(self.shape, self.format))
 
 
-class PreparedQTensor(QTensor):
+class PreparedQTensor(_RepackedQTensor):
     """A weight in the layout of `_formats.fragments`. `data` and `scale` are standard copies."""
 
     _packing = PREPARED
     _tiles: Tensor
-    _scale_tiles: Tensor  # FP32 scales stay as they are
-    _is_transposed: bool  # it is the `.T` of the matrix in the tiles
+    _scale_tiles: Tensor  # FP32 scales keep their shape
+    _is_transposed: bool  # type: ignore[misc]  # it is the `.T` of the matrix in the tiles
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
-        tiles, n = self._tiles, len(self._tiles) * TILE_SIDE
-        data = tiles.new_empty((n, tiles.shape[1] * TILE_SIDE)).view(self.format.dtype)
-        for rows in row_slices(data.shape, TILE_SIDE):
-            data[rows] = fragments.unpack_codes(tiles[_bands(rows)], self.format)
-        return data.T if self._is_transposed else data
+        tiles, format = self._tiles.detach(), self.format
+        data = unpacked_codes(tiles, format)
+        view = data.T if self._is_transposed else data
+        return writing_through(view, lambda: _pack_codes(data, format, tiles))
 
     @property
     def scale(self) -> Tensor:  # type: ignore[override]
-        scale = self._scale_tiles
-        if is_microscaled(self.format):
-            scale = fragments.unpack_scales(scale, self.format)
-        return scale.T if self._is_transposed else scale
+        held, format = self._scale_tiles.detach(), self._format_of_tiles
+        scale = unpacked_scales(held, format)
+        view = scale.T if self._is_transposed else scale
+        return writing_through(view, lambda: held.copy_(_packed_scales(scale, format)))
+
+    @property
+    def device(self) -> torch.device:
+        return self._tiles.device
+
+    @property
+    def _format_of_tiles(self) -> TensorFormat:
+        return transposed(self.format) if self._is_transposed else self.format
 
     @property
     def shape(self) -> torch.Size:
@@ -97,7 +127,10 @@ class PreparedQTensor(QTensor):
         return self._tiles, self._scale_tiles
 
     def _standard(self) -> QTensor:
-        return assemble(self.data, self.scale, self.format, (0, 0), self.global_scale)
+        format = self._format_of_tiles
+        parts = unpacked_codes(self._tiles, format), unpacked_scales(self._scale_tiles, format)
+        q = assemble(*parts, format, (0, 0), self.global_scale)
+        return q.T if self._is_transposed else q
 
     def _with_parts(
         self, data: Tensor, scale: Tensor, global_scale: Tensor | None = None
@@ -121,6 +154,29 @@ class PreparedQTensor(QTensor):
 
 def _bands(rows: slice) -> slice:
     return slice(rows.start // TILE_SIDE, rows.stop // TILE_SIDE)
+
+
+def unpacked_codes(tiles: Tensor, format: TensorFormat) -> Tensor:
+    data = tiles.new_empty((tiles.shape[0] * TILE_SIDE, tiles.shape[1] * TILE_SIDE))
+    for rows in row_slices(data.shape, TILE_SIDE):
+        data[rows] = fragments.unpack_codes(tiles[_bands(rows)], format).view(torch.uint8)
+    return data.view(format.dtype)
+
+
+def _pack_codes(data: Tensor, format: TensorFormat, tiles: Tensor) -> None:
+    for rows in row_slices(data.shape, TILE_SIDE):
+        tiles[_bands(rows)] = fragments.pack_codes(data[rows], format)
+
+
+def unpacked_scales(held: Tensor, format: TensorFormat) -> Tensor:
+    return fragments.unpack_scales(held, format) if is_microscaled(format) else held.contiguous()
+
+
+def _packed_scales(scale: Tensor, format: TensorFormat) -> Tensor:
+    if is_microscaled(format):
+        return fragments.pack_scales(scale, format)
+    # Rows next to each other, so that a tile's scales are one copy.
+    return scale.T.clone(memory_format=torch.contiguous_format).T
 
 
 def from_held(
@@ -167,29 +223,7 @@ def prepared(q: QTensor) -> QTensor:
     n, width = q.data.shape
     shape = n // TILE_SIDE, width // TILE_SIDE, TILE_SIDE, TILE_SIDE
     tiles = q.data.new_empty(shape, dtype=torch.uint8)
-    for rows in row_slices(q.data.shape, TILE_SIDE):
-        tiles[_bands(rows)] = fragments.pack_codes(q.data[rows], q.format)
-    if is_microscaled(q.format):
-        scale = fragments.pack_scales(q.scale, q.format)
-    else:  # rows next to each other, so that a tile's scales are one copy
-        scale = q.scale.T.clone(memory_format=torch.contiguous_format).T
+    _pack_codes(q.data, q.format, tiles)
+    scale = _packed_scales(q.scale, q.format)
     global_scale = None if q.global_scale is None else q.global_scale.clone()
     return from_held(PREPARED, tiles, scale, q.format, global_scale)
-
-
-register_pytree(
-    SwizzledQTensor,
-    ("data", "scale"),
-    lambda q: (q.format,),
-    lambda data, scale, global_scale, format: from_held(
-        SWIZZLED, data, scale, format, global_scale
-    ),
-)
-register_pytree(
-    PreparedQTensor,
-    ("_tiles", "_scale_tiles"),
-    lambda q: (q.format, q._is_transposed),
-    lambda data, scale, global_scale, format, is_transposed: from_held(
-        PREPARED, data, scale, format, global_scale, is_transposed
-    ),
-)

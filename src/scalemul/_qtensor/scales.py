@@ -18,7 +18,7 @@ from scalemul._qtensor.checks import check_part, check_scale_shape, refuse_any
 from scalemul._qtensor.grid import scale_shape
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_LARGEST_FP32 = torch.finfo(torch.float32).max
+_SMALLEST_FP32, _LARGEST_FP32 = 2.0**-149, torch.finfo(torch.float32).max
 
 
 def held_scale(
@@ -77,10 +77,8 @@ def held_global_scale(
             raise FormatError(f"global_scale is given; expected None for {format}, which has none")
         return None
     if isinstance(given, int | float) and not isinstance(given, bool):
-        if not abs(given) <= _LARGEST_FP32:
-            raise FormatError(
-                f"global_scale is {given!r}; expected a number that is finite in FP32"
-            )
+        if not abs(given) <= _LARGEST_FP32 or 0 < abs(given) < _SMALLEST_FP32:
+            raise FormatError(f"global_scale is {given!r}; expected a number in the range of FP32")
         return torch.ones((), dtype=torch.float32, device=device) * given
     if not isinstance(given, Tensor):
         found = "None" if given is None else f"a {type(given).__name__}"

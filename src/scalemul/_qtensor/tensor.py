@@ -1,16 +1,14 @@
 """QTensor: low-precision elements with their scales, and its views."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from scalemul._errors import FormatError
-from scalemul._formats.blocks import WHOLE, block_count, block_indices
+from scalemul._formats.blocks import WHOLE, block_count
 from scalemul._formats.microscaling import decode_e2m1, scale_values, unpack_nibbles
 from scalemul._formats.tensor_format import (
     FormatLike,
@@ -18,9 +16,7 @@ from scalemul._formats.tensor_format import (
     as_scaled_format,
     block_of,
     dense_format,
-    is_microscaled,
     long_axis,
-    scaled_format,
     takes_either_e4m3,
     transposed,
     twin_of,
@@ -34,6 +30,7 @@ from scalemul._qtensor.checks import (
 from scalemul._qtensor.grid import row_slices, spread
 from scalemul._qtensor.scales import held_global_scale, held_scale, held_swizzled_scale, is_swizzled
 from scalemul._qtensor.twin import twin_parts
+from scalemul._qtensor.write_through import plain
 
 # Compiled code and views such as `.T` make a new QTensor for each call, and formatting is slow.
 _as_text = functools.lru_cache(maxsize=4096)(repr)
@@ -58,6 +55,7 @@ class QTensor:
     global_scale: Tensor | None = None  # here too, for tensors that were pickled without one
 
     _packing: ClassVar[str] = "standard"  # repacked.py has the others
+    _is_transposed: ClassVar[bool] = False  # only a prepared tensor's parts do not show that
 
     def __init__(
         self,
@@ -68,6 +66,7 @@ class QTensor:
         global_scale: Tensor | float | None = None,
         scale_layout: str = "linear",
     ) -> None:
+        data, scale = plain(data), plain(scale)
         is_open, format = takes_either_e4m3(format), as_scaled_format(format)
         if is_open and isinstance(data, Tensor) and data.dtype == twin_of(format).dtype:
             format = twin_of(format)
@@ -76,10 +75,8 @@ class QTensor:
         check_data(data, format)
         shape, hold = _shape_of(data, format), held_scale
         if is_swizzled(scale_layout, format):
-            from scalemul._qtensor.repacked import SwizzledQTensor  # which builds on this class
-
             hold = held_swizzled_scale
-            object.__setattr__(self, "__class__", SwizzledQTensor)
+            _become_swizzled(self)
         scale = hold(scale, shape, data.device, format)
         global_scale = held_global_scale(global_scale, shape, data.device, format)
         _fill(self, data.detach(), scale, format, (0, 0), global_scale)
@@ -88,11 +85,12 @@ class QTensor:
     @property
     def shape(self) -> torch.Size:
         """Of the values, which for 4-bit data is not `data`'s."""
-        return _shape_of(self.data, self.format)
+        data, format = self.data, self.format
+        return _shape_of(data, format) if format.element == "e2m1" else data.shape
 
     @property
     def device(self) -> torch.device:
-        return self._held[0].device
+        return self.data.device
 
     @property
     def scale_layout(self) -> str:
@@ -215,7 +213,8 @@ class QTensor:
 
     @property
     def _parts(self) -> tuple[Tensor, ...]:
-        return self._held if self.global_scale is None else (*self._held, self.global_scale)
+        held, global_scale = self._held, self.global_scale
+        return held if global_scale is None else (*held, global_scale)
 
     def _with_parts(
         self, data: Tensor, scale: Tensor, global_scale: Tensor | None = None
@@ -240,14 +239,26 @@ class QTensor:
             for t in self._parts
         ]
         format = self.format.element, block_of(self.format)
-        return _as_text((type(self), format, self.shape, self._offset, *parts))
+        return _as_text((type(self), format, self._is_transposed, self._offset, *parts))
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy may land on another device or address, so it works out its own key.
         return {name: value for name, value in vars(self).items() if name != "_key"}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if vars(self).pop("scale_layout", None) == "swizzled":
+            _become_swizzled(self)
+
     def __repr__(self) -> str:
-        return f"QTensor({self.format}, shape={list(self.shape)}, device={self.device})"
+        packing = f", {self._packing}" * (self._packing != "standard")
+        return f"QTensor({self.format}, shape={list(self.shape)}, device={self.device}{packing})"
+
+
+def _become_swizzled(q: QTensor) -> None:
+    from scalemul._qtensor.repacked import SwizzledQTensor  # which builds on this module
+
+    object.__setattr__(q, "__class__", SwizzledQTensor)
 
 
 def _shape_of(data: Tensor, format: TensorFormat) -> torch.Size:
@@ -270,7 +281,8 @@ def _fill(
     object.__setattr__(q, "scale", scale)
     object.__setattr__(q, "format", format)
     object.__setattr__(q, "_offset", offset)
-    object.__setattr__(q, "global_scale", global_scale)
+    if global_scale is not None:
+        object.__setattr__(q, "global_scale", global_scale)
 
 
 def assemble(
@@ -284,65 +296,3 @@ def assemble(
     q = object.__new__(QTensor)
     _fill(q, data, scale, format, offset, global_scale)
     return q
-
-
-def flattened(q: QTensor) -> QTensor:
-    """A stack's matrices, one under the other. Blocks that would not line up are cut into rows."""
-    if len(q.shape) == 2:
-        return q
-    q, side, rows = q._standard(), block_of(q.format)[0], q.shape[-2]
-    lines_up = side == 1 or (side != WHOLE and q._offset[0] == 0 and rows % side == 0)
-    has_several_globals = q.global_scale is not None and q.global_scale.ndim > 0
-    if is_microscaled(q.format) and (has_several_globals or not lines_up):
-        q = with_fp32_scales(q)
-    assert q.format.scale is not None
-    data = q.data.flatten(0, -2)
-    if lines_up:
-        return assemble(data, q.scale.flatten(0, -2), q.format, q._offset, q.global_scale)
-    if side == WHOLE:
-        scale = q.scale.expand(*q.shape[:-1], -1)
-    else:
-        scale = q.scale.index_select(
-            -2, block_indices(slice(0, rows), side, q._offset[0], q.device)
-        )
-    format = scaled_format(q.format.element, 1, q.format.scale.block[1])
-    return assemble(data, scale.flatten(0, -2), format, (0, q._offset[1]))
-
-
-def with_fp32_scales(q: QTensor) -> QTensor:
-    """A microscaled tensor as FP8 codes and FP32 scales, which a global scale is folded into."""
-    assert q.format.scale is not None
-    scale, data, element = scale_values(q.scale), q.data, q.format.element
-    if q.global_scale is not None:
-        scale = scale * q.global_scale[..., None, None]
-    if element == "e2m1":
-        element, whole = "e4m3", (slice(0, size) for size in q.shape[-2:])
-        data = decode_e2m1(q._codes(*whole)).to(torch.float8_e4m3fn)
-    return assemble(data, scale, scaled_format(element, *q.format.scale.block), q._offset)
-
-
-def register_pytree(
-    cls: type,
-    names: tuple[str, str],
-    context_of: Callable[[Any], tuple[Any, ...]],
-    rebuild: Callable[..., QTensor],
-) -> None:
-    """`rebuild` takes the two held parts, the global scale or None, and the context."""
-    keys = [_pytree.GetAttrKey(name) for name in (*names, "global_scale")]
-    _pytree.register_pytree_node(
-        cls,
-        lambda q: (list(q._parts), context_of(q)),
-        lambda parts, context: rebuild(*(*parts, None)[:3], *context),
-        serialized_type_name=f"scalemul.{cls.__name__}",
-        flatten_with_keys_fn=lambda q: (list(zip(keys, q._parts, strict=False)), context_of(q)),
-    )
-
-
-register_pytree(
-    QTensor,
-    ("data", "scale"),
-    lambda q: (q.format, q._offset),
-    lambda data, scale, global_scale, format, offset: assemble(
-        data, scale, format, offset, global_scale
-    ),
-)

@@ -13,23 +13,70 @@ from torch import Tensor
 
 from scalemul._errors import CheckpointError, FormatError
 from scalemul._formats.blocks import WHOLE
-from scalemul._formats.tensor_format import TensorFormat, block_of, spelled_out, twin_of
-from scalemul._qtensor import QTensor, assemble, refuse_non_finite_codes, scale_shape
+from scalemul._formats.tensor_format import (
+    TensorFormat,
+    block_of,
+    has_global_scale,
+    is_microscaled,
+    spelled_out,
+    stored_shape,
+    twin_of,
+)
+from scalemul._qtensor import PREPARED, QTensor, assemble, refuse_non_finite_codes, scale_shape
+from scalemul._qtensor.repacked import from_held, unpacked_codes, unpacked_scales
+from scalemul._qtensor.scales import refuse_signed_scales
+from scalemul._qtensor.write_through import plain, writing_through
 
 VERSION = 1
 DATA, SCALE, HEADER = "weight_data", "weight_scale", "weight_format"
-PART_DTYPES = {DATA: torch.uint8, SCALE: torch.int32}
+GLOBAL_SCALE = "weight_global_scale"
+PARTS = (DATA, SCALE, GLOBAL_SCALE)
+INTEGERS = {1: torch.uint8, 4: torch.int32}
 
 Offset = tuple[int, int]
 
 
 def to_parts(weight: QTensor) -> dict[str, Tensor]:
     """Integer views of the weight, which no cast of a module's floating-point tensors touches."""
-    return {DATA: weight.data.view(PART_DTYPES[DATA]), SCALE: weight.scale.view(PART_DTYPES[SCALE])}
+    return {name: as_integers(part) for name, part in zip(PARTS, weight._parts, strict=False)}
 
 
-def from_parts(data: Tensor, scale: Tensor, format: TensorFormat, offset: Offset) -> QTensor:
-    return assemble(data.view(format.dtype), scale.view(torch.float32), format, offset)
+def as_integers(part: Tensor) -> Tensor:
+    return part.view(INTEGERS[part.itemsize])
+
+
+def from_parts(
+    data: Tensor, scale: Tensor, global_scale: Tensor | None, format: TensorFormat, offset: Offset
+) -> QTensor:
+    """Each part's shape says whether it is prepared, since anyone may swap a module's buffers."""
+    assert format.scale is not None
+    global_scale = None if global_scale is None else global_scale.view(torch.float32)
+    is_micro = is_microscaled(format)
+    scale = scale if is_micro else scale.view(torch.float32)
+    if data.ndim == 4:
+        if scale.ndim == 2 + is_micro and offset == (0, 0):
+            return from_held(PREPARED, data, scale, format, global_scale)
+        data = unpacked_codes(data, format)
+    if is_micro:
+        scale = (
+            unpacked_scales(scale, format) if scale.ndim == 3 else scale.view(format.scale.dtype)
+        )
+    return assemble(data.view(format.dtype), scale, format, offset, global_scale)
+
+
+def standard_parts(held: Mapping[str, Tensor], weight: QTensor) -> dict[str, Tensor]:
+    """Standard copies of the buffers that are prepared. Writes to them reach the buffers."""
+    if held[DATA].ndim == (scale := held[SCALE]).ndim == 2:
+        if scale.is_contiguous():
+            return {}
+        copy = scale.contiguous()  # FP32 scales keep their order if only the codes are swapped
+        return {SCALE: writing_through(copy, lambda: scale.copy_(copy))}
+    try:
+        data = weight.data
+    except torch.OutOfMemoryError:  # a model that fills its GPU can still be saved
+        weight = weight._with_parts(*(part.cpu() for part in weight._parts))
+        return to_parts(weight._standard())
+    return {DATA: as_integers(data), SCALE: as_integers(weight.scale)}
 
 
 def header_of(weight: QTensor) -> Tensor:
@@ -43,18 +90,24 @@ def read_weight(state: Mapping[str, Any], prefix: str, like: QTensor, or_twin: b
     With `or_twin` its element may be the OCP or fnuz twin of `like`'s, and stays as it was stored.
     """
     format, offset = _read_header(state, prefix + HEADER, like, or_twin)
-    known = {prefix + name for name in (DATA, SCALE, HEADER)}
+    assert format.scale is not None
+    wanted = {
+        DATA: (stored_shape(like.shape, format), torch.uint8),
+        SCALE: (scale_shape(like.shape, format, offset), INTEGERS[format.scale.dtype.itemsize]),
+    } | ({GLOBAL_SCALE: ((), torch.int32)} if has_global_scale(format) else {})
+    known = {prefix + name for name in (*wanted, HEADER)}
     for key in state:
         if key.startswith(prefix + "weight") and key not in known:
             raise CheckpointError(f"{key} has no use in {like.format}; expected {sorted(known)}")
-    data = read_tensor(state, prefix + DATA, like.shape, PART_DTYPES[DATA])
-    fits = scale_shape(like.shape, like.format, offset)
-    scale = read_tensor(state, prefix + SCALE, fits, PART_DTYPES[SCALE])
-    if scale.device != data.device:
-        raise CheckpointError(f"{prefix}{SCALE} is on {scale.device}; expected {data.device}")
-    weight = from_parts(data, scale, format, offset)
+    parts = {name: read_tensor(state, prefix + name, *each) for name, each in wanted.items()}
+    for name, part in parts.items():
+        if part.device != (device := parts[DATA].device):
+            raise CheckpointError(f"{prefix}{name} is on {part.device}; expected {device}")
+    weight = from_parts(parts[DATA], parts[SCALE], parts.get(GLOBAL_SCALE), format, offset)
     try:
         refuse_non_finite_codes(weight, prefix + DATA)
+        if has_global_scale(format):
+            refuse_signed_scales(weight.scale, prefix + SCALE)
     except FormatError as error:
         raise CheckpointError(str(error)) from None
     return weight
@@ -76,7 +129,7 @@ def read_tensor(
     """The tensor at `key`. None stands for any shape or dtype."""
     if key not in state:
         raise CheckpointError(f"{key} is missing; expected it with the rest of its layer")
-    value = state[key]
+    value = plain(state[key])
     if not isinstance(value, Tensor):
         raise CheckpointError(f"{key} is a {type(value).__name__}; expected a torch.Tensor")
     if dtype not in (None, value.dtype):
@@ -88,10 +141,12 @@ def read_tensor(
 
 def _layout_of(weight: QTensor) -> dict[str, Any]:
     """Spelled out, so that a format needs no name and a new one needs no new version."""
+    assert weight.format.scale is not None
     return {
         "element": weight.format.element,
         "block": [None if side == WHOLE else side for side in block_of(weight.format)],
-        "scale": "fp32",
+        "scale": weight.format.scale.element,
+        **({"global_scale": "fp32"} if has_global_scale(weight.format) else {}),
         "shape": list(weight.shape),
     }
 
@@ -123,5 +178,7 @@ def _read_header(
         raise CheckpointError(f"{key} has {sorted(fields)}; expected no such field")
     match offset:
         case [int(row), int(column)] if 0 <= row < rows and 0 <= column < columns:
+            if format.element == "e2m1" and (row + column) % 2:
+                raise CheckpointError(f"{key} has offset {offset!r}; expected a byte's start")
             return format, (row, column)
     raise CheckpointError(f"{key} has offset {offset!r}; expected one within {rows}x{columns}")

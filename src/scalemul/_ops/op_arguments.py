@@ -1,0 +1,121 @@
+"""An operand of a product as the tensors, numbers and text that a torch.library op can take."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from scalemul._errors import FormatError
+from scalemul._formats.microscaling import SCALE_DTYPES
+from scalemul._formats.tensor_format import (
+    ELEMENTS,
+    FP32_SCALED_FORMATS,
+    MICROSCALED_FORMATS,
+    block_of,
+    is_microscaled,
+)
+from scalemul._formats.tiles import TILE_SIDE, as_matrix
+from scalemul._ops.matmul_problem import Operand
+from scalemul._qtensor import PREPARED, STANDARD, SWIZZLED, QTensor, assemble
+from scalemul._qtensor.repacked import from_held
+from scalemul._selection.problem import MAX_ALIGNMENT
+from scalemul._tiled_qtensor import TiledQTensor
+
+# An exported program can hold prepared buffers. Raise the number whenever `_formats.fragments`
+# changes, so that such a program is refused and not misread.
+_PREPARED = f"{PREPARED}-1"
+_TRANSPOSED = f"{_PREPARED}.T"
+_PACKINGS = (STANDARD, SWIZZLED, _PREPARED, _TRANSPOSED)
+
+_FORMATS = {
+    (format.dtype, format.scale.element, *block_of(format)): format
+    for format in (*FP32_SCALED_FORMATS, *MICROSCALED_FORMATS)
+    if format.scale is not None
+}
+
+
+class Arguments(NamedTuple):
+    data: Tensor
+    scale: Tensor | None = None  # one-byte scales are uint8, as Inductor lacks e8m0
+    blocks: list[int] | None = None  # a block's rows and columns, then the offset into the first
+    # As in "e2m1 e8m0 swizzled". None is the standard layout with FP32 scales or, if `data` has
+    # four dimensions, the tiled one.
+    kind: str | None = None
+    global_scale: Tensor | None = None
+
+
+def arguments_of(t: Operand) -> Arguments:
+    if not isinstance(t, QTensor):
+        return Arguments(t, None, [])
+    (data, scale), format, packing = t._held, t.format, t._packing
+    blocks = [*block_of(format), *t._offset]
+    if packing == STANDARD and not is_microscaled(format):
+        return Arguments(data, scale, blocks)
+    if packing == PREPARED:
+        packing = _TRANSPOSED if t._is_transposed else _PREPARED
+    elif is_microscaled(format):
+        scale = scale.view(torch.uint8)
+    assert format.scale is not None
+    kind = f"{format.element} {format.scale.element} {packing}"
+    return Arguments(data, scale, blocks, kind, t.global_scale)
+
+
+def operand_of(
+    data: Tensor,
+    scale: Tensor | None,
+    blocks: list[int] | None,
+    kind: str | None,
+    global_scale: Tensor | None,
+) -> Operand:
+    """The inverse. A compiler may have changed the strides, or the alignment."""
+    if scale is None or blocks is None:
+        return data
+    rows, columns, row_offset, k_offset = blocks
+    if kind is None:
+        format, offset = _FORMATS[data.dtype, "fp32", rows, columns], (row_offset, k_offset)
+        if data.ndim == 2:
+            return assemble(data, scale, format, offset)
+        is_as_stored = data.stride()[1:] == (TILE_SIDE**2, TILE_SIDE, 1)
+        return TiledQTensor(data if is_as_stored else data.contiguous(), scale, format, offset)
+    element, scale_element, packing = kind.split()
+    if packing not in _PACKINGS:
+        raise FormatError(
+            f"a weight has the layout {packing!r} of another release; expected one of "
+            f"{', '.join(_PACKINGS)}. Export the program again"
+        )
+    format = _FORMATS[ELEMENTS[element], scale_element, rows, columns]
+    if packing in (_PREPARED, _TRANSPOSED):
+        scale = scale if scale_element == "fp32" else _whole(scale)
+        return from_held(PREPARED, _whole(data), scale, format, global_scale, packing != _PREPARED)
+    scale = scale.view(SCALE_DTYPES[scale_element])
+    if packing == SWIZZLED:
+        return from_held(SWIZZLED, data, scale.contiguous(), format, global_scale)
+    return assemble(data, scale, format, (row_offset, k_offset), global_scale)
+
+
+def _whole(t: Tensor) -> Tensor:
+    if t.is_contiguous() and not t.data_ptr() % MAX_ALIGNMENT:
+        return t
+    return t.clone(memory_format=torch.contiguous_format)
+
+
+def rows_of(data: Tensor, blocks: list[int] | None, kind: str | None) -> int:
+    """Of the values of a matrix."""
+    is_transposed = kind is not None and kind.endswith(_TRANSPOSED)
+    rows = data.shape[0] if data.ndim == 2 else data.shape[is_transposed] * TILE_SIDE
+    is_paired = kind is not None and kind.startswith("e2m1") and blocks and blocks[0] != 1
+    return 2 * rows if is_paired else rows
+
+
+def transposed_arguments(matrix: Arguments) -> Arguments:
+    """Of a quantized matrix's `.T`."""
+    data, scale, blocks, kind, global_scale = matrix
+    assert scale is not None
+    assert blocks is not None
+    swapped = [blocks[i] for i in (1, 0, 3, 2)]
+    if kind is not None and PREPARED in kind:
+        kind = kind.removesuffix(".T") if kind.endswith(".T") else f"{kind}.T"
+        return Arguments(data, scale, swapped, kind, global_scale)
+    data = as_matrix(data) if data.ndim == 4 else data
+    is_swizzled = kind is not None and kind.endswith(SWIZZLED)
+    return Arguments(data.T, scale if is_swizzled else scale.T, swapped, kind, global_scale)

@@ -1,0 +1,43 @@
+"""A stack of quantized matrices as the one matrix that a product takes."""
+
+import torch
+
+from scalemul._formats.blocks import WHOLE, block_indices
+from scalemul._formats.microscaling import decode_e2m1, scale_values
+from scalemul._formats.tensor_format import block_of, is_microscaled, scaled_format
+from scalemul._qtensor.tensor import QTensor, assemble
+
+
+def flattened(q: QTensor) -> QTensor:
+    """A stack's matrices, one under the other. Blocks that would not line up are cut into rows."""
+    if len(q.shape) == 2:
+        return q
+    q, side, rows = q._standard(), block_of(q.format)[0], q.shape[-2]
+    lines_up = side == 1 or (side != WHOLE and q._offset[0] == 0 and rows % side == 0)
+    has_several_globals = q.global_scale is not None and q.global_scale.ndim > 0
+    if is_microscaled(q.format) and (has_several_globals or not lines_up):
+        q = _with_fp32_scales(q)
+    assert q.format.scale is not None
+    data = q.data.flatten(0, -2)
+    if lines_up:
+        return assemble(data, q.scale.flatten(0, -2), q.format, q._offset, q.global_scale)
+    if side == WHOLE:
+        scale = q.scale.expand(*q.shape[:-1], -1)
+    else:
+        scale = q.scale.index_select(
+            -2, block_indices(slice(0, rows), side, q._offset[0], q.device)
+        )
+    format = scaled_format(q.format.element, 1, q.format.scale.block[1])
+    return assemble(data, scale.flatten(0, -2), format, (0, q._offset[1]))
+
+
+def _with_fp32_scales(q: QTensor) -> QTensor:
+    """A microscaled tensor as FP8 codes and FP32 scales, which a global scale is folded into."""
+    assert q.format.scale is not None
+    scale, data, element = scale_values(q.scale), q.data, q.format.element
+    if q.global_scale is not None:
+        scale = scale * q.global_scale[..., None, None]
+    if element == "e2m1":
+        element, whole = "e4m3", (slice(0, size) for size in q.shape[-2:])
+        data = decode_e2m1(q._codes(*whole)).to(torch.float8_e4m3fn)
+    return assemble(data, scale, scaled_format(element, *q.format.scale.block), q._offset)
