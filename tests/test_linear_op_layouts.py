@@ -42,8 +42,8 @@ def test_gradients_of_turned_operands_and_of_a_dense_weight(kind):
         for y in (sm.linear(dense, turn(q)), sm.linear(turn(q), dense).T):
             assert_product(y, dense, turn(stored))
             assert_product(torch.autograd.grad(y, dense, grad)[0], grad, turn(stored).T)
-        with FakeTensorMode() as mode:
-            fake, other = tree_map(mode.from_tensor, (turn(q), dense.detach()))
+        fake, other = tree_map((mode := FakeTensorMode()).from_tensor, (turn(q), dense))
+        with mode:
             assert sm.linear(fake, other).shape == sm.linear(other, fake).T.shape == (rows, 7)
 
 
@@ -66,16 +66,16 @@ def test_compiles_whole_and_once(device, kind):
 
     backend = "inductor" if device == "cuda" else "aot_eager"
     compiled = torch.compile(products, fullgraph=True, dynamic=True, backend=backend)
-    for m, stance in ((5, "default"), (7, "fail_on_recompile")):
+    for m, stance in ((13, "default"), (7, "fail_on_recompile")):
         x = make_tensor((m, K), device)
         with torch.compiler.set_stance(stance):
             tree_map(assert_same_bits, compiled(x, xq, w), products(x, xq, w))
 
 
 @pytest.mark.parametrize("layout", ["linear", "swizzled"])
-def test_parts_are_wrapped_inside_compiled_code(layout):
+def test_parts_are_wrapped_inside_compiled_code(device, layout):
     torch.compiler.reset()
-    w, x = make_stored(N, K, "nvfp4").with_scale_layout(layout), make_tensor((3, K))
+    w, x = make_stored(N, K, "nvfp4", device).with_scale_layout(layout), make_tensor((5, K), device)
 
     def product(x, data, scale, global_scale):
         q = sm.QTensor(data, scale, "nvfp4", global_scale=global_scale, scale_layout=layout)

@@ -140,6 +140,7 @@ def test_a_copy_of_a_part_is_plain_and_a_read_leaves_nothing_behind():
     assert_same_parts(p, w)
     gc.disable()
     try:
-        assert weakref.ref(p.data[2:].untyped_storage())() is None
+        memory = weakref.ref(p.data[2:].untyped_storage())
+        assert memory() is None
     finally:
         gc.enable()

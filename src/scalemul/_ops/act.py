@@ -1,6 +1,5 @@
 """`act=`: checks it, and turns a product with dense activations into the one that will run."""
 
-import operator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,12 +11,12 @@ from scalemul._formats.tensor_format import (
     TensorFormat,
     as_format,
     check_even,
-    scaled_format,
     spelled_out,
 )
 from scalemul._ops.act_auto import faster_format
 from scalemul._ops.quantize import activation_format
 from scalemul._qtensor import PREPARED
+from scalemul._qtensor.grid import with_fixed_sides
 from scalemul._selection.plan import Plan, fresh_plan_for
 from scalemul._selection.problem import Problem, whole_layout
 from scalemul._selection.spec import PORTABLE, TUNED
@@ -60,11 +59,7 @@ def act_name(act: FormatLike | None) -> str | None:
         )
     if scale.element != "fp32" and scale.block[0] != 1:
         raise FormatError(f"act is {as_format(act)}; expected blocks that run along K")
-    if isinstance(act, str):
-        return act
-    # torch.compile can make the sides symbolic, and then cannot spell them.
-    sides = (None if side is None else operator.index(side) for side in scale.block)
-    return spelled_out(scaled_format(act.element, *sides, scale.element))
+    return act if isinstance(act, str) else spelled_out(with_fixed_sides(act))
 
 
 def checked_act(act: FormatLike | None, is_quantized: bool, operand: str) -> str | None:

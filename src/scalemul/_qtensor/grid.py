@@ -1,5 +1,6 @@
 """Which scale belongs to which element, worked out a slice of rows at a time."""
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -7,13 +8,22 @@ import torch
 from torch import Tensor
 
 from scalemul._formats.blocks import WHOLE, block_count, block_indices, block_spans
-from scalemul._formats.tensor_format import TensorFormat, block_of
+from scalemul._formats.tensor_format import TensorFormat, block_of, scaled_format
 
 if TYPE_CHECKING:
     from scalemul._qtensor.tensor import QTensor
 
 # Work on a whole weight goes in slices of about this many elements, to bound its temporaries.
 SLICE_ELEMENTS = 1 << 22
+
+
+def with_fixed_sides(format: TensorFormat) -> TensorFormat:
+    """torch.compile can make the sides symbolic. Checking a format of such sides never ends."""
+    if not torch.compiler.is_compiling():
+        return format
+    assert format.scale is not None
+    rows, columns = (None if side is None else operator.index(side) for side in format.scale.block)
+    return scaled_format(format.element, rows, columns, format.scale.element)
 
 
 def scale_shape(

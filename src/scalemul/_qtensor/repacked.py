@@ -21,7 +21,7 @@ from scalemul._formats.tensor_format import (
 )
 from scalemul._formats.tiles import TILE_SIDE
 from scalemul._qtensor.checks import check_contiguous, check_data, check_part, check_scale_shape
-from scalemul._qtensor.grid import row_slices, scale_shape
+from scalemul._qtensor.grid import row_slices, scale_shape, with_fixed_sides
 from scalemul._qtensor.scales import swizzled_scale_shape
 from scalemul._qtensor.tensor import QTensor, assemble
 from scalemul._qtensor.write_through import writing_through
@@ -58,7 +58,13 @@ class SwizzledQTensor(_RepackedQTensor):
     @property
     def T(self) -> "QTensor":  # noqa: N802 - as in torch
         global_scale = self.global_scale
-        return from_held(SWIZZLED, self.data.mT, self.scale, transposed(self.format), global_scale)
+        return from_held(
+            SWIZZLED,
+            self.data.mT,
+            self.scale,
+            transposed(with_fixed_sides(self.format)),
+            global_scale,
+        )
 
     def _standard(self) -> QTensor:
         rows, columns = scale_shape(self.shape, self.format)[-2:]
@@ -108,7 +114,7 @@ class PreparedQTensor(_RepackedQTensor):
 
     @property
     def _format_of_tiles(self) -> TensorFormat:
-        return transposed(self.format) if self._is_transposed else self.format
+        return transposed(with_fixed_sides(self.format)) if self._is_transposed else self.format
 
     @property
     def shape(self) -> torch.Size:
@@ -119,7 +125,7 @@ class PreparedQTensor(_RepackedQTensor):
     @property
     def T(self) -> "QTensor":  # noqa: N802 - as in torch
         data, scale = self._held
-        format, is_transposed = transposed(self.format), not self._is_transposed
+        format, is_transposed = transposed(with_fixed_sides(self.format)), not self._is_transposed
         return from_held(PREPARED, data, scale, format, self.global_scale, is_transposed)
 
     @property

@@ -5,6 +5,7 @@ import torch
 from scalemul._formats.blocks import WHOLE, block_indices
 from scalemul._formats.microscaling import decode_e2m1, scale_values
 from scalemul._formats.tensor_format import block_of, is_microscaled, scaled_format
+from scalemul._qtensor.grid import with_fixed_sides
 from scalemul._qtensor.tensor import QTensor, assemble
 
 
@@ -12,7 +13,8 @@ def flattened(q: QTensor) -> QTensor:
     """A stack's matrices, one under the other. Blocks that would not line up are cut into rows."""
     if len(q.shape) == 2:
         return q
-    q, side, rows = q._standard(), block_of(q.format)[0], q.shape[-2]
+    q = assemble(*q._standard()._held, with_fixed_sides(q.format), q._offset, q.global_scale)
+    side, rows = block_of(q.format)[0], q.shape[-2]
     lines_up = side == 1 or (side != WHOLE and q._offset[0] == 0 and rows % side == 0)
     has_several_globals = q.global_scale is not None and q.global_scale.ndim > 0
     if is_microscaled(q.format) and (has_several_globals or not lines_up):

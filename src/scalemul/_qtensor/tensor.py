@@ -27,7 +27,7 @@ from scalemul._qtensor.checks import (
     check_scale_shape,
     refuse_non_finite_codes,
 )
-from scalemul._qtensor.grid import row_slices, spread
+from scalemul._qtensor.grid import row_slices, spread, with_fixed_sides
 from scalemul._qtensor.scales import held_global_scale, held_scale, held_swizzled_scale, is_swizzled
 from scalemul._qtensor.twin import twin_parts
 from scalemul._qtensor.write_through import plain
@@ -73,14 +73,16 @@ class QTensor:
         if format.element == "e2m1" and getattr(data, "dtype", None) == torch.float4_e2m1fn_x2:
             data = data.view(torch.uint8)
         check_data(data, format)
-        shape, hold = _shape_of(data, format), held_scale
-        if is_swizzled(scale_layout, format):
-            hold = held_swizzled_scale
-            _become_swizzled(self)
+        shape = _shape_of(data, format)
+        hold = held_swizzled_scale if is_swizzled(scale_layout, format) else held_scale
         scale = hold(scale, shape, data.device, format)
         global_scale = held_global_scale(global_scale, shape, data.device, format)
         _fill(self, data.detach(), scale, format, (0, 0), global_scale)
         refuse_non_finite_codes(self._standard(), "data")
+
+    @functools.wraps(__init__, assigned=())  # for its signature
+    def __new__(cls, *args: Any, scale_layout: object = None, **kwargs: Any) -> "QTensor":
+        return object.__new__(_swizzled_class() if scale_layout == "swizzled" else cls)
 
     @property
     def shape(self) -> torch.Size:
@@ -106,7 +108,7 @@ class QTensor:
     def T(self) -> "QTensor":  # noqa: N802 - as in torch
         """A view with the last two dimensions swapped."""
         offset = self._offset[1], self._offset[0]
-        format = transposed(self.format)
+        format = transposed(with_fixed_sides(self.format))
         return assemble(self.data.mT, self.scale.mT, format, offset, self.global_scale)
 
     def with_scale_layout(self, scale_layout: str) -> "QTensor":
@@ -248,17 +250,17 @@ class QTensor:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if vars(self).pop("scale_layout", None) == "swizzled":
-            _become_swizzled(self)
+            object.__setattr__(self, "__class__", _swizzled_class())
 
     def __repr__(self) -> str:
         packing = f", {self._packing}" * (self._packing != "standard")
         return f"QTensor({self.format}, shape={list(self.shape)}, device={self.device}{packing})"
 
 
-def _become_swizzled(q: QTensor) -> None:
+def _swizzled_class() -> type[QTensor]:
     from scalemul._qtensor.repacked import SwizzledQTensor  # which builds on this module
 
-    object.__setattr__(q, "__class__", SwizzledQTensor)
+    return SwizzledQTensor
 
 
 def _shape_of(data: Tensor, format: TensorFormat) -> torch.Size:
