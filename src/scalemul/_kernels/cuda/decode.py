@@ -142,8 +142,7 @@ def source_for(problem: Problem, config: DecodeConfig) -> Source:
         _scaling_line(problem),
         f"using Tokens = struct {tokens};",
     )
-    copy = "#define COPY " + ("copy_past_l1" if config.stages_x == 2 else "copy_to_shared<4>")
-    return product.source_for("decode", problem, constants, *lines, copy)
+    return product.source_for("decode", problem, constants, *lines)
 
 
 def _yields_to(problem: Problem) -> str | None:

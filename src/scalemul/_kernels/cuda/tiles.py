@@ -19,12 +19,9 @@ def scaling_of(problem: Problem) -> str:
     return "ByGroup" if block_of(w)[0] == 1 else "ByBlock"
 
 
-OVERLAPPING = {"ByBytes"}
-
-
 def overlaps(problem: Problem) -> bool:
     """Whether a warpgroup widens under its own wgmma. See widening_multiplier.cuh."""
-    return scaling_of(problem) in OVERLAPPING
+    return scaling_of(problem) in ("ByBytes", "ByRow")
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ class Tile:
     @property
     def store_tokens(self) -> int:
         """Tokens in one TMA store of the output."""
-        return 64 if self.tokens in (64, 128) else min(self.tokens, 32)
+        return 64 if self.tokens in (64, 128) else 32
 
     @property
     def store_buffers(self) -> int:

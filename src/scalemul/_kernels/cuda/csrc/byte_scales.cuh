@@ -29,7 +29,8 @@ template <class Codes>
 struct E8m0 {
   using Float = typename Codes::Float;
   static constexpr int PER_32 = 1, SIDE = 32, NAN_BYTE = 255;
-  static constexpr bool HAS_STRAYS = true, IS_FP16 = Float::EXPONENT_BIAS == 15;
+  static constexpr bool HAS_STRAYS = true, HAS_GLOBAL = false;
+  static constexpr bool IS_FP16 = Float::EXPONENT_BIAS == 15;
   static constexpr u32 UNSCALED = Codes::REBIAS;
 
   // Lower still, FP16 would round the finest code, and BF16's products could underflow FP32.
@@ -80,7 +81,8 @@ template <class Codes>
 struct E4m3 {
   using Float = typename Codes::Float;
   static constexpr int PER_32 = 2, SIDE = 16, USUAL_OFFSET = 0;
-  static constexpr bool HAS_STRAYS = false, IS_FP16 = Float::EXPONENT_BIAS == 15;
+  static constexpr bool HAS_STRAYS = false, HAS_GLOBAL = true;
+  static constexpr bool IS_FP16 = Float::EXPONENT_BIAS == 15;
 
   static DEVICE float unit(int) { return IS_FP16 ? 0x1p8f : 0x1p14f; }
 

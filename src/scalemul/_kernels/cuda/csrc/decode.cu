@@ -27,7 +27,7 @@ struct Reader {
   const Product& p;
   const WeightPlace place;
   const Tokens tokens;
-  Scaling scaling;
+  const Scaling scaling;
   const u8* w[ROW_TILES][2];
   const u64 policy;
 
@@ -53,19 +53,18 @@ struct Reader {
       for (int r = 0; r < ROW_TILES * 2; r++)
         into.w[i][r / 2][r % 2] = load_past_l1(w[r / 2][r % 2] + at, policy);
     }
-    tokens.load(into.x, slice, slot);
     scaling.load(into.scales, slice);
+    tokens.load(into.x, slice, slot);
   }
 
   DEVICE void accumulate(Sums& sums, const Slice& from, int slice, int slot) const {
-    Activations x;
-    tokens.take(x, from.x, slot);
-    scaling.accumulate(sums, from.scales, from.w, x, slice);
+    const auto take = [&](Activations& x) { tokens.take(x, from.x, slot); };
+    scaling.accumulate(sums, from.scales, from.w, take, slice);
   }
 };
 
 // Adds the warps' sums in a fixed order and stores them.
-DEVICE void reduce_and_store(const Product& p, const Sums& sums, int row, int warp) {
+DEVICE void reduce_and_store(const Product& p, const Sums& sums, float factor, int row, int warp) {
   const int quad = lane_index() / 4, pair = lane_index() % 4 * 2;
   __syncwarp();  // its lanes have taken their last activations from there
 #pragma unroll
@@ -84,7 +83,7 @@ DEVICE void reduce_and_store(const Product& p, const Sums& sums, int row, int wa
       const float2 v = ((const float2*)line_of(w, t))[r / 2];
       first += v.x, second += v.y;
     }
-    first += bias.x, second += bias.y;
+    first = first * factor + bias.x, second = second * factor + bias.y;
     if (p.has_whole_pair(row + r)) Output::store_pair(p.at<Output>(t, row + r), first, second);
     else p.store_singly<Output>(t, row + r, first, second);
   }
@@ -94,11 +93,11 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
     KERNEL_NAME(const __grid_constant__ Product p) {
   const int row = blockIdx.x * ROWS, warp = warp_index();
   const int slices = ceil_div(p.k + p.k_offset, SLICE_K);
-  Reader reader(p, row, warp);
 
-  Scaling::prefetch(p, row);
-  if (threadIdx.x < ROWS / 16) p.prefetch_bias(row + threadIdx.x * 16);
-  p.prefetch_weights(row, ROWS, 0, p.prefetch_k, threadIdx.x, WARPS * 32);
+  if (!W_IS_TILED || warp == 0) p.prefetch_weights(row, ROWS, 0, p.prefetch_k, threadIdx.x, WARPS * 32);
+  if (warp == 1) Scaling::prefetch(p, row);
+  if (warp == 2 && lane_index() < ROWS / 16) p.prefetch_bias(row + lane_index() * 16);
+  const Reader reader(p, row, warp);
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -108,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
     if (warp + d * WARPS < slices) reader.load(ring[d], warp + d * WARPS, d);
     Tokens::end_slice();
   }
-  reader.scaling.start();
+  const float factor = reader.scaling.last_factor();
 
   Sums sums = {};
   for (int first = warp; first < slices; first += DEPTH * WARPS) {
@@ -121,5 +120,5 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
       Tokens::end_slice();
     }
   }
-  reduce_and_store(p, sums, row, warp);
+  reduce_and_store(p, sums, factor, row, warp);
 }

@@ -1,6 +1,7 @@
 // Two ways for the decode kernel to apply scales. config.cuh names one as Scaling.
 //
-// load() fetches a slice's. accumulate() multiplies the slice by the Step and adds it to the sums.
+// load() fetches a slice's. accumulate() multiplies the slice by the Step and adds it to the sums; it
+// calls take(x) as late as it can, to spare registers. last_factor() multiplies the finished sums.
 #pragma once
 #include "byte_scale_reader.cuh"
 #include "decode_shape.cuh"
@@ -40,11 +41,13 @@ struct FloatScales {
 
   static DEVICE void prefetch(const Product& p, int row) {
     constexpr int SCALED_ROWS = ROW_SCALES == 2 ? ROWS : 1;
-    if (const int block = threadIdx.x / SCALED_ROWS * 8; block < p.k_blocks())
-      prefetch_line(p.w_scales.of(row + threadIdx.x % SCALED_ROWS, block));
+    const int sectors = p.w_scales.k_stride ? min(ceil_div(p.k_blocks(), 8), 16) : 1;
+#pragma unroll 1
+    for (int i = lane_index(); i < sectors * SCALED_ROWS; i += 32)
+      prefetch_line(p.w_scales.of(row + i % SCALED_ROWS, i / SCALED_ROWS * 8));
   }
 
-  DEVICE void start() {}
+  DEVICE float last_factor() const { return 1; }
 
   DEVICE void load(Held& into, int slice) const {
     const u32 block = (u32)slice / (SCALE_BLOCK / SLICE_K);
@@ -58,8 +61,10 @@ struct FloatScales {
       into.x[t / 2][t % 2] = load_float(x[t / 2][t % 2] + block * p.x_scales.k_stride);
   }
 
-  DEVICE void accumulate(Sums& sums, const Held& from, const Weights& w, const Activations& x,
-                         int slice) const {
+  template <class Take>
+  DEVICE void accumulate(Sums& sums, const Held& from, const Weights& w, Take take, int slice) const {
+    Activations x;
+    take(x);
     Parts parts[ROW_TILES] = {};
 #pragma unroll
     for (int i = 0; i < PIECES; i++)
@@ -88,7 +93,6 @@ struct ByteScales {
   const Product& p;
   const WeightPlace place;
   Source sources[ROW_TILES];
-  float global;
 
   DEVICE ByteScales(const Product& p, WeightPlace place, int row) : p(p), place(place) {
 #pragma unroll
@@ -96,11 +100,10 @@ struct ByteScales {
   }
 
   static DEVICE void prefetch(const Product& p, int row) {
-    Source::prefetch(p, row, ROWS, 0, min(p.prefetch_k, p.k / W_PER_BYTE) * W_PER_BYTE, threadIdx.x,
-                     WARPS * 32);
+    Source::prefetch(p, row, ROWS, 0, min(p.prefetch_k, p.k / W_PER_BYTE) * W_PER_BYTE, lane_index(), 32);
   }
 
-  DEVICE void start() { global = p.global_scale(); }
+  DEVICE float last_factor() const { return Scale::HAS_GLOBAL ? p.global_scale() : 1; }
 
   DEVICE void load(Held& into, int slice) const {
 #pragma unroll
@@ -110,17 +113,19 @@ struct ByteScales {
         into.bytes[i][r] = sources[r].load(p.w_scales, place.clamped(slice, i) / (32 / LANE_K));
   }
 
-  DEVICE void accumulate(Sums& sums, const Held& from, const Weights& w, const Activations& x,
-                         int slice) const {
+  template <class Take>
+  DEVICE void accumulate(Sums& sums, const Held& from, const Weights& w, Take take, int slice) const {
+    Activations x;
     if constexpr (Scale::HAS_STRAYS) {
       u32 strays = 0;
 #pragma unroll
       for (int i = 0; i < PIECES * ROW_TILES; i++)
         strays |= Scale::strays(from.bytes[i / ROW_TILES][i % ROW_TILES].joined());
       if (__builtin_expect(__any_sync(~0u, strays), false))
-        return accumulate_by_blocks(sums, from, w, x, slice);
+        return take(x), accumulate_by_blocks(sums, from, w, x, slice);
     }
-    const float unit = Scale::unit(Scale::USUAL_OFFSET) * global;
+    take(x);
+    const float unit = Scale::unit(Scale::USUAL_OFFSET);
 #pragma unroll
     for (int r = 0; r < ROW_TILES; r++) {
       Parts parts = {};
@@ -154,7 +159,7 @@ struct ByteScales {
         multiply(parts, kept, x[i], RowFactors<1, 32>{Scale::UNSCALED});
 #pragma unroll
         for (int j = 0; j < TOKEN_TILES * 4; j++)
-          sums[r][j / 4][j % 4] += parts[j / 4][j % 4] * global * Scale::value(bytes, j / 2 % 2);
+          sums[r][j / 4][j % 4] += parts[j / 4][j % 4] * Scale::value(bytes, j / 2 % 2);
       }
   }
 };

@@ -73,7 +73,7 @@ struct ThroughShared {
 #pragma unroll
     for (int first = 0; first < TOKENS; first += AT_ONCE, from += AT_ONCE * X_BYTES * p.x_stride) {
       if (TOKENS == 8 && first == AT_ONCE && p.m <= AT_ONCE) break;
-      if (first < tokens) COPY(copied + first * TOKEN_BYTES + slot * SLICE_BYTES, from);
+      if (first < tokens) copy_to_shared<4>(copied + first * TOKEN_BYTES + slot * SLICE_BYTES, from);
     }
   }
 

@@ -87,13 +87,16 @@ struct Product {
   DEVICE void prefetch_weights(int row, int rows, int from, int to, int thread, int threads) const {
     const int width = k / W_PER_BYTE;
     from = max(from, 0), to = min(to, width), rows = min(rows, n - row);
+    if (W_IS_TILED) {  // those of 16 rows lie together
+      if (thread * 16 < rows && from < to)
+        prefetch_bytes(w_row(row + thread * 16) + w_column(from), (to - from) * 16);
+      return;
+    }
 #pragma unroll 1
     for (int r = thread / 2; r < rows; r += threads / 2)
 #pragma unroll 1
       for (int column = from + thread % 2 * LINE_BYTES; column < to; column += 2 * LINE_BYTES)
-        // Sixteen tiled rows share their lines, so each pair asks for a different tile's.
-        prefetch_line(w_row(row + (W_IS_TILED ? r & ~15 | r % 2 * 8 : r)) +
-                      w_column(W_IS_TILED ? min(column + r % 16 / 2 * 16, width - 16) : column));
+        prefetch_line(w_row(row + r) + column);
   }
 
   template <class Output>

@@ -44,6 +44,12 @@ DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+DEVICE void prefetch_bytes(const void* address, u32 count) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(count));
+#endif
+}
+
 // An L2 policy. Data that is read once should leave first, and not push out what was prefetched.
 DEVICE u64 eviction_policy(bool read_once) {
   u64 first, normal;
@@ -109,10 +115,6 @@ template <int COUNT = 1>
 DEVICE void copy_to_shared(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(COUNT * 4)
                : "memory");
-}
-
-DEVICE void copy_past_l1(u32 to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

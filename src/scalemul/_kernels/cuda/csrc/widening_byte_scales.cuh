@@ -129,7 +129,8 @@ struct ByBytes {
     const int lower = short(offsets), higher = int(offsets - lower) >> 16;
     acc.unit[0] = Scale::unit(lower), acc.unit[1] = Scale::unit(higher);
     if (Scale::HAS_STRAYS && has_aside) acc.add(aside);
-    const float global = p.global_scale();
-    acc.unit[0] *= global, acc.unit[1] *= global;
+    if (!Scale::HAS_GLOBAL) return;
+    acc.carry(acc.unit[0], acc.unit[1]);  // the two could overflow together
+    acc.unit[0] = acc.unit[1] = p.global_scale();
   }
 };
