@@ -78,15 +78,14 @@ def test_a_plugin_never_meets_a_packed_operand(b, pack):
     assert set(problems) == {sm.select_kernel("matmul", a=x, b=w.T).problem}
 
 
-@pytest.mark.parametrize("layout", ["prepared", "swizzled"])
-def test_explain_says_what_each_call_restores(run, layout):
+@pytest.mark.parametrize(("layout", "copied"), [("prepared", "b"), ("swizzled", "b's scales")])
+def test_explain_says_what_each_call_restores(run, layout, copied):
     assert sm.select_kernel("matmul", layout=layout, **CALL).restored == ("b",)
     assert sm.supports("matmul", layout=layout, **CALL).kernel == "reference"
     answer = sm.explain("matmul", layout=layout, **CALL)
     assert (answer.restored, answer.problem.b.packing) == (("b",), layout)
     assert str(answer).splitlines()[-1] == (
-        f"reference does not read the {layout} layout, so each call first copies b into the "
-        "standard one"
+        f"reference cannot read b as it is {layout}, so each call copies {copied}"
     )
     line = f"explain --target cpu --b mxfp4 --layout {layout}"
     assert run(line).items() >= {"layout": layout, "restored": ["b"]}.items()

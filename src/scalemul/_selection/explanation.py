@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from scalemul._qtensor import SWIZZLED
 from scalemul._selection import registry, tuned_table
 from scalemul._selection.overrides import override_behind
 from scalemul._selection.plan import Plan, consider
@@ -32,12 +33,12 @@ class Explanation:
         rows = {self.kernel: chosen} | self.rejected
         width = max(map(len, rows))
         lines = (f"  {name:<{width}}  {verdict}" for name, verdict in rows.items())
-        copies = (
-            f"{self.kernel} does not read the {getattr(self.problem, role).packing} layout, so "
-            f"each call first copies {role} into the standard one"
-            for role in self.restored
-        )
-        return "\n".join([str(self.problem), *lines, *copies])
+        return "\n".join([str(self.problem), *lines, *map(self._copy_of, self.restored)])
+
+    def _copy_of(self, role: str) -> str:
+        packing = getattr(self.problem, role).packing
+        copied = f"{role}'s scales" if packing == SWIZZLED else role
+        return f"{self.kernel} cannot read {role} as it is {packing}, so each call copies {copied}"
 
 
 def explain_plan(plan: Plan, forced: bool) -> Explanation:
