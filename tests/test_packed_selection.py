@@ -211,3 +211,14 @@ def test_a_model_is_tuned_as_its_layers_would_hold_their_weights(run, monkeypatc
     assert layouts("--model any --layout forward") == ["forward", "forward"]
     assert layouts("--shape 48x64") == ["forward"]
     assert layouts("--shape 48x64 --layout prepared") == ["prepared"]
+    monkeypatch.setenv("SCALEMUL_PREPARE", "0")
+    assert layouts("--model any") == ["forward", "forward"]
+
+
+@pytest.mark.gpu
+def test_a_prepared_weight_is_tuned_on_a_gpu(run):
+    if not sm.supports("matmul", a="bf16", b="nvfp4", kernel="cuda_decode"):
+        pytest.skip("needs an NVIDIA card")
+    line = "tune --shape 2048x1024 --tokens 4 --format nvfp4 --layout prepared --kernel cuda_decode"
+    (problem,) = run(line)["problems"]
+    assert (problem["layout"], problem["status"], problem["faults"]) == ("prepared", "tuned", [])

@@ -97,11 +97,11 @@ def verify(capsys, monkeypatch):
     """One kernel's report, on the named cases alone."""
     every = schedule.cases_for
 
-    def run(*names, line="--kernel planted"):
+    def run(*names, line="--kernel planted", device="cpu"):
         monkeypatch.setattr(
             schedule, "cases_for", lambda *call: [c for c in every(*call) if c.name in names]
         )
-        main(["verify", "--device", "cpu", "--json", *line.split()])
+        main(["verify", "--device", device, "--json", *line.split()])
         (report,) = json.loads(capsys.readouterr().out)["kernels"]
         return report
 
@@ -280,6 +280,28 @@ def test_a_fault_in_the_copy_that_restores_a_layout_is_caught(verify, monkeypatc
     monkeypatch.setattr(restoring, "RESTORERS", [lambda plan, role, device: as_if_stored])
     report = verify("prepared, every code", line="--kernel reference --a bf16 --b mxfp4")
     assert report["failed"] == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kernel", "a", "passed"), [("cuda_tiled", "bf16", 6), ("triton_scaled", "mxfp8", 3)]
+)
+def test_the_hardest_scale_bytes_pass_on_a_gpu(verify, kernel, a, passed):
+    if not sm.supports("matmul", a=a, b="mxfp4", kernel=kernel):
+        pytest.skip(f"needs a card that runs {kernel}")
+    cases = "small scale bytes of b", "e8m0 bytes 0 and 254", "NaN scale bytes"
+    cases += tuple(f"prepared, {case}" for case in cases)
+    report = verify(*cases, line=f"--kernel {kernel} --a {a} --b mxfp4", device="cuda")
+    assert (report["passed"], report["failures"]) == (passed, [])
+
+
+def test_an_h100_checks_the_block_scaled_kernel_though_it_is_not_the_default():
+    (spec,) = claims_in(Scope(kernels=["triton_scaled"]))
+    h100, signature = sm.Target("sm_90"), sm.format_signature(a="mxfp8", b="mxfp4")
+    entries = list(schedule.schedule(spec, {signature: Depth.VALUES}, h100, None))
+    assert {type(entry) for entry in entries} == {schedule.Check}
+    call = {"target": h100, "m": 270, "n": 272, "k": 336, **dict(signature.roles)}
+    assert sm.select_kernel("matmul", **call).kernel != "triton_scaled"
 
 
 def sample(**options):

@@ -1,5 +1,6 @@
 """Where the problems come from: shapes, a model's config, or shapes files."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import DENSE_ELEMENTS, as_format
 from scalemul._ops.act import act_name, choose_act
-from scalemul._ops.prepare import preparing_pays
+from scalemul._ops.prepare import reading_plan
 from scalemul._qtensor import PREPARED
 from scalemul._quantize_model import layers_to_quantize
 from scalemul._selection.problem import Problem, described_problem, parts_of_layout
@@ -19,6 +20,7 @@ from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
 from scalemul._tools.bench.settings import STANDARD_TOKENS
 from scalemul._tools.dense_checkpoint import blaming, import_transformers, load_config
+from scalemul.nn._quant_linear import PREPARE_VARIABLE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +78,9 @@ def _check_options(sources: Sources) -> None:
 
 def _problem(layer: _Layer, m: int, sources: Sources, target: Target) -> Problem:
     dtype, format = sources.dtype or layer.dtype, format_on(sources.format or "fp8_block", target)
-    is_prepared = (
-        layer.prepares
-        and format.scale is not None
-        and preparing_pays(format, layer.n, layer.k, target, sources.act)
-    )
+    may_prepare = layer.prepares and format.scale and os.environ.get(PREPARE_VARIABLE) != "0"
+    call = format, layer.n, layer.k, target, sources.act, DENSE_ELEMENTS[dtype]
+    is_prepared = may_prepare and reading_plan(*call) is not None
     dense = described_problem(
         "matmul",
         target,
