@@ -60,11 +60,14 @@ SHAPES = {
     "batch": {"m": 64},
     "one": {"m": 1, "k": 512, "out_dtype": torch.float16},
 }
-# Each target meets every step and every shape, and so does each step meet every shape.
+# These compile as sm_80, sm_100 and sm_120 do, but for the instructions that 8-bit pairs get.
+TWINS, TWINS_STEPS = ("sm_86", "sm_103", "sm_121"), ("fp8 weight", "fp8", "int8")
+# Each other target meets every step and every shape.
 CASES = [
     (target, choices[row % len(choices)], list(SHAPES)[(row + column) % len(SHAPES)])
     for row, target in enumerate(GPUS)
-    for column, choices in enumerate(STEPS.values())
+    for column, (step, choices) in enumerate(STEPS.items())
+    if target not in TWINS or step in TWINS_STEPS
 ]
 # What the compilers get wrong or lack, and samples of the cards that have no row.
 CASES += [
