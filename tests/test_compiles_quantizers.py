@@ -27,6 +27,19 @@ CASES = {
     "gfx950": {"format": "e5m2[row]", "is_static": True},
 }
 
+MICROSCALED_CASES = {
+    "sm_80": {"format": "mxfp8"},
+    "sm_86": {"format": "nvfp4", "is_static": True, "m": 1},
+    "sm_89": {"format": "mxfp8_e5m2", "dtype": torch.float32},
+    "sm_90": {"format": "nvfp4", "m": 4096},
+    "sm_100": {"format": "mxfp8", "dims": (-1, -2), "is_swizzled": True},
+    "sm_103": {"format": "mxfp4", "dims": (-2,)},
+    "sm_120": {"format": "nvfp4", "is_static": True, "is_swizzled": True},
+    "sm_121": {"format": "mxfp4", "dtype": torch.float16},
+    "gfx942": {"format": "mxfp8"},
+    "gfx950": {"format": "nvfp4", "is_static": True},
+}
+
 
 def passes_for(target, format, m=256, k=4096, dtype=torch.bfloat16, is_static=False, **options):
     recipe = Recipe(as_format(format), **options)
@@ -52,7 +65,30 @@ def test_each_target(target):
     assert ptx.count("fma.rn.f32") < 400  # a layout that repeats the tile in each thread has more
 
 
-@pytest.mark.parametrize("format", ["fp8_tensor", "fp8_row", "fp8_group", "fp8_block"])
+@pytest.mark.parametrize("target", GPUS)
+def test_each_target_with_scales_of_a_byte(target):
+    case = MICROSCALED_CASES.get(target, {"format": "mxfp4"})
+    last = passes_for(target, **case)[-1]
+    kernel, features = compiler.compile_variant(last.variant), sm.Target(target).features
+    assert kernel.metadata.shared <= 8192  # codes may pass through it, but the values may not
+    if target.startswith("gfx"):
+        assert re.search("(global|buffer)_load_dwordx4", kernel.asm["amdgcn"])
+        assert ".amdhsa_float_denorm_mode_32 3" in kernel.asm["amdgcn"]
+        return
+    ptx, element = kernel.asm["ptx"], as_format(case["format"]).element
+    assert re.search(r"ld\.global\S*\.v[48]", ptx)
+    assert re.search(r"st\.global\S*\.v[248]", ptx)
+    inexact = set(re.findall(r"\S*(?:\.ftz|\.approx|div\.full|div\.rn)\S*", ptx))
+    assert inexact == ({"rcp.approx.ftz.f32"} if case["format"] == "nvfp4" else set())
+    converts = ("nvfp4" if element == "e2m1" else element) in features
+    assert (f"satfinite.{element}x2" in ptx) == converts
+    assert ptx.count("rcp.approx") <= 5  # one for each block that a thread holds, and the tensor's
+    assert ptx.count("shfl.sync") <= 64  # as a thread holds neighbouring values
+
+
+@pytest.mark.parametrize(
+    "format", ["fp8_tensor", "fp8_row", "fp8_group", "fp8_block", "mxfp8", "nvfp4"]
+)
 def test_a_few_kernels_serve_every_m(format):
     def variants(counts):
         options = {"isolates_rows": format in ("fp8_tensor", "fp8_block")}
@@ -68,6 +104,8 @@ def test_a_few_kernels_serve_every_m(format):
         ("fp8_block", (-1, -2), 1),
         ("fp8_row", (-1,), 1),
         ("fp8_tensor", (-1, -2), 2),
+        ("mxfp4", (-1, -2), 1),
+        ("nvfp4", (-1, -2), 2),
     ],
 )
 def test_how_often_the_tensor_is_read(format, dims, count):

@@ -4,8 +4,16 @@ import pytest
 import torch
 
 import scalemul as sm
-from oracle import VALUES, assert_same_bits, make_tensor
-from quantizing import assert_quantizes, assert_same, hard_values, near_ties
+from oracle import MICROSCALED, VALUES, assert_same_bits, make_tensor
+from quantizing import (
+    assert_microscales,
+    assert_quantizes,
+    assert_same,
+    hard_values,
+    near_ties,
+    nvfp4_ties,
+    ties_in_blocks,
+)
 from routes import amid_nan
 from scalemul._errors import KernelLoadError
 from scalemul._formats.tensor_format import as_format
@@ -19,12 +27,13 @@ gpu = pytest.mark.gpu
 BF16, FP16, FP32, BOTH = torch.bfloat16, torch.float16, torch.float32, (-1, -2)
 
 
-def assert_as_on_a_cpu(t, format, scale=None, **options):
-    static = scale.cuda() if isinstance(scale, torch.Tensor) else scale
+def assert_as_on_a_cpu(t, format, **options):
+    static = {name: each.cuda() for name, each in options.items() if isinstance(each, torch.Tensor)}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reference, "_fill", None)  # so that it cannot stand in for a kernel
-        found = sm.quantize(t, format, scale=static, **options)
-    expected = sm.quantize(t.cpu(), format, scale=scale, **options)
+        for name in ("_fill", "_fill_microscaled"):  # so that they cannot stand in for a kernel
+            patch.setattr(reference, name, None)
+        found = sm.quantize(t, format, **options | static)
+    expected = sm.quantize(t.cpu(), format, **options)
     pairs = zip(found, expected, strict=True) if isinstance(found, tuple) else [(found, expected)]
     for pair in pairs:
         assert_same(*pair)
@@ -49,6 +58,16 @@ def assert_as_on_a_cpu(t, format, scale=None, **options):
         ("e4m3fnuz[tensor]", BF16, {"scale": 0.003}),
         ("e4m3[column]", BF16, {"scale": torch.linspace(-0.1, 3, 592).expand(2, -1)}),
         ("e5m2[1x128]", FP32, {"scale": make_tensor((2, 304, 5)).exp(), "power_of_two": True}),
+        ("mxfp8", BF16, {}),
+        ("mxfp8", BF16, {"dim": BOTH, "scale_layout": "swizzled"}),
+        ("mxfp8_e5m2", FP32, {"dim": -2, "scale_rule": "floor"}),
+        ("mxfp4", FP16, {"scale_rule": "floor", "scale_layout": "swizzled"}),
+        ("mxfp4", BF16, {"dim": (-2, -1), "scale_rule": "even"}),
+        ("nvfp4", BF16, {}),
+        ("nvfp4", FP16, {"dim": BOTH, "scale_layout": "swizzled"}),
+        ("nvfp4", FP32, {"global_scale": torch.tensor([1e-44, 3e38])}),
+        ("nvfp4", BF16, {"dim": -2, "global_scale": 0.003}),
+        ("e2m1[32x1:e8m0]", BF16, {}),
     ],
     ids=lambda value: ",".join(value) if isinstance(value, dict) else str(value),
 )
@@ -70,6 +89,52 @@ VIEWS = {
 @pytest.mark.parametrize("view", VIEWS)
 def test_views(view, format):
     assert_as_on_a_cpu(VIEWS[view](hard_values((2, 304, 592), BF16).cuda()), format)
+
+
+@gpu
+@pytest.mark.parametrize("view", VIEWS)
+def test_views_with_scales_of_a_byte(view):
+    t = VIEWS[view](hard_values((2, 304, 592), BF16).cuda())
+    assert_as_on_a_cpu(t, "mxfp8" if view == "odd" else "nvfp4")
+
+
+@gpu
+@pytest.mark.parametrize(("name", "dim"), [("mxfp4", -1), ("nvfp4", BOTH)], ids=str)
+def test_partial_blocks_and_padding_in_memory_that_was_used(name, dim, monkeypatch):
+    allocate = quantize_eager.allocate
+
+    def used(*arguments):
+        results = allocate(*arguments)
+        for part in (part for q in results for part in q._held):
+            part.view(torch.uint8).fill_(0xA5)
+        return results
+
+    monkeypatch.setattr(quantize_eager, "allocate", used)
+    for shape in ((2, 6), (134, 290)):
+        t = amid_nan(hard_values(shape, BF16).cuda(), margin=3)
+        assert_as_on_a_cpu(t, name, dim=dim, scale_layout="swizzled")
+
+
+@gpu
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4"])
+def test_every_bf16_under_every_kind_of_peak(name):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(BF16).view(-1, 8)
+    peaks = values[:, -1:] * torch.tensor([0, 1, 1.3, 2.9, 7, 19, 300, 5e4], dtype=BF16)
+    blocks = torch.cat([values[:, None].expand(-1, 8, -1), peaks[..., None].expand(-1, -1, 8)], 2)
+    options = {"global_scale": 0.0123} if name == "nvfp4" else {}
+    assert_as_on_a_cpu(blocks.repeat(1, 1, 2).flatten(1).cuda(), name, **options)
+
+
+@gpu
+@pytest.mark.parametrize("name", MICROSCALED)
+def test_the_microscaled_encoders_of_other_cards(name, monkeypatch):
+    from scalemul._kernels.quantize import passes
+
+    encoder, whole = passes._encoder, 1.7e-3 if name == "nvfp4" else None
+    monkeypatch.setattr(passes, "_encoder", lambda *a: encoder(*a[:2], sm.Target("gfx942")))
+    monkeypatch.setattr(quantize_eager, "_calls", {})
+    t = nvfp4_ties(whole) if whole else ties_in_blocks(*MICROSCALED[name], torch.ones(1))
+    assert_microscales(sm.quantize(t.cuda(), name, global_scale=whole), t.cuda(), given=whole)
 
 
 @gpu
@@ -105,9 +170,11 @@ def test_every_mantissa_of_a_peak_with_a_value_on_a_tie():
 
 
 @gpu
-@pytest.mark.parametrize("block", ["tensor", "row", "1x128", "128x128"])
-def test_activations_in_a_graph_at_an_unseen_m(block, monkeypatch):
-    format, k = f"e4m3[{block}]", 2048
+@pytest.mark.parametrize(
+    "format", [*map("e4m3[{}]".format, ("tensor", "row", "1x128", "128x128")), "mxfp8", "nvfp4"]
+)
+def test_activations_in_a_graph_at_an_unseen_m(format, monkeypatch):
+    k = 2048
     call = {"a": "bf16", "b": "fp8_row", "n": 64, "k": k, "act": format, "kernel": "reference"}
     sm.warmup([call | {"m": m} for m in (1, 16, 256, 512)])
     monkeypatch.setattr(compiler, "compile_variant", None)
@@ -122,7 +189,7 @@ def test_activations_in_a_graph_at_an_unseen_m(block, monkeypatch):
 
 
 @gpu
-@pytest.mark.parametrize("format", ["e4m3[1x128]", "int8[tensor]"])
+@pytest.mark.parametrize("format", ["e4m3[1x128]", "int8[tensor]", "mxfp8", "nvfp4"])
 def test_over_two_to_the_31_elements(format):
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GiB of free GPU memory")

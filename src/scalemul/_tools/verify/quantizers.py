@@ -8,7 +8,16 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from scalemul._formats.tensor_format import NAMED_FORMATS, TensorFormat, as_format, formats_named
+from scalemul._formats.microscaling import scale_values
+from scalemul._formats.tensor_format import (
+    NAMED_FORMATS,
+    TensorFormat,
+    as_format,
+    formats_named,
+    has_global_scale,
+    is_microscaled,
+    long_axis,
+)
 from scalemul._ops.quantize import quantize, quantize_activations
 from scalemul._qtensor import QTensor
 from scalemul._targets import Target
@@ -36,15 +45,19 @@ class QuantizerCase:
     power_of_two: bool = False
     is_finite: bool = True
     is_for_act: bool = False
+    scale_rule: str | None = None  # which MX takes in place of a static or power-of-two scale
+    scale_layout: str = "linear"  # of MX and NVFP4
 
 
 CASES = (
     QuantizerCase("along rows"),
     QuantizerCase("NaN and Inf", is_finite=False),
     QuantizerCase("along columns", torch.float16, "slice", dim=-2),
-    QuantizerCase("both orientations", dim=(-1, -2)),
-    QuantizerCase("static scale", torch.float32, is_static=True),
-    QuantizerCase("power of two", view="odd", power_of_two=True),
+    QuantizerCase("both orientations", dim=(-1, -2), scale_layout="swizzled"),
+    QuantizerCase("static scale", torch.float32, is_static=True, scale_rule="floor"),
+    QuantizerCase(
+        "power of two", view="odd", power_of_two=True, scale_rule="even", scale_layout="swizzled"
+    ),
     QuantizerCase("activations", is_finite=False, is_for_act=True),
 )
 
@@ -77,33 +90,50 @@ def _check(format: TensorFormat, case: QuantizerCase, device: torch.device) -> N
     before = guarded(ROWS, COLUMNS, case.dtype, case.view)
     before.buffer.fill_(AROUND_INPUTS)
     before.write(values)
-    # A static scale is a third of what would fit, so that values saturate.
-    scale = quantize(values, format).scale.clamp_min(2.0**-60) / 3 if case.is_static else None
-    placed = before.copied_to(device)
-    results = _quantized(placed.matrix, format, case, scale)
-    for found, expected in zip(results, _quantized(values, format, case, scale), strict=True):
+    options, placed = _options(values, format, case), before.copied_to(device)
+    results = _quantized(placed.matrix, format, case, options)
+    for found, expected in zip(results, _quantized(values, format, case, options), strict=True):
         _compare(found, expected)
     if not torch.equal(placed.buffer.cpu(), before.buffer):
         raise KernelFaultError("it wrote in or around its input")
 
 
+def _options(values: Tensor, format: TensorFormat, case: QuantizerCase) -> dict[str, Any]:
+    """A static scale is a third of what would fit, so that values saturate."""
+    if has_global_scale(format):
+        whole = quantize(values, format)._parts[2] / 3 if case.is_static else None
+        return {"global_scale": whole, "scale_layout": case.scale_layout}
+    if is_microscaled(format):
+        return {"scale_rule": case.scale_rule, "scale_layout": case.scale_layout}
+    scale = quantize(values, format).scale.clamp_min(2.0**-60) / 3 if case.is_static else None
+    return {"scale": scale, "power_of_two": case.power_of_two}
+
+
 def _quantized(
-    t: Tensor, format: TensorFormat, case: QuantizerCase, scale: Tensor | None
+    t: Tensor, format: TensorFormat, case: QuantizerCase, options: dict[str, Any]
 ) -> Iterator[QTensor]:
-    if case.is_for_act:
+    if case.is_for_act and not (is_microscaled(format) and long_axis(format) == -2):
         return iter([quantize_activations(t, format).to("cpu")])
-    given: Any = None if scale is None else scale.to(t.device)
-    result = quantize(t, format, dim=case.dim, scale=given, power_of_two=case.power_of_two)
+    given = {name: each.to(t.device) for name, each in options.items() if isinstance(each, Tensor)}
+    result = quantize(t, format, dim=case.dim, **(options | given))
     return (q.to("cpu") for q in (result if isinstance(result, tuple) else [result]))
 
 
 def _compare(found: QTensor, expected: QTensor) -> None:
-    """One NaN is as good as another, and so is any code under a scale that is not finite."""
-    same_scales = found.scale.view(torch.int32) == expected.scale.view(torch.int32)
-    same_scales |= found.scale.isnan() & expected.scale.isnan()
-    _refuse_differences("scale", found.scale, expected.scale, same_scales)
+    """One NaN is as good as another, and so is any code under an FP32 scale that is not finite."""
+    if has_global_scale(expected.format):
+        _compare_scales("global scale", found._parts[2].flatten(), expected._parts[2].flatten())
+    _compare_scales("scale", scale_values(found.scale), scale_values(expected.scale))
     codes, right = found.data.view(torch.uint8), expected.data.view(torch.uint8)
-    _refuse_differences("code", codes, right, (codes == right) | ~expected.dequantize().isfinite())
+    is_same = codes == right
+    if not is_microscaled(expected.format):
+        is_same |= ~expected.dequantize().isfinite()
+    _refuse_differences("code", codes, right, is_same)
+
+
+def _compare_scales(part: str, found: Tensor, expected: Tensor) -> None:
+    is_same = found.view(torch.int32) == expected.view(torch.int32)
+    _refuse_differences(part, found, expected, is_same | found.isnan() & expected.isnan())
 
 
 def _refuse_differences(part: str, found: Tensor, expected: Tensor, is_same: Tensor) -> None:
