@@ -1,27 +1,43 @@
 """Chooses the tiled kernel's tile and split: a pure function of the shape and the card.
 
 Each candidate gets an estimate of its time, in SM cycles, and the least wins. The constants were
-fitted to H100 timings of 16 weight shapes at M from 17 to 2048.
+fitted to H100 timings at M from 17 to 2048: of 16 weight shapes with FP32 scales, and of 12 with
+byte scales.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from scalemul._formats.blocks import ceil_div
-from scalemul._kernels.cuda.product import SCALE_BLOCK, k_blocks
+from scalemul._formats.tensor_format import is_microscaled
+from scalemul._kernels.cuda.product import SCALE_BLOCK, codes_per_byte, k_blocks
 from scalemul._kernels.cuda.tile_config import TiledConfig, can_stream, usable_sms
 from scalemul._kernels.cuda.tiles import EVERY_TILE, Tile, tiles_for
 from scalemul._selection.problem import Problem
 
 SPLITS = (1, 2, 3, 4, 6)
 
-# One warpgroup's scale block: its wgmma, then the widening that wgmma does not hide.
-CYCLES_PER_TOKEN, CYCLES_TO_WIDEN = 3.3, 260
-CYCLES_IDLE_ALONE = 100  # waits that only another warpgroup can fill
-DRAM_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE_AND_SM = 1700, 56
-CYCLES_TO_STREAM_TOKEN, CYCLES_TO_GATHER_TOKEN, CYCLES_TO_MEET = 9.3, 20, 1300
-CYCLES_TO_START_LATE = 560  # a block that fills its SM cannot start under the previous kernel
+DRAM_BYTES_PER_CYCLE = 1700
+CYCLES_TO_MEET = 1300
 STACKING_SLOWDOWN = 1.25  # large clusters get placed two to an SM while other SMs idle
+
+
+class _Costs(NamedTuple):
+    """In cycles. The first four are for one warpgroup's scale block."""
+
+    per_token: float  # its wgmma
+    to_widen: float  # what wgmma does not hide
+    least_per_token: float  # once it hides all
+    idle_alone: float  # waits that only another warpgroup can fill
+    to_stream_token: float
+    to_gather_token: float
+    to_start_late: float  # a block that fills its SM cannot start under the previous kernel
+    l2_bytes_per_cycle_and_sm: float
+
+
+_WITH_FP32_SCALES = _Costs(3.3, 260, 0, 100, 9.3, 20, 560, 56)
+_WITH_BYTE_SCALES = _Costs(2.0, 300, 4.1, 82, 8.1, 16, 400, 72)
 
 
 def choose(problem: Problem) -> TiledConfig[Tile]:
@@ -70,17 +86,21 @@ def _cycles(problem: Problem, config: TiledConfig[Tile]) -> float:
     per_sm = ceil_div(blocks, usable_sms(problem.target, config.cluster))
     depth = ceil_div(k_blocks(problem), config.splits)
 
-    busy = CYCLES_PER_TOKEN * tile.tokens + CYCLES_TO_WIDEN
+    w = problem.signature["b"]
+    costs = _WITH_BYTE_SCALES if is_microscaled(w) else _WITH_FP32_SCALES
+    weight_bytes = 1 / codes_per_byte(problem) + is_microscaled(w) / 32
+
+    busy = max(costs.per_token * tile.tokens + costs.to_widen, costs.least_per_token * tile.tokens)
     rounds = ceil_div(per_sm, config.resident)
-    math = depth * max(per_sm * tile.groups * busy, rounds * (busy + CYCLES_IDLE_ALONE))
+    math = depth * max(per_sm * tile.groups * busy, rounds * (busy + costs.idle_alone))
     if config.cluster > 2 and config.resident > per_sm and blocks > sms / 2:
         math *= STACKING_SLOWDOWN
-    column_bytes = 2 * min(tile.tokens, problem.m) / config.sharers + tile.rows
-    l2 = blocks * depth * SCALE_BLOCK * column_bytes / (L2_BYTES_PER_CYCLE_AND_SM * sms)
-    dram = problem.n * problem.k / DRAM_BYTES_PER_CYCLE
+    column_bytes = 2 * min(tile.tokens, problem.m) / config.sharers + tile.rows * weight_bytes
+    l2 = blocks * depth * SCALE_BLOCK * column_bytes / (costs.l2_bytes_per_cycle_and_sm * sms)
+    dram = problem.n * problem.k * weight_bytes / DRAM_BYTES_PER_CYCLE
     main_loop = (math**4 + l2**4 + dram**4) ** 0.25  # they overlap, but not perfectly
 
     is_split = config.splits > 1
-    per_token = CYCLES_TO_GATHER_TOKEN if is_split else CYCLES_TO_STREAM_TOKEN
+    per_token = costs.to_gather_token if is_split else costs.to_stream_token
     leaving = per_sm * tile.groups * tile.tokens * per_token + CYCLES_TO_MEET * is_split
-    return main_loop + leaving + CYCLES_TO_START_LATE * (config.resident == 1)
+    return main_loop + leaving + costs.to_start_late * (config.resident == 1)

@@ -1,0 +1,122 @@
+"""Chooses the decode kernel's shape: a pure function of the problem and the card.
+
+It spreads the weight over as many warps as the card holds at once, each with its loads out. The
+rules come from H100 timings of nine weights.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from scalemul._formats.blocks import ceil_div
+from scalemul._formats.tensor_format import block_of
+from scalemul._kernels.cuda import product
+from scalemul._selection.problem import Problem
+
+LONG_K = 8192
+
+Shape = tuple[int, int, int, int]  # rows, warps, slice_k, blocks_per_sm
+
+# For each count of codes in a byte and of tokens, the shapes that have enough registers.
+_SHAPES: dict[tuple[int, int], tuple[Shape, ...]] = {
+    (1, 8): ((16, 16, 64, 2), (16, 8, 64, 4), (16, 4, 128, 4), (16, 8, 128, 2), (32, 4, 64, 4)),
+    (1, 16): ((16, 8, 128, 2), (16, 4, 128, 4), (32, 4, 64, 4), (32, 8, 64, 2), (16, 16, 128, 1)),
+    (2, 8): ((16, 16, 128, 2), (16, 8, 128, 4), (16, 8, 128, 3), (32, 4, 128, 4), (32, 8, 128, 2)),
+    (2, 16): ((16, 8, 128, 2), (32, 16, 128, 1), (32, 8, 128, 2), (32, 4, 128, 4)),
+}
+
+
+@dataclass(frozen=True)
+class DecodeConfig:
+    """Tuned tables store these fields, so whatever else a variant needs follows from them."""
+
+    tokens: int
+    rows: int  # of the weight, for one block
+    warps: int
+    slice_k: int  # what a warp loads at once
+    blocks_per_sm: int
+    prefetch_k: int  # bytes of each row
+
+    def __str__(self) -> str:
+        return f"{self.rows} rows to a block, K split among {self.warps} warps"
+
+
+class Pipeline(NamedTuple):
+    """How slices reach a warp. decode_shape.cuh explains the bytes."""
+
+    depth: int  # slices that it has in flight
+    stages_x: bool  # activations go through shared memory
+    warp_line_bytes: int
+    token_bytes: int
+
+
+def pipeline_of(problem: Problem, config: DecodeConfig) -> Pipeline:
+    per_byte = product.codes_per_byte(problem)
+    stages_x = problem.signature["a"].scale is None and (per_byte == 2 or config.tokens == 16)
+    staged = config.slice_k * 2 * stages_x
+    is_crowded = config.warps * config.blocks_per_sm > 24
+    is_heavy = config.tokens == 16 and config.rows == 32 and config.slice_k == 128
+    is_short_of_registers = (per_byte == 2 and is_crowded) or (
+        is_heavy and (config.warps == 8 or not product.is_prepared(problem))
+    )
+    lines = config.tokens * config.warps * config.blocks_per_sm
+    depth = 1 if is_short_of_registers or 2 * staged * lines > problem.target.shared_memory else 2
+    line = max(config.rows * 4, 128, depth * staged)
+    return Pipeline(depth, stages_x, line, line * config.warps + 16 * per_byte)
+
+
+def choose(problem: Problem) -> DecodeConfig:
+    tiles_per_sm = ceil_div(problem.n, 16) / problem.target.processors
+    if problem.m <= 8:
+        tokens, shape = 8, _for_8_tokens(problem, tiles_per_sm)
+    else:
+        tokens, shape = 16, _for_16_tokens(problem, tiles_per_sm)
+    if product.codes_per_byte(problem) == 2:
+        # Whole, the prefetch of a small weight would hold up the loads of the kernel before.
+        prefetch_k = max(product.PREFETCH_BYTES * 3 // 4 // problem.n, 256)
+    else:
+        least = problem.k // 4 if tiles_per_sm <= 2 else 512
+        prefetch_k = max(product.PREFETCH_BYTES // problem.n, least)
+    return _fitted(problem, DecodeConfig(tokens, *shape, prefetch_k))
+
+
+def _for_8_tokens(problem: Problem, tiles_per_sm: float) -> Shape:
+    piece = 64 * product.codes_per_byte(problem)
+    if tiles_per_sm <= 2:
+        return 16, 16, piece, 2
+    if piece == 64 or 3 < tiles_per_sm <= 4:
+        return 16, 8, piece, 4
+    return (16, 8, piece, 3) if tiles_per_sm <= 6 else (32, 4, piece, 4)
+
+
+def _for_16_tokens(problem: Problem, tiles_per_sm: float) -> Shape:
+    """They take twice the registers, so half the warps fit. Taller blocks read x half as often."""
+    piece, is_dense = 64 * product.codes_per_byte(problem), problem.signature["a"].scale is None
+    if tiles_per_sm > 4:
+        return 32, 4, piece, 4
+    if tiles_per_sm > 2:
+        return (32, 8, 128, 2) if is_dense else (16, 4, 128, 4)
+    is_long = is_dense and tiles_per_sm > 1 and problem.k >= LONG_K
+    return (32, 16, piece, 1) if is_long else (16, 8, 128, 2)
+
+
+def candidates_to_time(problem: Problem) -> Iterator[DecodeConfig]:
+    chosen, per_byte = choose(problem), product.codes_per_byte(problem)
+    shapes = _SHAPES[per_byte, chosen.tokens]
+    if (per_byte, chosen.tokens) == (1, 16) and problem.signature["a"].scale is None:
+        shapes += ((32, 8, 128, 2), (32, 16, 64, 1))  # only with x out of the registers
+    prefetches = sorted({chosen.prefetch_k, chosen.prefetch_k // 4, 0})
+    for shape, prefetch_k in itertools.product(shapes, prefetches):
+        yield _fitted(problem, DecodeConfig(chosen.tokens, *shape, prefetch_k))
+
+
+def _fitted(problem: Problem, config: DecodeConfig) -> DecodeConfig:
+    features, w = problem.target.features, problem.signature["b"]
+    if "early_start" not in features:  # there is no earlier kernel to prefetch under
+        config = replace(config, prefetch_k=0)
+    if "nvfp4" in features and config.tokens == 16 and product.codes_per_byte(problem) == 1:
+        config = replace(config, slice_k=64)  # Blackwell's code would spill the long slice
+    if "nvfp4" in features and config.tokens == 8 and block_of(w)[0] == 1:  # and a scale a row
+        config = replace(config, blocks_per_sm=config.blocks_per_sm // 2)
+    return config
