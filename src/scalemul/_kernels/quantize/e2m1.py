@@ -5,6 +5,8 @@ min(2a, a + 2, a / 2 + 4), rounded. At 2^23 an FP32's last bit is worth 1, so ad
 of the three rounds it to nearest even, and leaves the code in the last bits.
 """
 
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 

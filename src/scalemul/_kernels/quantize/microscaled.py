@@ -4,6 +4,8 @@
 are NVFP4's: the origin is a given global scale, or what `scalemul_quantize_peaks` left.
 """
 
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 

@@ -76,7 +76,7 @@ def jobs_for(request: Request, target: Target) -> list[Job]:
         scale_strides = (
             storage.scale_strides if storage.is_swizzled else turned(storage.scale_strides)
         )
-        parts = *map(turned, (*blocks, storage.data_strides)), scale_strides
+        parts: Any = *map(turned, (*blocks, storage.data_strides)), scale_strides
         given = turned(request.given_strides[index]) if request.given_strides else None
         results.append(_Result(index, *parts, given, (dim == -2) != flips))  # type: ignore[call-arg]
     request = request._replace(shape=turned(request.shape), strides=turned(request.strides))
@@ -146,10 +146,9 @@ def _microscaled_job(request: Request, results: list[_Result], target: Target) -
     tile, patch = tile_choice.choose_microscaled(size, transposes)
 
     floats, codes = compiler.pointer(torch.float32), compiler.pointer(torch.int8, 16)
-    buffers, whole = (codes, codes, floats, floats), None
-    buffers = buffers if has_global_scale(recipe.format) else buffers[:3]
+    buffers = codes, codes, floats, *[floats] * has_global_scale(recipe.format)
     addresses = compiler.pointer(request.dtype, request.alignment), (buffers,) * len(results)
-    peaks, origin, passes = 0, _NO_ORIGIN, []
+    peaks, origin, whole, passes = 0, _NO_ORIGIN, None, []
     if has_global_scale(recipe.format):
         given = results[0].given_strides
         whole = Rule(largest_value(element) * LARGEST_E4M3, 0, False, bool(given), True, has_ptx)

@@ -1,5 +1,7 @@
 """Where a program's tile lies, and the steps between its elements and its blocks."""
 
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 

@@ -115,7 +115,8 @@ def _quantized(
     if case.is_for_act and not (is_microscaled(format) and long_axis(format) == -2):
         return iter([quantize_activations(t, format).to("cpu")])
     given = {name: each.to(t.device) for name, each in options.items() if isinstance(each, Tensor)}
-    result = quantize(t, format, dim=case.dim, **(options | given))
+    arguments: dict[str, Any] = {**options, **given, "dim": case.dim}
+    result = quantize(t, format, **arguments)
     return (q.to("cpu") for q in (result if isinstance(result, tuple) else [result]))
 
 
