@@ -35,8 +35,8 @@ def test_the_guide_to_formats_gives_the_errors_in_its_table():
     page, names = (DOCS / "formats.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     rows = re.findall(r"\| `(\w+)` \|(?: `(\w+)`)? \| ([\d.]+)% \| ([\d.]+)%", page)
-    assert len(rows) == 16
-    for format, act, *shown in rows[1::4]:
+    assert len(rows) == 23
+    for format, act, *shown in [*rows[1::4], rows[-1]]:
         errors = [100 * names["error"](names[x], format, act or None) for x in ("x", "spiky")]
         assert errors == pytest.approx(list(map(float, shown)), abs=0.02)
 

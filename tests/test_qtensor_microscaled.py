@@ -160,15 +160,16 @@ def test_copies_and_pytrees_keep_the_layout_but_no_file_holds_a_prepared_one(nam
     for same in (copy.copy(q), copy.deepcopy(q), tree_map(torch.clone, q)):
         assert repr(same) == repr(q)
         assert_same_parts(same, q)
-    loaded = through_torch_save(q)
-    assert (is_prepared(loaded), loaded.scale_layout) == (False, q.scale_layout)
+    for loaded in (through_torch_save(q), pickle.loads(pickle.dumps(q))):
+        assert (is_prepared(loaded), loaded.scale_layout) == (False, q.scale_layout)
+        assert_same_parts(loaded, q)
+        assert_same_bits(loaded.dequantize(), q.dequantize())
+
+
+def test_a_pickle_that_holds_8_bit_floats_themselves_still_loads():
+    q, loaded = make_stored(16, 64, "e4m3_row"), object.__new__(sm.QTensor)
+    loaded.__setstate__({"data": q.data, "scale": q.scale, "format": q.format, "_offset": (0, 0)})
     assert_same_parts(loaded, q)
-    assert_same_bits(loaded.dequantize(), q.dequantize())
-
-
-def test_a_prepared_weight_passes_through_plain_pickle():
-    q = make_stored(16, 64, "int8_row")
-    assert_same_parts(pickle.loads(pickle.dumps(laid_out(q, "prepared"))), q)
 
 
 @pytest.mark.parametrize("layout", ["linear", "swizzled", "prepared"])

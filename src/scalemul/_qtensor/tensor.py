@@ -245,10 +245,22 @@ class QTensor:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy may land on another device or address, so it works out its own key.
-        return {name: value for name, value in vars(self).items() if name != "_key"}
+        state = {name: value for name, value in vars(self).items() if name != "_key"}
+        # Plain pickle cannot load torch's 8-bit floats, so they go as bytes.
+        floats = [
+            name
+            for name, part in state.items()
+            if isinstance(part, Tensor) and part.itemsize == 1 and part.is_floating_point()
+        ]
+        as_bytes = {name: state[name].view(torch.uint8) for name in floats}
+        return state | as_bytes | ({"_as_bytes": floats} if floats else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        assert self.format.scale is not None
+        dtypes = {"data": self.format.dtype, "scale": self.format.scale.dtype}
+        for name in vars(self).pop("_as_bytes", ()):
+            vars(self)[name] = state[name].view(dtypes[name])
         if vars(self).pop("scale_layout", None) == "swizzled":
             object.__setattr__(self, "__class__", _swizzled_class())
 
