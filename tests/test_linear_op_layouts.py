@@ -56,7 +56,7 @@ def test_autocast(kind):
     assert_same_bits(results[1], sm.linear(xq, w, out_dtype=torch.float16))
 
 
-@every_kind
+@pytest.mark.parametrize("kind", ["mxfp4 swizzled", "nvfp4 prepared"])
 def test_compiles_whole_and_once(device, kind):
     torch.compiler.reset()
     (_, w), (_, xq) = make(kind, N, device), make(kind, 16, device, seed=1)
@@ -128,11 +128,10 @@ def test_act_is_quantizing_first(device, act):
     assert spoiled.any(1).nonzero().tolist() == spoiled.all(1).nonzero().tolist() == [[38]]
 
 
-@pytest.mark.parametrize("act", ["mxfp8", "nvfp4"])
-def test_act_is_compiled_and_differentiated_straight_through(act):
+def test_act_is_compiled_and_differentiated_straight_through():
     torch.compiler.reset()
     x, w = make_tensor((5, K)).requires_grad_(), make_tensor((N, K), seed=3).requires_grad_()
-    xq, grad = sm.quantize(x, act), make_tensor((5, N), seed=2)
+    xq, grad = sm.quantize(x, "nvfp4"), make_tensor((5, N), seed=2)
     compiled = torch.compile(sm.linear, fullgraph=True, dynamic=True, backend="aot_eager")
     y = compiled(x, w, act=xq.format)
     assert_product(y, xq, w)

@@ -118,7 +118,8 @@ def destination_of(out: Tensor | None, m: int, n: int) -> Tensor | None:
 
 def layout_of(matrix: Operand) -> Layout:
     if isinstance(matrix, PreparedQTensor):
-        layout = whole_layout(matrix.format, *matrix.shape, along_k=not matrix._is_transposed)
+        rows, columns = matrix.shape
+        layout = whole_layout(matrix.format, rows, columns, along_k=not matrix._is_transposed)
         return replace(layout, packing=PREPARED)
     data = matrix.data if isinstance(matrix, QTensor) else matrix
     offset = matrix._offset if isinstance(matrix, QTensor) else (0, 0)

@@ -38,7 +38,8 @@ def prepare(w: QTensor, *, act: FormatLike | None = None) -> QTensor:
     check_intact(w, "w")
     if is_prepared(w) or not can_be_prepared(w):
         return w
-    return prepared(w._standard()) if preparing_pays(w.format, *w.shape, w.device, act) else w
+    n, k = w.shape
+    return prepared(w._standard()) if preparing_pays(w.format, n, k, w.device, act) else w
 
 
 def is_prepared(w: QTensor) -> bool:

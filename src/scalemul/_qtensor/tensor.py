@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -80,9 +80,11 @@ class QTensor:
         _fill(self, data.detach(), scale, format, (0, 0), global_scale)
         refuse_non_finite_codes(self._standard(), "data")
 
-    @functools.wraps(__init__, assigned=())  # for its signature
-    def __new__(cls, *args: Any, scale_layout: object = None, **kwargs: Any) -> "QTensor":
-        return object.__new__(_swizzled_class() if scale_layout == "swizzled" else cls)
+    if not TYPE_CHECKING:  # type checkers take no decorated constructor
+
+        @functools.wraps(__init__, assigned=())  # for its signature
+        def __new__(cls, *args: Any, scale_layout: object = None, **kwargs: Any) -> "QTensor":
+            return object.__new__(_swizzled_class() if scale_layout == "swizzled" else cls)
 
     @property
     def shape(self) -> torch.Size:

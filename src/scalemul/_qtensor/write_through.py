@@ -56,9 +56,10 @@ def _copies_in(tree: Any) -> list[WriteThrough]:
 
 
 def _marked_if_a_view(copies: list[WriteThrough], t: Tensor) -> Tensor:
+    has_memory = type(t) is Tensor and t.layout == torch.strided
     for copy in copies:
         if t is copy._plain:
             return copy
-        if type(t) is Tensor and torch._C._is_alias_of(t, copy._plain):
+        if has_memory and t.untyped_storage() is copy._plain.untyped_storage():
             return writing_through(t, copy._write_back)
     return t
