@@ -119,7 +119,7 @@ def _handling(problem: Problem, config: PortableConfig, role: str) -> Handling:
         arithmetic.pieces(problem, role),
         getattr(problem, role).is_tiled,
         format.element,
-        format.scale and format.scale.element,
+        format.scale.element if format.scale else None,
         *arithmetic.per_byte(problem, role),
     )
     if not is_microscaled(format):
