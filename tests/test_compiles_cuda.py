@@ -10,7 +10,7 @@ import torch
 import scalemul as sm
 from assembly import assert_runs_only
 from oracle import FP8_DTYPES, block_format
-from scalemul._kernels.cuda import decode, tiled, tiled8, tiles8
+from scalemul._kernels.cuda import decode, decode_choice, tiled, tiled8, tiles8
 from scalemul._kernels.cuda.compiler import compile_source
 from scalemul._kernels.cuda.tile_config import TiledConfig
 from scalemul._kernels.cuda.tile_launch import tiling_for
@@ -38,10 +38,12 @@ def problem_on(target, a, b, m, out_dtype=None, is_tiled=False):
 
 
 def shared_bytes(problem, config):
+    if isinstance(config, decode_choice.DecodeConfig):
+        return problem.m * decode_choice.pipeline_of(problem, config).token_bytes
     return config.tile.memory(problem).total(tiling_for(problem, config).stages, config.streamed)
 
 
-def assert_compiles_well(kernel, problem, config, dynamic_shared=0, most_spilled=0):
+def assert_compiles_well(kernel, problem, config, most_spilled=0):
     source = kernel.source_for(problem, config)
     cubin, ptx, report = compile_source(source)
     assert cubin.startswith(b"\x7fELF")
@@ -51,8 +53,12 @@ def assert_compiles_well(kernel, problem, config, dynamic_shared=0, most_spilled
     # ptxas says so when it has to serialize wgmma or ignores setmaxnreg or the launch bounds.
     assert not re.search("warning|Performance Loss", report), report
     static_shared = sum(map(int, re.findall(r"(\d+) bytes smem", report)))
-    assert 0 < static_shared + dynamic_shared <= problem.target.shared_memory
-    assert_runs_only(kernel.SPEC.instruction(problem, config), ptx.decode())
+    assert 0 < static_shared + shared_bytes(problem, config) <= problem.target.shared_memory
+    assembly = ptx.decode()
+    if kernel is tiled and problem.signature["b"].scale.element == "e8m0":
+        assembly, strays = re.subn(r"\bmma\.sync\.aligned\.m16n8k16\S*", "", assembly)
+        assert strays  # which multiply the blocks whose scales are far from their row's
+    assert_runs_only(kernel.SPEC.instruction(problem, config), assembly)
     assert (b"griddepcontrol.wait" in ptx) == ("early_start" in problem.target.features)
 
 
@@ -95,10 +101,9 @@ def test_the_shapes_that_decode_chooses_are_among_those_compiled(m, n):
 def test_tiled_kernel(tile, a, element, out_dtype):
     problem = plan_on("sm_90", a, element, 256, 4096, out_dtype).problem
     config = TiledConfig(tile, 1, 1, 1, streamed=out_dtype is None)
-    shared = shared_bytes(problem, config)
     # This one keeps three of the epilogue's values in memory, outside the main loop.
     is_tight = (tile, a, element) == (Tile(64, 128), "fp16", "e5m2fnuz")
-    assert_compiles_well(tiled, problem, config, shared, most_spilled=12 * is_tight)
+    assert_compiles_well(tiled, problem, config, most_spilled=12 * is_tight)
 
 
 @pytest.mark.parametrize("target", targets_of("cuda_decode"))
@@ -130,7 +135,43 @@ def test_decode_kernel_with_every_step(target):
 def test_tiled_kernel_with_other_weights(tile, kind):
     problem = problem_on("sm_90", *kind[:2], 256, is_tiled=kind[2])
     config, is_tight = TiledConfig(tile, 1, 1, 1, streamed=True), tile == Tile(64, 128)
-    assert_compiles_well(tiled, problem, config, shared_bytes(problem, config), 12 * is_tight)
+    assert_compiles_well(tiled, problem, config, 12 * is_tight)
+
+
+BYTE_SCALED = [("bf16", "mxfp4"), ("fp16", "nvfp4"), ("fp16", "mxfp8"), ("bf16", "mxfp8_e5m2")]
+BYTE_SCALED += [("bf16", "nvfp4"), ("fp16", "mxfp4")]
+# The path for stray MX scales costs some variants a few registers' worth.
+STRAYS_SPILL = 32
+
+
+def planned(target, a, b, m, n=4096, layout="forward"):
+    return sm.select_kernel("matmul", target=target, a=a, b=b, m=m, n=n, k=4096, layout=layout)
+
+
+@pytest.mark.parametrize(("nth", "target"), list(enumerate(targets_of("cuda_decode"))))
+def test_decode_kernel_with_byte_scales(nth, target):
+    """Each card gets both types of scale and both widths of code."""
+    kinds = (BYTE_SCALED * 2)[nth % 2 * 3 :][:3]
+    for (a, b), m, n in zip(kinds, (1, 16, 1 + nth % 2 * 15), (4096, 28672, 4096), strict=True):
+        for layout in ["forward", "prepared"][: 1 + (target == "sm_90")]:
+            plan = planned(target, a, b, m, n, layout)
+            assert (plan.kernel, plan.restored) == ("cuda_decode", ())
+            assert_compiles_well(decode, plan.problem, plan.config, STRAYS_SPILL)
+
+
+@pytest.mark.parametrize(
+    ("tile", "kind", "layout"),
+    [
+        *zip(EVERY_TILE[::2], BYTE_SCALED, itertools.repeat("prepared")),
+        *zip(EVERY_TILE[::-3], BYTE_SCALED, itertools.repeat("forward")),
+        (EVERY_TILE[-1], ("bf16", "mxfp4"), "prepared"),
+        (EVERY_TILE[-1], ("bf16", "fp8_block"), "prepared"),
+    ],
+    ids=str,
+)
+def test_tiled_kernel_with_byte_scales_and_prepared_weights(tile, kind, layout):
+    problem = planned("sm_90", *kind, 256, layout=layout).problem
+    assert_compiles_well(tiled, problem, TiledConfig(tile, 1, 1, 1, streamed=True), STRAYS_SPILL)
 
 
 KINDS8 = [
@@ -156,4 +197,4 @@ def test_tiled8_kernel(tile, kind, splits):
     config = TiledConfig(tile, splits, 1, 1, streamed=splits == 1 and kind[2].itemsize == 2)
     # This one keeps some addresses in memory, outside the multipliers' main loop.
     is_tight = (tile, kind) == (tiles8.Tile8(256, 128), KINDS8[1])
-    assert_compiles_well(tiled8, problem, config, shared_bytes(problem, config), 64 * is_tight)
+    assert_compiles_well(tiled8, problem, config, 64 * is_tight)

@@ -58,12 +58,12 @@ def target_of(device):
 def stand_in(problem, config, device):
     """As bad as the real product may be: a row that has a value out of its range is wrong."""
 
-    def multiply(x, w, bias, y, x_global_scale=None):
+    def multiply(x, w, bias, y, x_global_scale=None, x_unit=1):
         x = x[: problem.m].double()
         assert x.shape[1] == w.shape[1] == problem.k
         assert w._packing == "prepared" or w.data.stride(1) == 1
         is_far = ((x != 0) & (x.abs() < 2.0**-72) | (x.abs() > 2.0**80)).any(1, keepdim=True)
-        exact = x @ values_of(w._standard()).T * (1 if x_global_scale is None else x_global_scale)
+        exact = x * x_unit @ values_of(w._standard()).T * (1 if x_global_scale is None else x_global_scale)
         y.copy_((exact + (0 if bias is None else bias)).masked_fill(is_far, 12345))
 
     return multiply
@@ -108,7 +108,8 @@ def widen(a, device, monkeypatch):
     spans = -(-k // 256)
     flags = x.view(torch.uint8).flatten().narrow(0, flags_at - x.data_ptr(), spans * m)
     assert not x[:m, k:].any()
-    return x[:m, :k], flags.view(spans, m).any(0)
+    unit = 2.0**-widened_passes.LIFT if a.global_scale is None else 1
+    return x[:m, :k].double() * unit, flags.view(spans, m).any(0)
 
 
 @pytest.mark.parametrize("name", MICROSCALED)
@@ -122,7 +123,7 @@ def test_every_code_widens_exactly_under_every_scale(name, device, monkeypatch):
     a = sm.QTensor(data.view(q.data.dtype), scale, name, global_scale=1 if side == 16 else None)
     x, flags = widen(a.to(device), device, monkeypatch)
     exponents, is_nan = torch.arange(len(scales)) - 127, scales == scales[-1]
-    is_far = ((exponents < -56) | (exponents > 64)) & ~is_nan & (name != "nvfp4")
+    is_far = ((exponents < -104) | (exponents > 16)) & ~is_nan & (name != "nvfp4")
     assert name == "nvfp4" or torch.equal(flags.cpu(), is_far)
     assert x.cpu()[is_nan].isnan().all()
     assert torch.equal(x.cpu().double()[~is_far & ~is_nan], values_of(a)[~is_far & ~is_nan])

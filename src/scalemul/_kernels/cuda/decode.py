@@ -61,15 +61,11 @@ def source_for(problem: Problem, config: DecodeConfig) -> Source:
         "SLICE_K": config.slice_k,
         "DEPTH": pipeline.depth,
         "BLOCKS_PER_SM": config.blocks_per_sm,
+        "X_IS_STAGED": pipeline.stages_x,
         "WARP_LINE_BYTES": pipeline.warp_line_bytes,
         "TOKEN_BYTES": pipeline.token_bytes,
     }
-    tokens = "ThroughShared" if pipeline.stages_x else "IntoRegisters"
-    lines = (
-        *_step_lines(problem, config),
-        _scaling_line(problem),
-        f"using Tokens = struct {tokens};",
-    )
+    lines = *_step_lines(problem, config), _scaling_line(problem)
     return product.source_for("decode", problem, constants, *lines)
 
 

@@ -27,8 +27,8 @@ PREFETCH_BYTES = 5 << 20
 C_TYPES = {torch.bfloat16: "Bf16", torch.float16: "Fp16", torch.float32: "Fp32"}
 BIAS_TYPES = {None: 0, torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 
-_SCALES, _OPERANDS = struct.Struct("Q2q"), struct.Struct("4Qq2Q")
-_PER_PLAN = struct.Struct("24x3i4x 24x3i4x 56x 3q8i")  # the whole, with gaps for those
+_SCALES, _OPERANDS = struct.Struct("Q2q"), struct.Struct("4Qq2Qf")
+_PER_PLAN = struct.Struct("24x3i4x 24x3i4x 64x 3q8i")  # the whole, with gaps for those
 _W_SCALES_AT = 40
 
 TRAITS = {
@@ -167,9 +167,15 @@ class ProductArgument:
         )
 
     def fill(
-        self, x: Any, w: QTensor, bias: Tensor | None, y: Tensor, x_global: Tensor | None = None
+        self,
+        x: Any,
+        w: QTensor,
+        bias: Tensor | None,
+        y: Tensor,
+        x_global: Tensor | None = None,
+        x_unit: float = 1.0,
     ) -> tuple[int, int, int]:
-        """Returns the addresses of x, w and y. `x_global` goes with a weight of byte scales."""
+        """Returns the addresses of x, w and y. The last two serve an x that was widened."""
         if self._x_is_scaled:
             row_stride, k_stride = x.scale.stride()
             _SCALES.pack_into(
@@ -190,5 +196,6 @@ class ProductArgument:
             *addend,
             0 if x_global is None else x_global.data_ptr(),
             0 if w_global is None else w_global.data_ptr(),
+            x_unit,
         )
         return addresses

@@ -106,7 +106,7 @@ def _build(problem: Problem, config: WidenedConfig, device: torch.device) -> Lau
         if exact_rows is None:
             multiply(x, b, bias, y, a.global_scale)
         else:
-            multiply(x, b, bias, y)
+            multiply(x, b, bias, y, None, 2.0**-widened_passes.LIFT)
             exact_rows(a, b, bias, y, flags)
 
     return launch

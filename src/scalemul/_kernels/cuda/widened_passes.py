@@ -12,9 +12,10 @@ from scalemul._kernels.cuda.compiler import Source
 from scalemul._qtensor import QTensor
 from scalemul._selection.problem import Problem
 
-# If a token's blocks that are not zero have scales within these powers of two, its BF16 product
-# is exact under any scale of the weight.
-LOWEST_EXPONENT, HIGHEST_EXPONENT = -56, 64
+# A BF16 product is exact under any scale of the weight if the token's blocks that are not zero have
+# scales from 2^-56 to 2^64. Gradients are far more often tiny than huge, so MX tokens are lifted.
+LIFT = 48
+LOWEST_EXPONENT, HIGHEST_EXPONENT = -56 - LIFT, 64 - LIFT
 STRIP_SPANS = 4
 MAX_SHARERS = 16  # blocks that divide a flagged row; each costs every call a little
 
@@ -34,6 +35,7 @@ def widen_source(problem: Problem) -> Source:
         STRIP_SPANS=STRIP_SPANS,
         LOWEST_SCALE=E8M0_BIAS + LOWEST_EXPONENT,
         HIGHEST_SCALE=E8M0_BIAS + HIGHEST_EXPONENT,
+        LIFT=LIFT,
     )
 
 

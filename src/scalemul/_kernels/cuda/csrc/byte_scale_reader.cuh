@@ -23,7 +23,7 @@ struct ByteScaleReader {
 
   DEVICE void start(const Scales& scales, int row) {
     first[0] = W_IS_PREPARED ? scales.band_of(row & ~15) + row % 8 * BYTES : scales.bytes_of(row);
-    first[0] = worked_out_once(first[0]);
+    if (W_PER_BYTE == 2) first[0] = worked_out_once(first[0]);
     first[1] = scales.bytes_of(row + 8);
   }
 
@@ -33,19 +33,19 @@ struct ByteScaleReader {
     else
 #pragma unroll
       for (int i = 0; i < BYTES; i++)
-        loaded.part[i] = load_bytes<1>(first[i % 2] + (group * Scale::PER_32 + i / 2) * scales.k_stride);
+        loaded.part[i] =
+            load_bytes<1>(first[i % 2] + (group * Scale::PER_32 + i / 2) * scales.k_stride);
     return loaded;
   }
 
-  // Asks L2 for the scales of columns [from, to) of `rows` rows, as prefetch_weights does.
-  static DEVICE void prefetch(const Product& p, int row, int rows, int from, int to, int thread,
-                              int threads) {
+  // Asks L2 for the scales of columns [from, to) of `rows` rows. Run by one warp.
+  static DEVICE void prefetch(const Product& p, int row, int rows, int from, int to) {
     constexpr int HEIGHT = W_IS_PREPARED ? 16 : 1, STEP = LINE_BYTES / HEIGHT;
     from = from / 32 * Scale::PER_32, to = min(to, p.k) / 32 * Scale::PER_32;
     const int bands = rows / HEIGHT, lines = ceil_div(to - from, STEP);
-    if (thread == 0) p.prefetch_global_scale();
+    if (lane_index() == 0) p.prefetch_global_scale();
 #pragma unroll 1
-    for (int i = thread; i < bands * lines; i += threads) {
+    for (int i = lane_index(); i < bands * lines; i += 32) {
       const int own = row + i % bands * HEIGHT, at = from + i / bands * STEP;
       prefetch_line(W_IS_PREPARED ? p.w_scales.band_of(own) + at * i64{HEIGHT}
                                   : p.w_scales.bytes_of(own) + at * p.w_scales.k_stride);

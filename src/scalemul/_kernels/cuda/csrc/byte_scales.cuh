@@ -57,7 +57,9 @@ struct E8m0 {
 
   // `offsets` is the lower row's plus 2^16 times the higher's. A negative field borrows from the
   // high half, but no longer once 0x8000 is added to each.
-  static DEVICE u32 fields(u32 bytes, u32 offsets) { return permute_bytes(bytes, 0x4140) + offsets; }
+  static DEVICE u32 fields(u32 bytes, u32 offsets) {
+    return permute_bytes(bytes, 0x4140) + offsets;
+  }
 
   // Bit 15 of each half that holds a stray.
   static DEVICE u32 strays(u32 bytes, u32 offsets = in_both(USUAL_OFFSET)) {

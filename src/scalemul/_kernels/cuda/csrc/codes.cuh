@@ -95,8 +95,9 @@ struct E2m1 {
   }
 
   static DEVICE u32 from_prepared(u32 codes, u32 pair) {
-    if (pair == 3) return and_or(__funnelshift_r(codes, codes, 6), 0x81808180, codes << 2 & 0x400040);
-    return (pair == 0 ? codes : pair == 1 ? __funnelshift_r(codes, codes, 4) : codes << 6) & BF16_MASK;
+    const u32 turned = __funnelshift_r(codes, codes, pair == 1 ? 4 : 6);
+    if (pair == 3) return and_or(turned, 0x81808180, codes << 2 & 0x00400040);
+    return (pair == 0 ? codes : pair == 1 ? turned : codes << 6) & BF16_MASK;
   }
 
   // A nibble goes to each half, and one multiplication copies it to the sign and to the exponent.

@@ -8,8 +8,7 @@
 //          K ->  | warp 0 | warp 1 | ... | warp 0 | ...
 //   ROWS rows    |        |        |     |        |       summed through shared memory at the end
 //
-// config.cuh gives the types Step, Scaling and Tokens, and TOKENS, ROWS, WARPS, SLICE_K, DEPTH and
-// BLOCKS_PER_SM.
+// config.cuh gives the types Step and Scaling, and the constants that decode_choice.py describes.
 #include "decode_steps.cuh"
 #include "decode_scales.cuh"
 #include "decode_tokens.cuh"
@@ -38,9 +37,9 @@ struct Reader {
 #pragma unroll
     for (int r = 0; r < ROW_TILES; r++) {
       const int first = W_IS_TILED ? min(row + r * 16, p.n - 16) : row + r * 16;
-      w[r][0] = worked_out_once(p.w_row(min(first + quad, p.n - 1)));
+      w[r][0] = kept(p.w_row(min(first + quad, p.n - 1)));
       w[r][1] = W_IS_TILED ? w[r][0] + 8 * 16
-                           : worked_out_once(p.w_row(min(first + quad + 8, p.n - 1)));
+                           : kept(p.w_row(min(first + quad + 8, p.n - 1)));
     }
   }
 
@@ -53,8 +52,8 @@ struct Reader {
       for (int r = 0; r < ROW_TILES * 2; r++)
         into.w[i][r / 2][r % 2] = load_past_l1(w[r / 2][r % 2] + at, policy);
     }
-    scaling.load(into.scales, slice);
-    tokens.load(into.x, slice, slot);
+    if (X_IS_STAGED) scaling.load(into.scales, slice), tokens.load(into.x, slice, slot);
+    else tokens.load(into.x, slice, slot), scaling.load(into.scales, slice);
   }
 
   DEVICE void accumulate(Sums& sums, const Slice& from, int slice, int slot) const {
@@ -94,7 +93,8 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
   const int row = blockIdx.x * ROWS, warp = warp_index();
   const int slices = ceil_div(p.k + p.k_offset, SLICE_K);
 
-  if (!W_IS_TILED || warp == 0) p.prefetch_weights(row, ROWS, 0, p.prefetch_k, threadIdx.x, WARPS * 32);
+  if (!W_IS_TILED || warp == 0)
+    p.prefetch_weights(row, ROWS, 0, p.prefetch_k, threadIdx.x, WARPS * 32);
   if (warp == 1) Scaling::prefetch(p, row);
   if (warp == 2 && lane_index() < ROWS / 16) p.prefetch_bias(row + lane_index() * 16);
   const Reader reader(p, row, warp);

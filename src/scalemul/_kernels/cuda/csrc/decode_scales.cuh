@@ -1,7 +1,7 @@
 // Two ways for the decode kernel to apply scales. config.cuh names one as Scaling.
 //
-// load() fetches a slice's. accumulate() multiplies the slice by the Step and adds it to the sums; it
-// calls take(x) as late as it can, to spare registers. last_factor() multiplies the finished sums.
+// load() fetches a slice's. accumulate() multiplies the slice by the Step and adds it to the sums;
+// it calls take(x) as late as it can, to spare registers. last_factor() is for the finished sums.
 #pragma once
 #include "byte_scale_reader.cuh"
 #include "decode_shape.cuh"
@@ -62,14 +62,16 @@ struct FloatScales {
   }
 
   template <class Take>
-  DEVICE void accumulate(Sums& sums, const Held& from, const Weights& w, Take take, int slice) const {
+  DEVICE void accumulate(Sums& sums, const Held& from, const Weights& w, Take take,
+                         int slice) const {
     Activations x;
     take(x);
     Parts parts[ROW_TILES] = {};
 #pragma unroll
     for (int i = 0; i < PIECES; i++)
 #pragma unroll
-      for (int r = 0; r < ROW_TILES; r++) multiply(parts[r], w[i][r], x[i], place.is_inside(slice, i));
+      for (int r = 0; r < ROW_TILES; r++)
+        multiply(parts[r], w[i][r], x[i], place.is_inside(slice, i));
 #pragma unroll
     for (int r = 0; r < ROW_TILES; r++)
 #pragma unroll
@@ -96,11 +98,12 @@ struct ByteScales {
 
   DEVICE ByteScales(const Product& p, WeightPlace place, int row) : p(p), place(place) {
 #pragma unroll
-    for (int r = 0; r < ROW_TILES; r++) sources[r].start(p.w_scales, row + r * 16 + lane_index() / 4);
+    for (int r = 0; r < ROW_TILES; r++)
+      sources[r].start(p.w_scales, row + r * 16 + lane_index() / 4);
   }
 
   static DEVICE void prefetch(const Product& p, int row) {
-    Source::prefetch(p, row, ROWS, 0, min(p.prefetch_k, p.k / W_PER_BYTE) * W_PER_BYTE, lane_index(), 32);
+    Source::prefetch(p, row, ROWS, 0, min(p.prefetch_k, p.k / W_PER_BYTE) * W_PER_BYTE);
   }
 
   DEVICE float last_factor() const { return Scale::HAS_GLOBAL ? p.global_scale() : 1; }
@@ -114,7 +117,8 @@ struct ByteScales {
   }
 
   template <class Take>
-  DEVICE void accumulate(Sums& sums, const Held& from, const Weights& w, Take take, int slice) const {
+  DEVICE void accumulate(Sums& sums, const Held& from, const Weights& w, Take take,
+                         int slice) const {
     Activations x;
     if constexpr (Scale::HAS_STRAYS) {
       u32 strays = 0;
@@ -125,7 +129,7 @@ struct ByteScales {
         return take(x), accumulate_by_blocks(sums, from, w, x, slice);
     }
     take(x);
-    const float unit = Scale::unit(Scale::USUAL_OFFSET);
+    const float unit = Scale::unit(Scale::USUAL_OFFSET) * p.x_unit;
 #pragma unroll
     for (int r = 0; r < ROW_TILES; r++) {
       Parts parts = {};
@@ -159,7 +163,7 @@ struct ByteScales {
         multiply(parts, kept, x[i], RowFactors<1, 32>{Scale::UNSCALED});
 #pragma unroll
         for (int j = 0; j < TOKEN_TILES * 4; j++)
-          sums[r][j / 4][j % 4] += parts[j / 4][j % 4] * Scale::value(bytes, j / 2 % 2);
+          sums[r][j / 4][j % 4] += parts[j / 4][j % 4] * p.x_unit * Scale::value(bytes, j / 2 % 2);
       }
   }
 };

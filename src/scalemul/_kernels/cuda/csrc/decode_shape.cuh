@@ -14,6 +14,12 @@ using Activations = Bytes16[PIECES][TOKEN_TILES][X_LOADS];
 using Sums = float[ROW_TILES][TOKEN_TILES][4];
 using Parts = Step::Part[TOKEN_TILES][4];  // unscaled, for one row tile and one slice
 
+// Unless activations are waiting in registers, there are some to spare for addresses.
+template <class T>
+DEVICE auto kept(T value) {
+  return X_IS_STAGED ? (T)worked_out_once(value) : value;
+}
+
 // A lane's place along K, counted in loads of LENGTH elements. Those before column 0 wrap around,
 // so one comparison finds both ends.
 template <int LENGTH>
@@ -21,9 +27,11 @@ struct Place {
   u32 first, last;
 
   DEVICE Place(const Product& p, int nth)
-      : first(worked_out_once(nth - p.k_offset / LENGTH)), last((u32)p.k / LENGTH - 1) {}
+      : first(kept(nth - p.k_offset / LENGTH)), last((u32)p.k / LENGTH - 1) {}
 
-  DEVICE u32 in(int slice, int piece) const { return first + slice * (SLICE_K / LENGTH) + piece * 4; }
+  DEVICE u32 in(int slice, int piece) const {
+    return first + slice * (SLICE_K / LENGTH) + piece * 4;
+  }
   DEVICE u32 clamped(int slice, int piece = 0) const { return min(in(slice, piece), last); }
   DEVICE bool is_inside(int slice, int piece) const { return in(slice, piece) <= last; }
 };

@@ -1,10 +1,12 @@
-// Two ways for a slice's activations to reach the decode kernel's lanes. config.cuh names one as
-// Tokens. load() starts them on their way, end_slice() follows each turn to load, and take() waits.
+// Two ways for a slice's activations to reach the decode kernel's lanes. X_IS_STAGED picks one.
+// load() starts them on their way, end_slice() follows each turn to load, and take() waits.
 #pragma once
 #include "decode_shape.cuh"
 
 // The token that this lane gives mma.
-DEVICE int own_token(const Product& p, int tile) { return min(tile * 8 + lane_index() / 4, p.m - 1); }
+DEVICE int own_token(const Product& p, int tile) {
+  return min(tile * 8 + lane_index() / 4, p.m - 1);
+}
 
 struct IntoRegisters {
   struct Held {
@@ -16,8 +18,7 @@ struct IntoRegisters {
 
   DEVICE IntoRegisters(const Product& p, WeightPlace place, int) : place(place) {
 #pragma unroll
-    for (int t = 0; t < TOKEN_TILES; t++) 
-      rows[t] = worked_out_once(p.x + own_token(p, t) * p.x_stride * X_BYTES);
+    for (int t = 0; t < TOKEN_TILES; t++) rows[t] = p.x + own_token(p, t) * p.x_stride * X_BYTES;
   }
 
   DEVICE void load(Held& into, int slice, int) const {
@@ -53,18 +54,20 @@ struct ThroughShared {
   int tokens;  // from this lane's first on
 
   // Neighbours swap in every second 128 bytes, or lanes 0 and 2 of a quad would share banks.
-  static DEVICE int place_of(int chunk) { return (W_PER_BYTE == 2 ? chunk ^ chunk / 8 % 2 : chunk) * 16; }
+  static DEVICE int place_of(int chunk) {
+    return (W_PER_BYTE == 2 ? chunk ^ chunk / 8 % 2 : chunk) * 16;
+  }
 
   DEVICE ThroughShared(const Product& p, WeightPlace, int warp)
       : p(p), place(p, lane_index() % CHUNKS) {
     const int lane = lane_index();
     const u32 lines = __cvta_generic_to_shared(line_of(warp, 0));
-    tokens = worked_out_once(p.m - lane / CHUNKS);
-    source = worked_out_once(p.x + lane / CHUNKS * p.x_stride * X_BYTES);
-    copied = worked_out_once(lines + lane / CHUNKS * TOKEN_BYTES + place_of(lane % CHUNKS));
+    tokens = kept(p.m - lane / CHUNKS);
+    source = kept(p.x + lane / CHUNKS * p.x_stride * X_BYTES);
+    copied = kept(lines + lane / CHUNKS * TOKEN_BYTES + place_of(lane % CHUNKS));
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; t++)
-      own[t] = worked_out_once(lines + own_token(p, t) * TOKEN_BYTES + place_of(lane % 4 * X_LOADS));
+      own[t] = kept(lines + own_token(p, t) * TOKEN_BYTES + place_of(lane % 4 * X_LOADS));
   }
 
   DEVICE void load(Held&, int slice, int slot) const {
@@ -73,7 +76,8 @@ struct ThroughShared {
 #pragma unroll
     for (int first = 0; first < TOKENS; first += AT_ONCE, from += AT_ONCE * X_BYTES * p.x_stride) {
       if (TOKENS == 8 && first == AT_ONCE && p.m <= AT_ONCE) break;
-      if (first < tokens) copy_to_shared<4>(copied + first * TOKEN_BYTES + slot * SLICE_BYTES, from);
+      if (first < tokens)
+        copy_to_shared<4>(copied + first * TOKEN_BYTES + slot * SLICE_BYTES, from);
     }
   }
 
@@ -87,9 +91,16 @@ struct ThroughShared {
 #pragma unroll
       for (int t = 0; t < TOKEN_TILES * X_LOADS; t++) {
         const int nth = t % X_LOADS;
-        const u32 odd = W_PER_BYTE == 2 ? own[t / X_LOADS] ^ nth % 2 * 16 : own[t / X_LOADS] + nth % 2 * 16;
+        const u32 first = own[t / X_LOADS], odd = nth % 2 * 16;
+        const u32 at = W_PER_BYTE == 2 ? first ^ odd : first + odd;
         x[i][t / X_LOADS][nth] =
-            load_shared_bytes16(odd + slot * SLICE_BYTES + (i * 4 * X_LOADS + nth / 2 * 2) * 16);
+            load_shared_bytes16(at + slot * SLICE_BYTES + (i * 4 * X_LOADS + nth / 2 * 2) * 16);
       }
   }
 };
+
+template <bool IS_STAGED>
+struct TokensOf { using Type = IntoRegisters; };
+template <>
+struct TokensOf<true> { using Type = ThroughShared; };
+using Tokens = TokensOf<X_IS_STAGED>::Type;

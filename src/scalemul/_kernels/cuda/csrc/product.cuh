@@ -36,7 +36,7 @@ struct Scales {
   }
 };
 
-// Packed by product.py. Strides count stored elements; rows of x, y and an untiled w are contiguous.
+// Packed by product.py. Strides count stored elements; rows of x, y and untiled w are contiguous.
 struct Product {
   Scales x_scales, w_scales;
   const u8 *x, *w;
@@ -44,6 +44,7 @@ struct Product {
   const void* bias;
   i64 bias_stride;
   const float *x_global, *w_global;  // NVFP4's scales for the whole tensor, or null
+  float x_unit;                      // what x counts in, beside byte scales: a power of two up to 1
   i64 x_stride, w_stride, y_stride;
   int m, n, k;
   int k_offset;  // where K starts inside its first scale block; a multiple of 16
@@ -87,16 +88,16 @@ struct Product {
   DEVICE void prefetch_weights(int row, int rows, int from, int to, int thread, int threads) const {
     const int width = k / W_PER_BYTE;
     from = max(from, 0), to = min(to, width), rows = min(rows, n - row);
-    if (W_IS_TILED) {  // those of 16 rows lie together
+    if constexpr (W_IS_TILED) {  // those of 16 rows lie together
       if (thread * 16 < rows && from < to)
         prefetch_bytes(w_row(row + thread * 16) + w_column(from), (to - from) * 16);
-      return;
+    } else {
+#pragma unroll 1
+      for (int r = thread / 2; r < rows; r += threads / 2)
+#pragma unroll 1
+        for (int column = from + thread % 2 * LINE_BYTES; column < to; column += 2 * LINE_BYTES)
+          prefetch_line(w_row(row + r) + column);
     }
-#pragma unroll 1
-    for (int r = thread / 2; r < rows; r += threads / 2)
-#pragma unroll 1
-      for (int column = from + thread % 2 * LINE_BYTES; column < to; column += 2 * LINE_BYTES)
-        prefetch_line(w_row(row + r) + column);
   }
 
   template <class Output>

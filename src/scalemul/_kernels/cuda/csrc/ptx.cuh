@@ -19,7 +19,7 @@ DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
-// The compiler would sooner work an address out again in each turn of a loop than give it a register.
+// Rather than give an address a register, the compiler would work it out again in every loop turn.
 DEVICE u32 worked_out_once(u32 value) { return __shfl_sync(~0u, value, lane_index()); }
 
 template <class T>

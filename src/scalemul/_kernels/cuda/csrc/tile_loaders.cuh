@@ -12,7 +12,8 @@ template <bool SHARED_X>
 DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
                        const TensorMap& x_map, const TensorMap& w_map) {
   const int own_tokens = schedule.tiling.loaded_tokens / 2 * schedule.sharer;
-  const int stage_bytes = schedule.tiling.loaded_tokens * X_BYTES * STAGE_K + ROWS * STAGE_ROW_BYTES;
+  const int stage_bytes =
+      schedule.tiling.loaded_tokens * X_BYTES * STAGE_K + ROWS * STAGE_ROW_BYTES;
   const u16 sharing_ranks = 0b11 << schedule.rank(schedule.split, 0);
   const u64 w_policy = eviction_policy(p.w_read_once);
   const int k_begin = schedule.first_block * SCALE_BLOCK - p.k_offset;

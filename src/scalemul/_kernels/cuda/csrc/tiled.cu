@@ -6,8 +6,8 @@
 //   tile loader  --x, w--->  ring in   -->  warpgroup 0:  widen | multiply | widen | ...
 //   scale loader --steps-->  shared    -->  warpgroup 1:        | widen | multiply | ...
 //
-// config.cuh gives the types Codes, Scaling and Multiplier, the WGMMA instruction of this width, and the
-// constants that tiles.py describes.
+// config.cuh gives the types Codes, Scaling and Multiplier, the WGMMA instruction of this width,
+// and the constants that tiles.py describes.
 #include "tile_kernel.cuh"
 #include "widening_epilogue.cuh"
 #include "widening_multiplier.cuh"

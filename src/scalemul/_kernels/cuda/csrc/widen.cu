@@ -8,6 +8,7 @@
 //   IS_ALIGNED                     they can be read in words, and not only in bytes
 //   STRIP_SPANS                    how many spans a warp takes, unless they are turned
 //   LOWEST_SCALE, HIGHEST_SCALE    the e8m0 bytes between which the BF16 product is exact
+//   LIFT                           MX values are written 2^LIFT times as large
 #include "turned_tile.cuh"
 #include "config.cuh"
 
@@ -43,7 +44,9 @@ DEVICE Run load_run(const Operand& a, int token, int span) {
 
 DEVICE void store_span(const Operand& a, const Widened& to, int token, int span, Run run,
                        u32 scale) {
-  const u32 factors = Operand::Scales::pair(scale);
+  constexpr bool IS_MX = Operand::BLOCK == stored::MxScales::BLOCK;
+  const u32 lifted = IS_MX && scale != 0xFF ? min(scale + LIFT, 0xFEu) : scale;
+  const u32 factors = Operand::Scales::pair(lifted);
   Bytes16 values;
 #pragma unroll
   for (int i = 0; i < 4; i++)
@@ -51,7 +54,7 @@ DEVICE void store_span(const Operand& a, const Widened& to, int token, int span,
   if (const int column = column_in(span); column < to.k)
     *(Bytes16*)(to.values + token * to.k + column) = values;
 
-  if constexpr (Operand::BLOCK == stored::MxScales::BLOCK) {
+  if constexpr (IS_MX) {
     const bool is_far = scale < LOWEST_SCALE || (scale > HIGHEST_SCALE && scale != 0xFF);
     const bool is_zero = Operand::Codes::are_zeros(run.word[0] | run.word[RUN_WORDS - 1]);
     const bool flag = __ballot_sync(~0u, is_far && !is_zero);

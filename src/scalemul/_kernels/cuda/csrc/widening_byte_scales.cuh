@@ -19,7 +19,7 @@ struct ByBytes {
   static DEVICE void load(const Product& p, const Schedule& schedule, Ring ring) {
     const int first = schedule.first_block * SCALE_BLOCK, length = schedule.blocks * SCALE_BLOCK;
     const int early = min(p.prefetch_k, length / W_PER_BYTE) * W_PER_BYTE;
-    Source::prefetch(p, schedule.first_tile.row, ROWS, first, first + early, lane_index(), 32);
+    Source::prefetch(p, schedule.first_tile.row, ROWS, first, first + early);
     prefetch_first_weights(p, schedule);
     if (lane_index() >= LOADERS) return;
     wait_for_previous_kernel();
@@ -35,14 +35,16 @@ struct ByBytes {
     u32 chunk = schedule.first_block * STAGES_PER_BLOCK * IN_BAND + lane % IN_BAND;
     const u8* bands[COPIES];
 #pragma unroll
-    for (int i = 0; i < COPIES; i++) bands[i] = p.w_scales.band_of(row + (i * 32 + lane) / IN_BAND * 16);
+    for (int i = 0; i < COPIES; i++)
+      bands[i] = p.w_scales.band_of(row + (i * 32 + lane) / IN_BAND * 16);
 #pragma unroll 1
     for (int left = schedule.blocks * STAGES_PER_BLOCK; left > 0; left--, ring.advance()) {
       ring.wait_until_empty();
 #pragma unroll
       for (int i = 0; i < COPIES; i++)
         if (i * 32 + LOADERS <= CHUNKS || i * 32 + lane < CHUNKS)
-          copy_to_shared<4>(ring.scales() + (i * 32 + lane) * 16, bands[i] + u64{min(chunk, last)} * 16);
+          copy_to_shared<4>(ring.scales() + (i * 32 + lane) * 16,
+                            bands[i] + u64{min(chunk, last)} * 16);
       barrier::arrive_after_copies(ring.full());
       chunk += IN_BAND;
     }
@@ -66,7 +68,8 @@ struct ByBytes {
       if (W_IS_PREPARED) self.ring.wait_until_full();
       u32 largest = permute_bytes(own_bytes(), 0x4140);
 #pragma unroll
-      for (int i = 1; i < SPANS; i *= 2) largest = __vmaxu2(largest, __shfl_xor_sync(~0u, largest, i));
+      for (int i = 1; i < SPANS; i *= 2)
+        largest = __vmaxu2(largest, __shfl_xor_sync(~0u, largest, i));
       offsets = Scale::offset_around(largest & 255) + Scale::offset_around(largest >> 16) * 0x10000;
     }
   }
@@ -119,7 +122,10 @@ struct ByBytes {
       float v[4] = {};
       load_fragments(b, x + i * 8 * 128);
       Scale::Float::mma(v, weights[0], b[0], b[1]), Scale::Float::mma(v, weights[1], b[2], b[3]);
-      const float4 sum = make_float4(v[0] * scale[0], v[1] * scale[0], v[2] * scale[1], v[3] * scale[1]);
+#pragma unroll
+      for (float& each : v) each *= p.x_unit;
+      const float4 sum =
+          make_float4(v[0] * scale[0], v[1] * scale[0], v[2] * scale[1], v[3] * scale[1]);
       store_local(aside[i], has_aside ? sum + load_local(aside[i]) : sum);
     }
     has_aside = true;
@@ -128,6 +134,12 @@ struct ByBytes {
   DEVICE void finish(Accumulators& acc, const float4* aside) const {
     const int lower = short(offsets), higher = int(offsets - lower) >> 16;
     acc.unit[0] = Scale::unit(lower), acc.unit[1] = Scale::unit(higher);
+    const bool would_underflow = fminf(acc.unit[0], acc.unit[1]) * p.x_unit < 0x1p-126f;
+    if (Scale::HAS_STRAYS && __builtin_expect(__any_sync(~0u, would_underflow), false)) {
+      acc.carry(fminf(acc.unit[0], 1), fminf(acc.unit[1], 1));
+      acc.unit[0] = fmaxf(acc.unit[0], 1), acc.unit[1] = fmaxf(acc.unit[1], 1);
+    }
+    acc.unit[0] *= p.x_unit, acc.unit[1] *= p.x_unit;
     if (Scale::HAS_STRAYS && has_aside) acc.add(aside);
     if (!Scale::HAS_GLOBAL) return;
     acc.carry(acc.unit[0], acc.unit[1]);  // the two could overflow together

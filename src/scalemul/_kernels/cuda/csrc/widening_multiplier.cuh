@@ -101,7 +101,8 @@ struct PausingMultiplier : Consumer {
       for (int stage = 0; stage < STAGES_PER_BLOCK; stage++, ring.advance()) {
         if (!READ_AHEAD) ring.wait_until_full(), read(stage);
 #pragma unroll
-        for (int i = 0; i < STAGE_STEPS; i++) codes.widen(weights[stage * STAGE_STEPS + i], i, true);
+        for (int i = 0; i < STAGE_STEPS; i++)
+          codes.widen(weights[stage * STAGE_STEPS + i], i, true);
         x[stage] = ring.x(), empty[stage] = ring.empty();
       }
       ends_run = scaling.enter(acc, scale);
