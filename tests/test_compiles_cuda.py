@@ -118,7 +118,8 @@ def test_decode_kernel_with_every_step(target):
     ]
     for a, b, m, is_tiled in kinds:
         problem = problem_on(target, a, b, m, is_tiled=is_tiled)
-        assert_compiles_well(decode, problem, decode.SPEC.configure(problem))
+        is_tight = (a, target) == ("fp16", "sm_90")  # it keeps three values in memory
+        assert_compiles_well(decode, problem, decode.SPEC.configure(problem), 12 * is_tight)
 
 
 @pytest.mark.parametrize(

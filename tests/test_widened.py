@@ -63,7 +63,12 @@ def stand_in(problem, config, device):
         assert x.shape[1] == w.shape[1] == problem.k
         assert w._packing == "prepared" or w.data.stride(1) == 1
         is_far = ((x != 0) & (x.abs() < 2.0**-72) | (x.abs() > 2.0**80)).any(1, keepdim=True)
-        exact = x * x_unit @ values_of(w._standard()).T * (1 if x_global_scale is None else x_global_scale)
+        exact = (
+            x
+            * x_unit
+            @ values_of(w._standard()).T
+            * (1 if x_global_scale is None else x_global_scale)
+        )
         y.copy_((exact + (0 if bias is None else bias)).masked_fill(is_far, 12345))
 
     return multiply

@@ -52,8 +52,8 @@ struct Reader {
       for (int r = 0; r < ROW_TILES * 2; r++)
         into.w[i][r / 2][r % 2] = load_past_l1(w[r / 2][r % 2] + at, policy);
     }
-    if (X_IS_STAGED) scaling.load(into.scales, slice), tokens.load(into.x, slice, slot);
-    else tokens.load(into.x, slice, slot), scaling.load(into.scales, slice);
+    scaling.load(into.scales, slice);
+    tokens.load(into.x, slice, slot);
   }
 
   DEVICE void accumulate(Sums& sums, const Slice& from, int slice, int slot) const {
