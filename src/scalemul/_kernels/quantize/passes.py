@@ -143,7 +143,7 @@ def _microscaled_job(request: Request, results: list[_Result], target: Target) -
     recipe, element, size = request.recipe, request.recipe.format.element, request.shape[1:]
     has_ptx, matrix = target.backend == "cuda", Sides(WHOLE, WHOLE)
     transposes = any(result.is_transposed or result.peak_block[0] > 1 for result in results)
-    tile, patch = tile_choice.choose_microscaled(size, transposes)
+    tile, patch = tile_choice.choose_microscaled(size, transposes, len(results))
 
     floats, codes = compiler.pointer(torch.float32), compiler.pointer(torch.int8, 16)
     buffers = codes, codes, floats, *[floats] * has_global_scale(recipe.format)

@@ -45,8 +45,10 @@ def choose(size: Block, block: Block, transposes: bool) -> Tile:
     return Tile(height, width, 256 if height * width > (8192 if width == 64 else 4096) else 128)
 
 
-def choose_microscaled(size: Block, transposes: bool) -> tuple[Tile, Block]:
+def choose_microscaled(size: Block, transposes: bool, results: int) -> tuple[Tile, Block]:
     """With the patch of neighbouring values that a thread holds. No block leaves its warp."""
+    if results > 1:  # which take twice the registers
+        return Tile(64, 64, 128), (4, 8)
     if transposes:
         return Tile(128, 64, 128), (8, 8)
     return Tile(8 if size[0] <= 256 else 32, 256, 128), (1, 16)

@@ -34,12 +34,20 @@ def dense_schedule(m, n, TOKENS: tl.constexpr, ROWS: tl.constexpr, BAND: tl.cons
 
 
 @triton.jit
-def epilogue(sums, out, bias, tokens, rows, m, n):
+def _outputs_at(out, tokens, rows, m, n):
+    pointers = out.pointer + tokens * out.row_stride + rows * out.column_stride
+    return pointers, (tokens < m) & (rows < n)
+
+
+@triton.jit
+def epilogue(sums, out, bias, tokens, rows, m, n, only=None):
     """Adds the bias and stores. `tokens` and `rows` broadcast to the shape of `sums`."""
     if bias is not None:
         sums += tl.load(bias.pointer + rows * bias.stride, mask=rows < n).to(tl.float32)
-    pointers = out.pointer + tokens * out.row_stride + rows * out.column_stride
-    tl.store(pointers, sums.to(out.pointer.dtype.element_ty), mask=(tokens < m) & (rows < n))
+    pointers, mask = _outputs_at(out, tokens, rows, m, n)
+    if only is not None:
+        mask = mask & only
+    tl.store(pointers, sums.to(out.pointer.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -124,16 +132,20 @@ def scalemul_portable(
         epilogue(sums * (w_scale * x_scale), out, bias, skip + tokens, rows, skip + m, n)
     else:
         sums *= scale_of_sums(w_scale, x_scale)
-        if are_finite(sums):
-            epilogue(sums, out, bias, skip + tokens, rows, skip + m, n)
-        else:  # the inputs are not finite either, or byte scales have left FP32's range
+        epilogue(sums, out, bias, skip + tokens, rows, skip + m, n)
+        if not are_finite(sums):  # nor are the inputs, or byte scales have left FP32's range
+            tl.debug_barrier()  # other threads read what was just stored
             for token in range(first_token, tl.minimum(first_token + TOKENS, m), EXACT_TOKENS):
                 few = token + tl.arange(0, EXACT_TOKENS)[None, :]
-                inside = tl.minimum(few, m - 1), tl.minimum(rows, n - 1)
-                exact = exact_sums(
-                    x, w, x_scales, w_scales, *inside, first, end, k, lead_in, TILE_K, X, W
-                )
-                epilogue(exact, out, bias, skip + few, rows, skip + m, n)
+                at, is_inside = _outputs_at(out, skip + few, rows, skip + m, n)
+                stored = tl.load(at, is_inside, other=0.0, volatile=True).to(tl.float32)
+                if not are_finite(stored):  # finite outputs keep their bits, whatever is near them
+                    inside = tl.minimum(few, m - 1), tl.minimum(rows, n - 1)
+                    exact = exact_sums(
+                        x, w, x_scales, w_scales, *inside, first, end, k, lead_in, TILE_K, X, W
+                    )
+                    is_lost = ~(tl.abs(stored) < float("inf"))
+                    epilogue(exact, out, bias, skip + few, rows, skip + m, n, is_lost)
 
 
 @triton.jit

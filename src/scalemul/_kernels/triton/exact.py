@@ -1,6 +1,6 @@
 """The slow way to multiply microscaled operands: a column at a time, in FP64, which holds them all.
 
-A program takes it only if its FP32 sums are not all finite.
+A program takes it only for those of its FP32 sums that are not finite.
 """
 
 import triton
