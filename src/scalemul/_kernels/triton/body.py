@@ -7,7 +7,7 @@ may be few.
 import triton
 import triton.language as tl
 
-from scalemul._kernels.triton.exact import are_finite, exact_sums, scale_of_sums
+from scalemul._kernels.triton.exact import are_finite, exact_sums, scaled
 from scalemul._kernels.triton.loaders import (
     inside_k,
     last_scale,
@@ -131,7 +131,7 @@ def scalemul_portable(
     if W.k_per_scale + X.k_per_scale == 0:
         epilogue(sums * (w_scale * x_scale), out, bias, skip + tokens, rows, skip + m, n)
     else:
-        sums *= scale_of_sums(w_scale, x_scale)
+        sums = scaled(sums, w_scale, x_scale)
         epilogue(sums, out, bias, skip + tokens, rows, skip + m, n)
         if not are_finite(sums):  # nor are the inputs, or byte scales have left FP32's range
             tl.debug_barrier()  # other threads read what was just stored

@@ -12,11 +12,11 @@ from scalemul._kernels.triton.widening import e2m1_fields, widen_by_bits
 
 
 @triton.jit
-def scale_of_sums(w_scale, x_scale):
-    """Their product, or NaN if FP32 is too coarse for it, so that the tile is done in FP64."""
+def scaled(sums, w_scale, x_scale):
+    """NaN where FP32 is too coarse for the scales' product, so that FP64 does those again."""
     scale = w_scale * x_scale
     is_lost = (tl.abs(scale) < 2.0**-126) & (w_scale != 0) & (x_scale != 0)
-    return tl.where(is_lost, float("nan"), scale)
+    return tl.where(is_lost & (sums != 0), float("nan"), sums * scale)
 
 
 @triton.jit
