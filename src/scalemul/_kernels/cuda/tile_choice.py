@@ -69,14 +69,19 @@ def candidates(
             if splits > 1 and (depth < 2 or not sms):
                 continue
             # Half an SM's shared memory is too shallow a ring for a long or heavy tile.
-            needs_deep_ring = tile.tokens > 64 or (tile.tokens == 64 and depth > 32)
+            is_long = depth > 32 and codes_per_byte(problem) == 1
+            needs_deep_ring = tile.tokens > 64 or (tile.tokens == 64 and is_long)
             can_pair = tile.blocks_per_sm == 2 and (tile.tokens <= 64 or token_tiles <= 2)
+            streamed = splits == 1 and can_stream(problem)
+            if tile.overlaps(problem):
+                stages = tile.memory(problem).stages(target, 2, streamed)
+                can_pair, needs_deep_ring = can_pair and stages > 2, needs_deep_ring or stages < 4
             resident = 2 if can_pair and not (needs_deep_ring and tiles * splits <= sms) else 1
             if splits == 1:
                 sharers = 2 if tile.tokens >= 128 and tiles > sms > 1 else 1
-                yield TiledConfig(tile, 1, sharers, resident, can_stream(problem))
+                yield TiledConfig(tile, 1, sharers, resident, streamed)
             elif tiles * splits <= sms * resident:  # a split pays only within one wave
-                yield TiledConfig(tile, splits, 1, resident, streamed=False)
+                yield TiledConfig(tile, splits, 1, resident, streamed)
 
 
 def _cycles(problem: Problem, config: TiledConfig[Tile]) -> float:

@@ -7,7 +7,7 @@ from scalemul._kernels import signatures
 from scalemul._kernels.cuda import product, tile_choice, tile_launch
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._kernels.cuda.tile_config import TiledConfig
-from scalemul._kernels.cuda.tiles import Tile, overlaps, scaling_of
+from scalemul._kernels.cuda.tiles import Tile, scaling_of
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._targets.instruction import Instruction, infer_instruction
@@ -15,7 +15,7 @@ from scalemul._targets.instruction import Instruction, infer_instruction
 
 def source_for(problem: Problem, config: TiledConfig[Tile]) -> Source:
     x, w = problem.signature["a"], problem.signature["b"]
-    multiplier = "OverlappingMultiplier" if overlaps(problem) else "PausingMultiplier"
+    multiplier = "OverlappingMultiplier" if config.tile.overlaps(problem) else "PausingMultiplier"
     return tile_launch.source_for(
         "tiled",
         problem,

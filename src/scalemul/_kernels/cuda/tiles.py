@@ -19,11 +19,6 @@ def scaling_of(problem: Problem) -> str:
     return "ByGroup" if block_of(w)[0] == 1 else "ByBlock"
 
 
-def overlaps(problem: Problem) -> bool:
-    """Whether a warpgroup widens under its own wgmma. See widening_multiplier.cuh."""
-    return scaling_of(problem) in ("ByBytes", "ByRow")
-
-
 @dataclass(frozen=True)
 class Tile:
     """`tokens` of x by `rows` of the weight. All else in a compiled variant follows from these."""
@@ -65,6 +60,11 @@ class Tile:
     def store_buffers(self) -> int:
         return 3 if self.stage_k == 64 else 2
 
+    def overlaps(self, problem: Problem) -> bool:
+        """Whether a warpgroup widens under its own wgmma. That holds each stage for longer."""
+        scaling = scaling_of(problem)
+        return scaling == "ByBytes" or (scaling == "ByRow" and self.blocks_per_sm == 1)
+
     def constants(self, problem: Problem) -> dict[str, int]:
         """For config.cuh."""
         is_crowded = self.groups * self.blocks_per_sm > 2
@@ -80,7 +80,7 @@ class Tile:
             "TRADE_REGISTERS": self.trades_registers,
             # Three or four warpgroups hide each other's waits, and have no registers to spare.
             "READ_AHEAD": self.stage_k == 128 and not is_crowded,
-            "TAKE_TURNS": self.groups > 1 and not is_crowded and not overlaps(problem),
+            "TAKE_TURNS": self.groups > 1 and not is_crowded and not self.overlaps(problem),
         }
 
     @property
