@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from scalemul._selection.problem import LAYOUTS, described_problem, layout_name
 from scalemul._selection.shapes_file import read_shapes
 from scalemul._selection.tuned_table import Timing
 from scalemul._tools.tune import sources
+from scalemul._tools.tune.jobs import jobs_for
 from scalemul._tools.tune.workload import Workload
 
 pytestmark = pytest.mark.usefixtures("scratch_registry", "tuned_folder")
@@ -162,6 +164,55 @@ def test_each_layout_has_an_entry_of_its_own_in_a_tuned_table():
     assert answer.rejected["first"] == "could run, but measured 2.0 µs against 1.0"
     for layout in ("forward", "swizzled"):
         assert sm.select_kernel("matmul", layout=layout, **CALL).kernel == "first"
+
+
+def test_a_forward_entry_serves_a_prepared_weight_with_no_entry():
+    register("reader", ["prepared"], configure=lambda _: "own", candidates=lambda _: ["other"])
+    register("plain")
+    forward, packed = (
+        tuned_table.key_of(described_problem("matmul", layout=layout, **CALL))
+        for layout in ("forward", "prepared")
+    )
+
+    def chosen(table):
+        tuned_table.write(CPU, table)
+        answer = sm.explain("matmul", layout="prepared", **CALL)
+        return answer.kernel, answer.config, answer.tuned
+
+    table = {forward: [Timing("plain", None, 1.0), Timing("reader", "other", 2.0)]}
+    assert chosen(table) == ("reader", "other", True)
+    assert chosen(table | {packed: [Timing("reader", "own", 1.0)]}) == ("reader", "own", True)
+    assert chosen({forward: [Timing("reader", "withdrawn", 1.0)]}) == ("reader", "own", False)
+
+
+def test_a_forward_row_also_warms_the_prepared_kernel(tmp_path):
+    seen = register("reader", ["prepared"])
+    (path := tmp_path / "shapes.csv").write_text("m,n,k,b\n4,48,64,mxfp4\n4,49,64,mxfp4\n")
+    assert [plan.problem.n for plan in sm.warmup(path, device="cpu")] == [48, 49]
+    assert sorted(seen["built"]) == ["forward", "forward", "prepared"]
+
+
+@pytest.mark.parametrize(
+    ("target", "named", "is_timed"),
+    [("sm_90", [], False), ("sm_90", ["triton", "triton_scaled"], True), ("sm_100", [], True)],
+)
+def test_an_emulated_instruction_is_tuned_only_by_name(target, named, is_timed):
+    problem = sm.explain("matmul", **CALL | {"target": target, "a": "mxfp4"}).problem
+    (job,) = jobs_for([problem], named)
+    timed = [plan.kernel for plan in job.plans]
+    assert "triton" in timed
+    assert ("triton_scaled" in timed) == is_timed
+
+
+def test_an_explanation_from_an_earlier_release_prints():
+    answer = sm.explain("matmul", **CALL)
+    text = str(answer)
+    del vars(answer)["restored"]
+    assert str(pickle.loads(pickle.dumps(answer))) == text
+
+
+def test_supports_takes_activations_with_two_tokens_in_a_byte():
+    assert sm.supports("matmul", target=CPU, a="e2m1[32x1:e8m0]", b="mxfp4").kernel == "reference"
 
 
 def test_a_captured_layout_is_warmed_and_tuned_as_it_ran(captured, run):

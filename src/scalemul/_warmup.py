@@ -12,13 +12,15 @@ from torch.nn import Module
 from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import DENSE_FORMATS, dense_format
-from scalemul._ops.act import ActChoice, act_name, choose_act
+from scalemul._ops.act import ActChoice, act_name, choose_act, plan_or_none
 from scalemul._ops.matmul_problem import Operand, layout_of
+from scalemul._ops.prepare import reading_plan
 from scalemul._ops.quantize import activation_quantizer
 from scalemul._ops.queries import choice_asked
+from scalemul._qtensor import PREPARED
 from scalemul._selection.overrides import check_kernel_type, requested_kernel
 from scalemul._selection.plan import Plan, build_launch, fresh_plan_for, plan_for
-from scalemul._selection.problem import Layout, Problem, checked_size
+from scalemul._selection.problem import Layout, Problem, checked_size, layout_name
 from scalemul._selection.shapes_file import read_shapes
 from scalemul._targets import as_target
 from scalemul.nn import QuantLinear
@@ -56,6 +58,7 @@ def warmup(
     where it lies, for each count in `tokens` (by default 1 to 4096) and activations of `dtype`.
     Where a layer's or a dict's `act` quantizes them, the quantizer is compiled too.
     """
+    extras: list[_Job] = []
     if isinstance(problems, Module):
         if device is not None:
             raise FormatError(
@@ -68,16 +71,34 @@ def warmup(
         where = _device(device)
         shapes = read_shapes(problems, as_target(where))
         jobs = [_Job(ActChoice(problem), requested_kernel(None), where) for problem in shapes]
+        extras = [extra for job in dict.fromkeys(jobs) for extra in _if_prepared(job)]
     else:
         is_many = isinstance(problems, Iterable) and not isinstance(problems, Mapping)
         jobs = [_job_of_call(call, device) for call in (problems if is_many else [problems])]
     jobs = list(dict.fromkeys(jobs))
     for job in jobs:  # every refusal comes before any compile
         job.plan()
-    builds = [build for job in jobs for build in (job.build_product, job.build_quantizer)]
+    builds = [
+        build
+        for job in dict.fromkeys(jobs + extras)
+        for build in (job.build_product, job.build_quantizer)
+    ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda build: build(), builds))
     return [job.plan() for job in jobs]
+
+
+def _if_prepared(job: _Job) -> Iterator[_Job]:
+    """A forward row may stand for a layer that prepares its weight."""
+    problem = job.choice.problem
+    x, w = problem.signature["a"], problem.signature["b"]
+    if w.scale is None or layout_name(problem) != "forward":
+        return
+    dtype = x.dtype if x.scale is None else torch.bfloat16
+    if reading_plan(w, problem.n, problem.k, problem.target, None, dtype, job.kernel):
+        problem = replace(problem, b=replace(problem.b, packing=PREPARED))
+        if (plan := plan_or_none(problem, job.kernel)) and not plan.restored:
+            yield job._replace(choice=ActChoice(problem))
 
 
 def problems_of_layer(

@@ -22,7 +22,13 @@ from scalemul._ops.matmul_problem import (
 from scalemul._selection.explanation import Explanation, explain_plan
 from scalemul._selection.overrides import check_kernel_type, requested_kernel
 from scalemul._selection.plan import Plan, plan_for
-from scalemul._selection.problem import Problem, check_roles, checked_size, described_problem
+from scalemul._selection.problem import (
+    Problem,
+    check_roles,
+    checked_size,
+    described_problem,
+    fewest_tokens,
+)
 from scalemul._selection.support import Support, support_for
 from scalemul._targets import TargetLike, as_target
 from scalemul._targets.instruction import check_family
@@ -98,11 +104,13 @@ def supports(op: str, *, kernel: str | None = None, **call: Any) -> Support:
 
     With formats the sizes may be left out, which asks about a round weight and any M.
     """
-    calls = [call]
-    if not any(isinstance(value, Operand) for value in call.values()):
+    if any(isinstance(value, Operand) for value in call.values()):
+        problems = [problem_asked(op, kernel=kernel, **call)]
+    else:
         given = {name: value for name, value in call.items() if value is not None}
-        calls = [{"m": m, "n": ROUND_SIZE, "k": ROUND_SIZE} | given for m in (ROUND_SIZE, 1)]
-    problems = [problem_asked(op, kernel=kernel, **each) for each in calls]
+        call = {"n": ROUND_SIZE, "k": ROUND_SIZE, "kernel": kernel} | given
+        many = problem_asked(op, **{"m": ROUND_SIZE} | call)
+        problems = [many, problem_asked(op, **{"m": fewest_tokens(many.signature["a"])} | call)]
     return support_for(problems, requested_kernel(kernel))
 
 

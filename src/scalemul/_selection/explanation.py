@@ -1,12 +1,12 @@
 """Why a plan is what it is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from scalemul._qtensor import SWIZZLED
-from scalemul._selection import registry, tuned_table
+from scalemul._selection import registry
 from scalemul._selection.overrides import override_behind
-from scalemul._selection.plan import Plan, consider
+from scalemul._selection.plan import Plan, consider, timings_serving
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import KernelSpec
 from scalemul._targets.instruction import Instruction
@@ -25,7 +25,7 @@ class Explanation:
     instruction: Instruction | None
     tuned: bool
     rejected: dict[str, str]
-    restored: tuple[str, ...]
+    restored: tuple[str, ...] = field(default=(), kw_only=True)  # earlier pickles lack it
 
     def __repr__(self) -> str:
         details = "; ".join(str(d) for d in (self.config, self.instruction) if d is not None)
@@ -48,7 +48,13 @@ def explain_plan(plan: Plan, forced: bool) -> Explanation:
         if spec is not plan.spec
     }
     return Explanation(
-        plan._asked, plan.kernel, plan.config, plan.instruction, plan.tuned, rejected, plan.restored
+        plan._asked,
+        plan.kernel,
+        plan.config,
+        plan.instruction,
+        plan.tuned,
+        rejected,
+        restored=plan.restored,
     )
 
 
@@ -58,7 +64,7 @@ def _why_not(spec: KernelSpec, plan: Plan, forced: bool) -> str:
     if forced:
         asker = override_behind(plan.kernel)
         return f"could run, but {plan.kernel} was asked for" + f" by {asker}" * bool(asker)
-    times = {timing.kernel: timing.us for timing in tuned_table.timings_for(plan._asked)}
+    times = {timing.kernel: timing.us for timing in timings_serving(plan._asked)}
     if plan.tuned and spec.name in list(times)[list(times).index(plan.kernel) + 1 :]:
         own, chosen = times[spec.name], times[plan.kernel]
         noise = ", which is within the noise" * (own < chosen)

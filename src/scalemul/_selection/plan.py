@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from scalemul._errors import FormatError, KernelLoadError, NoKernelFoundError
-from scalemul._qtensor import STANDARD
+from scalemul._qtensor import PREPARED, STANDARD
 from scalemul._selection import registry, tuned_table
 from scalemul._selection.overrides import override_behind
-from scalemul._selection.problem import Problem
+from scalemul._selection.problem import Problem, layout_name
 from scalemul._selection.restoring import restoring
 from scalemul._selection.spec import KernelSpec, Launch
 from scalemul._selection.traits import unmet_trait
@@ -138,10 +138,21 @@ def _faster_plan(problem: Problem, plan: Plan, specs: list[KernelSpec]) -> Plan 
     return next((rival for rival in rivals if set(rival.restored) <= set(plan.restored)), None)
 
 
+def timings_serving(problem: Problem) -> list[tuned_table.Timing]:
+    """A prepared weight with no entry takes the forward one's, of the kernels that need no copy."""
+    own = tuned_table.timings_for(problem)
+    if own or layout_name(problem) != PREPARED:
+        return own
+    specs = registry.kernels_for(problem.op)
+    readers = {spec.name for spec in specs if spec._reads_packing(problem, "b")}
+    forward = replace(problem, b=replace(problem.b, packing=STANDARD))
+    return [timing for timing in tuned_table.timings_for(forward) if timing.kernel in readers]
+
+
 def _measured_plan(problem: Problem, untuned: Plan, specs: list[KernelSpec]) -> Plan | None:
     """A table that never met the kernel which would win, such as a newer plugin, has no say."""
     named = {spec.name: spec for spec in specs}
-    timings = tuned_table.timings_for(problem)
+    timings = timings_serving(problem)
     if untuned.kernel not in (timing.kernel for timing in timings):
         return None
     for timing in timings:

@@ -40,9 +40,23 @@ def _job(problem: Problem, kernels: Sequence[str]) -> Job:
     plans = [verdict for verdict in verdicts.values() if isinstance(verdict, Plan)]
     if not plans:
         return Job(problem, [], "; ".join(f"{name}: {why}" for name, why in verdicts.items()))
-    # The reference band is too slow to be worth timing, unless it is first or was asked for.
-    rivals = [plan for plan in plans[1:] if kernels or band_of(plan.spec) != "reference"]
-    return Job(problem, [plans[0], *rivals], None)
+    rivals = [
+        plan for i, plan in enumerate(plans) if not i or kernels or _competes(plan, plans[:i])
+    ]
+    return Job(problem, rivals, None)
+
+
+def _competes(plan: Plan, above: list[Plan]) -> bool:
+    """Whether a kernel that is not first, and was not named, is timed.
+
+    The reference band is too slow. A variant of a portable kernel only emulates another card's
+    instruction, except where that kernel yields to it.
+    """
+    band = band_of(plan.spec)
+    bases = (each for each in above if band == "portable" and each.spec.build is plan.spec.build)
+    return band != "reference" and all(
+        base.spec._yields_to(base.problem) == plan.kernel for base in bases
+    )
 
 
 def variants_of(plan: Plan) -> list[Plan]:
