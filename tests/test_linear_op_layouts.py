@@ -88,7 +88,7 @@ def test_parts_are_wrapped_inside_compiled_code(device, layout):
 
 
 def test_an_exported_layer_is_saved_and_a_layout_of_another_release_is_refused(preparing_device):
-    layer = sm.nn.QuantLinear(K, N, bias=False, format="nvfp4", device=preparing_device)
+    layer = sm.nn.QuantLinear(K, N, bias=False, format="nvfp4", device=preparing_device).bfloat16()
     layer.weight, x = make_stored(N, K, "nvfp4", preparing_device), make_tensor((5, K))
     x = x.to(preparing_device)
     torch.export.save(torch.export.export(layer, (x,)), file := io.BytesIO())

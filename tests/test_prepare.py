@@ -1,17 +1,26 @@
 """When `prepare` repacks a weight, and what the result gives back."""
 
+import copy
 import gc
+import json
+import pickle
 import weakref
+from pathlib import Path
 
 import pytest
+import safetensors
 import torch
+from torch.utils._pytree import tree_map
 
 import scalemul as sm
 from oracle import assert_product, assert_same_bits, make_tensor, values_of
 from preparing import PREPARABLE, assert_same_parts, is_prepared, make_stored, reading_kernel
 from routes import K, N
 from scalemul._errors import KernelLoadError
+from scalemul._ops.op_arguments import arguments_of, operand_of
 from scalemul._qtensor.repacked import prepared
+
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.mark.parametrize("name", PREPARABLE)
@@ -132,6 +141,39 @@ def test_writes_into_its_parts_reach_the_weight(name, mode, write):
     assert_same_bits(p.to("cpu").scale, new.scale)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("is_one_call", [False, True])
+def test_writes_into_separate_copies_all_arrive(mode, is_one_call):
+    with mode():
+        p = prepared(w := make_stored(48, 64, "mxfp4"))
+        for q in (p, w):
+            views = (
+                [q.data[:16], q.data[8:32].t_()] if not is_one_call else [q.data[:8], q.data[8:]]
+            )
+            for some in [views] if is_one_call else [[view] for view in views]:
+                torch._foreach_add_(some, 1)
+    assert_same_parts(p, w)
+
+
+@pytest.mark.parametrize("name", ["e4m3_block", "nvfp4"])
+def test_a_shard_writes_through_and_is_an_ordinary_operand(device, name):
+    w, new = (make_stored(N, K, name, device, seed) for seed in (0, 1))
+    p, x = prepared(w), make_tensor((5, K), device)
+    for q in (p, w):
+        shard, source = q.narrow(0, 64, 96).T.narrow(1, 64, 32).T, new.narrow(0, 128, 32)
+        shard.data.copy_(source.data), shard.scale.copy_(source.scale)
+    assert_same_parts(p, w)
+    shard, expected = p.narrow(0, 16, 64), w.narrow(0, 16, 64)
+    torch.compiler.reset()
+    for linear in (sm.linear, torch.compile(sm.linear, fullgraph=True, backend="aot_eager")):
+        assert type(linear(x, shard)) is torch.Tensor
+        assert_product(linear(x, shard), x, expected)
+    assert_product(sm.matmul(x, shard.T), x, expected)
+    assert_same_parts(tree_map(torch.clone, shard), expected)
+    for same in (pickle.loads(pickle.dumps(shard)), copy.deepcopy(shard), sm.prepare(shard)):
+        assert_same_parts(same, expected)
+
+
 def test_a_copy_of_a_part_is_plain_and_a_read_leaves_nothing_behind():
     p = prepared(w := make_stored(16, 64, "mxfp4"))
     assert type(p.data.clone()) is type(p.data + 1) is torch.Tensor
@@ -144,3 +186,19 @@ def test_a_copy_of_a_part_is_plain_and_a_read_leaves_nothing_behind():
         assert memory() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("name", ["e4m3_block", "mxfp4", "nvfp4"])
+def test_the_layout_of_exported_programs_is_still_read_and_written(name):
+    """Never regenerate the file. It has the op's arguments for "prepared-1", and their values."""
+    with safetensors.safe_open(FIXTURES / "prepared_v1.safetensors", "pt") as file:
+        stored = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 - no mapping
+        blocks, kind = json.loads(file.metadata()[name])
+    parts = stored[f"{name}.data"], stored[f"{name}.scale"]
+    assert kind.endswith("prepared-1")
+    p = operand_of(*parts, blocks, kind, stored.get(f"{name}.global_scale"))
+    assert torch.equal(values_of(p.to("cpu")), stored[f"{name}.values"].double())
+    again = arguments_of(prepared(p.to("cpu")))
+    assert (again.blocks, again.kind) == (blocks, kind)
+    for actual, expected in zip(again, parts, strict=False):
+        assert_same_bits(actual, expected)

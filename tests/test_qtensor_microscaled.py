@@ -5,6 +5,7 @@ import io
 import pickle
 import re
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -180,3 +181,25 @@ def test_a_product_refuses_parts_that_a_pytree_map_has_spoiled(layout, part):
     spoiled = tree_map(lambda t: torch.zeros(t.shape).half() if t is leaf else t, q)
     with pytest.raises(sm.FormatError, match=r"w\.(data|scale|global_scale) has dtype"):
         sm.linear(torch.ones(2, 64), spoiled)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "packing"),
+    [
+        ((1, 6, 64), {}, "standard"),
+        ((1, 1, 6, 64), {"scale_layout": "swizzled"}, "standard"),
+        ((2, 128, 96), {"scale_layout": "swizzled", "global_scale": 0.01}, "swizzled"),
+    ],
+)
+def test_a_stack_with_one_global_scale_stays_nvfp4(shape, options, packing):
+    q, w = sm.quantize(make_tensor(shape), "nvfp4", **options), make_stored(8, shape[-1], "nvfp4")
+    problem = sm.explain("matmul", a=q, b=w.T).problem
+    assert (problem.signature["a"], problem.a.packing) == (q.format, packing)
+    assert_product(sm.linear(q, w), values_of(q.with_scale_layout("linear")), w)
+
+
+def test_a_numpy_global_scale_and_a_dtype_for_a_format_with_no_twin():
+    q = sm.QTensor(NV.data, NV.scale, "nvfp4", global_scale=np.float32(0.5))
+    assert (q.global_scale.dtype, q.global_scale.item()) == (torch.float32, 0.5)
+    with pytest.raises(sm.FormatError, match="expected None, since nvfp4 has no twin"):
+        q.to(torch.bfloat16)

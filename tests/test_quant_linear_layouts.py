@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import re
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
@@ -13,16 +14,16 @@ import torch
 
 import scalemul as sm
 from oracle import MICROSCALED, assert_product, assert_same_bits, make_tensor
-from preparing import assert_same_parts, is_prepared, make_stored
+from preparing import assert_same_parts, is_prepared, make_stored, reading_kernel
 from routes import K, N
-from scalemul.nn import QuantLinear
+from scalemul.nn import QuantLinear, _quant_linear
 
 FIXTURES = Path(__file__).parent / "fixtures"
 both_kinds = pytest.mark.parametrize("name", ["e4m3_block", "nvfp4"])
 
 
-def holding(w, **options):
-    layer = QuantLinear(K, N, bias=False, format=w.format, device=w.device, **options)
+def holding(w, dtype=torch.bfloat16, **options):
+    layer = QuantLinear(K, N, bias=False, format=w.format, device=w.device, dtype=dtype, **options)
     layer.weight = w
     return layer
 
@@ -170,8 +171,10 @@ def test_the_layout_follows_act_and_the_dtype(preparing_device, monkeypatch):
     assert layer.weight_data.data_ptr() == address
     layer.act = "fp8_group"
     assert not is_prepared(layer.weight)
-    layer.act = None
-    assert is_prepared(layer.weight)
+    address = layer.weight_data.data_ptr()
+    for layer.act in (None, "fp8_group", None):
+        assert layer.weight_data.data_ptr() == address
+    assert is_prepared(layer.to(preparing_device).weight)
     assert not is_prepared(layer.float().weight)
     assert is_prepared(layer.bfloat16().weight)
     assert_holds(layer, w)
@@ -181,9 +184,9 @@ def test_the_layout_follows_act_and_the_dtype(preparing_device, monkeypatch):
 
 def test_a_change_of_layout_in_inference_mode_bars_nothing_later(preparing_device):
     w = make_stored(N, K, "e4m3_block", preparing_device)
-    layer, x = holding(w, act="fp8_group"), make_tensor((5, K), preparing_device).requires_grad_()
+    layer, x = holding(w), make_tensor((5, K), preparing_device).requires_grad_()
     with torch.inference_mode():
-        layer.act = None
+        layer.act = "fp8_group"
     layer.load_state_dict(state_of(w))
     assert layer(x).requires_grad
 
@@ -210,8 +213,8 @@ def test_copies_stay_prepared_and_pickles_are_standard(preparing_device, name):
 def test_buffers_of_either_layout_may_be_swapped_in(preparing_device, name, is_standard):
     w, new = (make_stored(N, K, name, preparing_device, seed) for seed in (0, 1))
     x = make_tensor((5, K), preparing_device)
-    layer = holding(w, dtype=torch.float32 if is_standard else None)
-    other = holding(new, dtype=None if is_standard else torch.float32)
+    layer = holding(w, dtype=torch.float32 if is_standard else torch.bfloat16)
+    other = holding(new, dtype=torch.bfloat16 if is_standard else torch.float32)
     for tensors in (dict(other.named_buffers()), holding(new).state_dict()):
         tensors.pop("weight_format", None)
         assert_product(torch.func.functional_call(layer, tensors, x), x, new)
@@ -244,7 +247,85 @@ def test_a_state_dict_that_the_device_cannot_hold_goes_to_the_cpu(preparing_devi
 
     layer = holding(w := make_stored(N, K, "nvfp4", preparing_device))
     monkeypatch.setattr(type(layer.weight), "data", property(out_of_memory))
-    assert_same_state(layer.state_dict(), state_of(w))
+    assert_same_state(state := layer.state_dict(), state_of(w))
+    state["weight_data"].zero_()
+    assert not layer.weight.dequantize().any()
+
+
+@both_kinds
+def test_an_old_state_dict_does_not_bring_the_old_weight_back(preparing_device, name):
+    w, new = (make_stored(N, K, name, preparing_device, seed) for seed in (0, 1))
+    old = (layer := holding(w)).state_dict()
+    layer.load_state_dict(state_of(new))
+    old["weight_scale"].share_memory_()
+    old["weight_data"][0].zero_()
+    new.data.view(torch.uint8)[0] = 0
+    assert_holds(layer, new)
+
+
+@both_kinds
+def test_assign_shares_another_layers_memory(preparing_device, name):
+    w, new = (make_stored(N, K, name, preparing_device, seed) for seed in (0, 1))
+    layer, other = holding(w), QuantLinear(K, N, bias=False, format=w.format, device="meta")
+    other.load_state_dict(state := layer.state_dict(), assign=True)
+    layer.load_state_dict(state_of(new))
+    assert_holds(other, new)
+    state |= {key: value for key, value in state_of(w).items() if "global" in key}  # a true view
+    other.load_state_dict(state, assign=True)  # no longer what `layer` holds
+    assert_holds(other, w)
+    assert_holds(layer, new)
+
+
+@both_kinds
+def test_assign_keeps_8_bit_tensors_and_prepares_the_others(preparing_device, name):
+    w = make_stored(N, K, name, preparing_device)
+    layer = holding(make_stored(N, K, name, preparing_device, seed=1))
+    layer.load_state_dict(state := state_of(w), assign=True)
+    is_shared = layer.weight_data.data_ptr() == state["weight_data"].data_ptr()
+    assert (is_shared, is_prepared(layer.weight)) == (name != "nvfp4", name == "nvfp4")
+    assert is_prepared(layer.to(preparing_device).weight)
+    assert_holds(layer, w)
+
+
+class Subclass(QuantLinear):
+    pass
+
+
+@pytest.mark.parametrize("cls", [QuantLinear, Subclass])
+def test_a_layer_in_shared_memory_follows_a_load(scratch_registry, cls):
+    sm.register_kernel(reading_kernel())
+    layer = cls(K, N, bias=False, format="int8_row", dtype=torch.bfloat16).share_memory()
+    assert is_prepared(layer.weight)
+    received = pickle.loads(ForkingPickler.dumps(layer))
+    layer.load_state_dict(state_of(new := make_stored(N, K, "int8_row")))
+    assert type(received) is cls
+    assert_holds(received, new)
+
+
+def test_a_layer_that_was_captured_keeps_its_buffers(preparing_device, monkeypatch):
+    layer = holding(w := make_stored(N, K, "e4m3_block", preparing_device))
+    address, x = layer.weight_data.data_ptr(), make_tensor((5, K), preparing_device)
+    if preparing_device == "cuda":
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            layer(x)
+    else:
+        with monkeypatch.context() as patch:
+            patch.setattr(_quant_linear, "_is_capturing", lambda t: True)
+            layer(x)
+    layer.act = "fp8_group"
+    assert_product(layer(x), sm.quantize(x, "fp8_group"), w)
+    layer.act = None
+    assert is_prepared(layer.float().weight)
+    assert layer.weight_data.data_ptr() == address
+
+
+def test_a_layer_with_no_dtype_goes_by_the_default_and_an_old_pickle_by_its_bias(preparing_device):
+    assert not is_prepared(QuantLinear(K, N, device=preparing_device).weight)
+    for dtype in (torch.float32, torch.bfloat16):
+        layer = QuantLinear(K, N, dtype=dtype)
+        del layer._input_dtype
+        loaded = pickle.loads(pickle.dumps(layer)).to(preparing_device)
+        assert is_prepared(loaded.weight) == (dtype == torch.bfloat16)
 
 
 @both_kinds

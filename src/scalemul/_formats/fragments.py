@@ -1,4 +1,7 @@
-"""The layout of a prepared weight, and its inverse. It is never stored, so it is free to change.
+"""The layout of a prepared weight, and its inverse.
+
+Exported programs store it as "prepared-1", which every later release must read. Another layout
+needs another name in `_ops/op_arguments.py`, beside this one.
 
 Codes lie in tiles of 16 rows by 16 bytes. Within a row's 16 bytes, word t holds the pairs of codes
 that lane t of a quad gives a matrix instruction, so that one `ldmatrix` deals them out:

@@ -21,8 +21,8 @@ from scalemul._qtensor.repacked import from_held
 from scalemul._selection.problem import MAX_ALIGNMENT
 from scalemul._tiled_qtensor import TiledQTensor
 
-# An exported program can hold prepared buffers. Raise the number whenever `_formats.fragments`
-# changes, so that such a program is refused and not misread.
+# Exported programs hold this name and buffers in the layout of `_formats.fragments`, so every later
+# release must read both. A new layout takes a new number, which earlier releases refuse.
 _PREPARED = f"{PREPARED}-1"
 _TRANSPOSED = f"{_PREPARED}.T"
 _PACKINGS = (STANDARD, SWIZZLED, _PREPARED, _TRANSPOSED)

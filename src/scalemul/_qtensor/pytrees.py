@@ -9,6 +9,7 @@ from scalemul._qtensor.repacked import (
     PREPARED,
     SWIZZLED,
     PreparedQTensor,
+    ShardQTensor,
     SwizzledQTensor,
     from_held,
 )
@@ -32,14 +33,15 @@ def _register(
     )
 
 
-_register(
-    QTensor,
-    ("data", "scale"),
-    lambda q: (q.format, q._offset),
-    lambda data, scale, global_scale, format, offset: assemble(
-        data, scale, format, offset, global_scale
-    ),
-)
+for _cls in (QTensor, ShardQTensor):
+    _register(
+        _cls,
+        ("data", "scale"),
+        lambda q: (q.format, q._offset),
+        lambda data, scale, global_scale, format, offset: assemble(
+            data, scale, format, offset, global_scale
+        ),
+    )
 _register(
     SwizzledQTensor,
     ("data", "scale"),

@@ -24,7 +24,7 @@ from scalemul._qtensor.checks import check_contiguous, check_data, check_part, c
 from scalemul._qtensor.grid import row_slices, scale_shape, with_fixed_sides
 from scalemul._qtensor.scales import swizzled_scale_shape
 from scalemul._qtensor.tensor import QTensor, assemble
-from scalemul._qtensor.write_through import writing_through
+from scalemul._qtensor.write_through import WriteThrough, plain, writing_through
 
 STANDARD, SWIZZLED, PREPARED = "standard", "swizzled", "prepared"
 
@@ -96,17 +96,31 @@ class PreparedQTensor(_RepackedQTensor):
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
-        tiles, format = self._tiles.detach(), self.format
-        data = unpacked_codes(tiles, format)
-        view = data.T if self._is_transposed else data
-        return writing_through(view, lambda: _pack_codes(data, format, tiles))
+        return self._data_on(self.device)
 
     @property
     def scale(self) -> Tensor:  # type: ignore[override]
+        return self._scale_on(self.device)
+
+    def _data_on(self, device: torch.device) -> Tensor:
+        tiles, format = self._tiles.detach(), self.format
+        data = writing_through(
+            lambda: unpacked_codes(tiles.to(device), format),
+            lambda data: _pack_codes(data, format, tiles),
+        )
+        return data.T if self._is_transposed else data
+
+    def _scale_on(self, device: torch.device) -> Tensor:
         held, format = self._scale_tiles.detach(), self._format_of_tiles
-        scale = unpacked_scales(held, format)
-        view = scale.T if self._is_transposed else scale
-        return writing_through(view, lambda: held.copy_(_packed_scales(scale, format)))
+        scale = writing_through(
+            lambda: unpacked_scales(held.to(device), format),
+            lambda scale: held.copy_(_packed_scales(scale, format)),
+        )
+        return scale.T if self._is_transposed else scale
+
+    def narrow(self, dim: int, start: int, length: int) -> QTensor:
+        whole = assemble(self.data, self.scale, self.format, (0, 0), self.global_scale)
+        return _as_shard(whole.narrow(dim, start, length))
 
     @property
     def device(self) -> torch.device:
@@ -156,6 +170,51 @@ class PreparedQTensor(_RepackedQTensor):
             check_contiguous(scale, "scale", (len(tiles), q.shape[1] // width, in_tile))
         else:
             check_scale_shape(scale.shape, q.shape, q.format)
+
+
+class ShardQTensor(_RepackedQTensor):
+    """A standard copy of part of a prepared weight, whose `data` and `scale` write through to it.
+
+    It holds the same memory as plain tensors too, since compilers cannot trace the others.
+    """
+
+    _tied: QTensor
+    _plain: QTensor
+
+    @property
+    def _shown(self) -> QTensor:
+        return self._plain if torch.compiler.is_compiling() else self._tied
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        return self._shown.data
+
+    @property
+    def scale(self) -> Tensor:  # type: ignore[override]
+        return self._shown.scale
+
+    @property
+    def T(self) -> QTensor:  # noqa: N802 - as in torch
+        return _as_shard(self._shown.T)
+
+    def narrow(self, dim: int, start: int, length: int) -> QTensor:
+        return _as_shard(self._shown.narrow(dim, start, length))
+
+    @property
+    def _held(self) -> tuple[Tensor, Tensor]:
+        return self._plain._held
+
+    def _standard(self) -> QTensor:
+        return self._plain
+
+
+def _as_shard(q: QTensor) -> QTensor:
+    if not isinstance(q.data, WriteThrough):
+        return q
+    shard = object.__new__(ShardQTensor)
+    vars(shard).update(format=q.format, _offset=q._offset, global_scale=q.global_scale)
+    vars(shard).update(_tied=q, _plain=q._with_parts(*map(plain, q._parts)))
+    return shard
 
 
 def _bands(rows: slice) -> slice:

@@ -1,5 +1,7 @@
 """Turns the scales that a caller has into those that a QTensor holds."""
 
+from numbers import Real
+
 import torch
 from torch import Tensor
 
@@ -76,7 +78,8 @@ def held_global_scale(
         if given is not None:
             raise FormatError(f"global_scale is given; expected None for {format}, which has none")
         return None
-    if isinstance(given, int | float) and not isinstance(given, bool):
+    if isinstance(given, int | float | Real) and not isinstance(given, bool):
+        given = given if isinstance(given, int | float) else float(given)
         if not abs(given) <= _LARGEST_FP32 or 0 < abs(given) < _SMALLEST_FP32:
             raise FormatError(f"global_scale is {given!r}; expected a number in the range of FP32")
         return torch.ones((), dtype=torch.float32, device=device) * given

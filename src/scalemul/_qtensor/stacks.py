@@ -4,8 +4,10 @@ import torch
 
 from scalemul._formats.blocks import WHOLE, block_indices
 from scalemul._formats.microscaling import decode_e2m1, scale_values
-from scalemul._formats.tensor_format import block_of, is_microscaled, scaled_format
+from scalemul._formats.swizzle import TILE_ROWS
+from scalemul._formats.tensor_format import block_of, is_microscaled, long_axis, scaled_format
 from scalemul._qtensor.grid import with_fixed_sides
+from scalemul._qtensor.repacked import SWIZZLED
 from scalemul._qtensor.tensor import QTensor, assemble
 
 
@@ -13,10 +15,16 @@ def flattened(q: QTensor) -> QTensor:
     """A stack's matrices, one under the other. Blocks that would not line up are cut into rows."""
     if len(q.shape) == 2:
         return q
-    q = assemble(*q._standard()._held, with_fixed_sides(q.format), q._offset, q.global_scale)
-    side, rows = block_of(q.format)[0], q.shape[-2]
+    rows, whole = q.shape[-2], q.global_scale
+    if whole is not None and whole.numel() == 1:
+        whole = whole.reshape(())
+    has_several_globals = whole is not None and whole.ndim > 0
+    tiles_line_up = q._packing == SWIZZLED and long_axis(q.format) == -1 and rows % TILE_ROWS == 0
+    if tiles_line_up and not has_several_globals:
+        return q._with_parts(q.data.flatten(0, -2), q.scale.flatten(0, -2), whole)
+    q = assemble(*q._standard()._held, with_fixed_sides(q.format), q._offset, whole)
+    side = block_of(q.format)[0]
     lines_up = side == 1 or (side != WHOLE and q._offset[0] == 0 and rows % side == 0)
-    has_several_globals = q.global_scale is not None and q.global_scale.ndim > 0
     if is_microscaled(q.format) and (has_several_globals or not lines_up):
         q = _with_fp32_scales(q)
     assert q.format.scale is not None

@@ -16,6 +16,7 @@ from scalemul._formats.tensor_format import (
     as_scaled_format,
     block_of,
     dense_format,
+    is_microscaled,
     long_axis,
     takes_either_e4m3,
     transposed,
@@ -139,7 +140,9 @@ class QTensor:
         if not isinstance(device, torch.device | str | int | None):
             raise FormatError(f"device is {device!r}; expected a device")
         if dtype not in (None, self.format.dtype, twin := twin_of(self.format).dtype):
-            raise FormatError(f"dtype is {dtype!r}; expected {twin}. For another, dequantize")
+            is_micro = is_microscaled(self.format)
+            expected = f"None, since {self.format} has no twin" if is_micro else twin
+            raise FormatError(f"dtype is {dtype!r}; expected {expected}. For another, dequantize")
         q = self._standard() if self.scale_layout == "linear" else self
         if dtype not in (None, self.format.dtype):
             q = assemble(*twin_parts(q), twin_of(self.format), self._offset)

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,7 @@ from scalemul._formats.tensor_format import (
     FormatLike,
     check_even,
     has_global_scale,
+    is_microscaled,
     stored_shape,
     takes_either_e4m3,
 )
@@ -48,7 +50,8 @@ class QuantLinear(torch.nn.Module):
     # it keeps its plan key, which takes longer to work out than a small product takes to run.
     _cached: tuple[QTensor, tuple[int, ...]] | None = None
     _takes_either_e4m3 = False
-    _input_dtype = torch.bfloat16  # a guess, which only sways the choice of layout
+    _input_dtype: torch.dtype  # a guess, which only sways the choice of layout
+    _captured_at: int | None = None  # the address of the codes that a CUDA graph reads
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class QuantLinear(torch.nn.Module):
         self.in_features, self.out_features = in_features, out_features
         vars(self)["act"] = act_name(act)
         self._takes_either_e4m3 = takes_either_e4m3(format)
-        self._input_dtype = dtype or self._input_dtype
+        self._input_dtype = dtype or torch.get_default_dtype()
         shape, device = (out_features, in_features), torch.empty(0, device=device).device
         format = format_on_device(format, device)
         check_even(shape, format, "the weight")
@@ -110,6 +113,8 @@ class QuantLinear(torch.nn.Module):
             return stored.from_parts(data, scale, global_scale, self._format, self._offset)
         # The addresses catch what no hook sees, such as `buffer.data = other`.
         source: tuple[int, ...] = id(data), id(scale), data.data_ptr(), scale.data_ptr()
+        if _is_capturing(data):
+            vars(self)["_captured_at"] = source[2]
         if global_scale is not None:
             source += (global_scale.data_ptr(),)
         cached = self._cached
@@ -134,7 +139,8 @@ class QuantLinear(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         is_new_act = name == "act" and act_name(value) != act_name(self.act)
         super().__setattr__(name, value)
-        if is_new_act:
+        # One way only: the standard layout serves every act, so switching repacks once at most.
+        if is_new_act and self._is_prepared:
             self._choose_layout()
 
     def forward(self, input: Tensor) -> Tensor:
@@ -150,14 +156,14 @@ class QuantLinear(torch.nn.Module):
     def _is_prepared(self) -> bool:
         return self.weight_data.ndim == 4
 
-    def _prepares(self, weight: QTensor) -> bool:
+    def _prepares(self, weight: QTensor, dtype: torch.dtype | None = None) -> bool:
         data = weight._held[0]
         if torch.compiler.is_compiling() or ops_are_intercepted() or type(data) is not Tensor:
             return False
         if os.environ.get(PREPARE_VARIABLE) == "0" or not can_be_prepared(weight):
             return False
         n, k, act = *weight.shape, act_name(self.act)
-        return preparing_pays(weight.format, n, k, data.device, act, self._input_dtype)
+        return preparing_pays(weight.format, n, k, data.device, act, dtype or self._input_dtype)
 
     def _hold(self, weight: QTensor) -> None:
         self._format, self._offset, self._cached = weight.format, weight._offset, None
@@ -178,7 +184,9 @@ class QuantLinear(torch.nn.Module):
         return self._hold(weight._with_parts(*parts))
 
     def _choose_layout(self) -> None:
-        """The buffers stay where they are unless it changes, for the sake of captured graphs."""
+        """The buffers stay where they are unless it changes, and always once a graph reads them."""
+        if self._captured_at is not None and self._captured_at == self.weight_data.data_ptr():
+            return
         if any(part.device != self.weight_data.device for part in self._held_parts().values()):
             return  # a loader is moving them one at a time
         if self._prepares(weight := self.weight) != self._is_prepared:
@@ -190,9 +198,18 @@ class QuantLinear(torch.nn.Module):
         return {name: self.get_buffer(name) for name in PARTS if name in self._buffers}
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__() | {"_cached": None}
+        state = super().__getstate__() | {"_cached": None, "_captured_at": None}
         standard = stored.standard_parts(self._held_parts(), self.weight)
         return state | {"_buffers": self._buffers | standard} if standard else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_input_dtype" not in state:  # an earlier release's
+            self._input_dtype = torch.get_default_dtype() if self.bias is None else self.bias.dtype
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        ForkingPickler.register(cls, _reduce_for_another_process)
 
     def __copy__(self) -> Self:
         """Unlike a pickle, a copy keeps the layout."""
@@ -244,6 +261,7 @@ class QuantLinear(torch.nn.Module):
             )
         rest = {key: value for key, value in state_dict.items() if key != prefix + HEADER}
         is_assigned, is_relaid = local_metadata.get("assign_to_params_buffers", False), False
+        is_kept = False
         if any(prefix + name in state_dict for name in self._held_parts()):
             weight = stored.read_weight(state_dict, prefix, self.weight, self._takes_either_e4m3)
             if self.bias is not None:
@@ -256,6 +274,12 @@ class QuantLinear(torch.nn.Module):
                 # Earlier views and captured graphs go on reading the buffers as the old element.
                 weight = stored.as_twin(weight, prefix)
             is_relaid = is_assigned or weight._offset != self._offset
+            if is_assigned:  # which promises to share the state dict's memory
+                source = stored.prepared_source(state_dict, prefix, weight)
+                is_shared = source is not None and self._prepares(source, torch.bfloat16)
+                weight = source if source is not None and is_shared else weight
+                # Only the formats that gain most from preparing are copied for it.
+                is_kept = is_shared or not is_microscaled(weight.format)
             if self._is_prepared and not is_relaid and weight._offset == (0, 0):
                 weight = prepared(weight.to(self.weight_data.device))
             self._format, self._offset = weight.format, weight._offset
@@ -267,5 +291,22 @@ class QuantLinear(torch.nn.Module):
                     self.register_buffer(name, buffer.new_empty(part.shape))
         self._cached = None
         super()._load_from_state_dict(rest, prefix, local_metadata, *args)
-        if is_relaid:
+        if is_assigned and self.bias is not None:
+            self._input_dtype = self.bias.dtype
+        if is_relaid and not is_kept:
             self._choose_layout()
+
+
+def _is_capturing(t: Tensor) -> bool:
+    return t.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _reduce_for_another_process(layer: Any) -> tuple[Any, ...]:
+    """With the buffers themselves, since multiprocessing shares their memory."""
+    rebuild, arguments, *rest = layer.__reduce_ex__(2)
+    if rest and isinstance(state := rest[0], dict) and "_buffers" in state:
+        rest[0] = state | {"_buffers": layer._buffers}
+    return rebuild, arguments, *rest
+
+
+ForkingPickler.register(QuantLinear, _reduce_for_another_process)

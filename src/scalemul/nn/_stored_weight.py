@@ -23,15 +23,16 @@ from scalemul._formats.tensor_format import (
     twin_of,
 )
 from scalemul._qtensor import PREPARED, QTensor, assemble, refuse_non_finite_codes, scale_shape
-from scalemul._qtensor.repacked import from_held, unpacked_codes, unpacked_scales
+from scalemul._qtensor.repacked import PreparedQTensor, from_held, unpacked_codes, unpacked_scales
 from scalemul._qtensor.scales import refuse_signed_scales
-from scalemul._qtensor.write_through import plain, writing_through
+from scalemul._qtensor.write_through import WriteThrough, plain, writing_through
 
 VERSION = 1
 DATA, SCALE, HEADER = "weight_data", "weight_scale", "weight_format"
 GLOBAL_SCALE = "weight_global_scale"
 PARTS = (DATA, SCALE, GLOBAL_SCALE)
 INTEGERS = {1: torch.uint8, 4: torch.int32}
+_SOURCE = "_prepared_source"
 
 Offset = tuple[int, int]
 
@@ -69,14 +70,26 @@ def standard_parts(held: Mapping[str, Tensor], weight: QTensor) -> dict[str, Ten
     if held[DATA].ndim == (scale := held[SCALE]).ndim == 2:
         if scale.is_contiguous():
             return {}
-        copy = scale.contiguous()  # FP32 scales keep their order if only the codes are swapped
-        return {SCALE: writing_through(copy, lambda: scale.copy_(copy))}
+        # FP32 scales keep their order if only the codes are swapped.
+        return {SCALE: writing_through(scale.contiguous, scale.copy_)}
     try:
-        data = weight.data
+        data, scale = weight.data, weight.scale
     except torch.OutOfMemoryError:  # a model that fills its GPU can still be saved
-        weight = weight._with_parts(*(part.cpu() for part in weight._parts))
-        return to_parts(weight._standard())
-    return {DATA: as_integers(data), SCALE: as_integers(weight.scale)}
+        assert isinstance(weight, PreparedQTensor)
+        data, scale = weight._data_on(torch.device("cpu")), weight._scale_on(torch.device("cpu"))
+    parts = {DATA: as_integers(data), SCALE: as_integers(scale)}
+    if isinstance(parts[DATA], WriteThrough):
+        vars(parts[DATA])[_SOURCE] = weight
+    return parts
+
+
+def prepared_source(state: Mapping[str, Any], prefix: str, weight: QTensor) -> QTensor | None:
+    """The buffers that `standard_parts` copied these entries from, if they still hold `weight`."""
+    source = getattr(state[prefix + DATA], _SOURCE, None)
+    if source is None or (source.format, source.device) != (weight.format, weight.device):
+        return None
+    pairs = zip(to_parts(source._standard()).values(), to_parts(weight).values(), strict=True)
+    return source if weight._offset == (0, 0) and all(torch.equal(*p) for p in pairs) else None
 
 
 def header_of(weight: QTensor) -> Tensor:
