@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import scalemul as sm
-from oracle import assert_product, make_tensor, make_weight, values_of
+from oracle import assert_product, make_microscaled, make_tensor, make_weight, values_of
 from portable_cases import Case, every_code_under
 from routes import (
     FLOATS,
@@ -141,3 +141,20 @@ def test_every_code_is_exact_under_its_scale(target, name):
     w = every_code_under(name, range(1, 127) if name == "nvfp4" else range(41, 230), "cuda")
     x = torch.eye(w.shape[1], dtype=torch.bfloat16, device="cuda")
     assert torch.equal(linear_as(target, "triton", x, w).double(), values_of(w).T)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "m"),
+    [("nvfp4", HALVES[0], 1), ("nvfp4", HALVES[1], 13), ("mxfp4", HALVES[0], 13)],
+    ids=str,
+)
+def test_every_scale_byte_in_ampere_s_decode_kernel(name, dtype, m):
+    """It has no conversion from e4m3. Row i has byte i, and the last row's is NaN."""
+    w = make_microscaled(128 if name == "nvfp4" else 256, 160, name, "cuda")
+    scale = torch.arange(w.shape[0], device="cuda").byte()[:, None].expand(w.scale.shape)
+    w = sm.QTensor(w.data, scale.view(w.scale.dtype), name, global_scale=w.global_scale)
+    x = make_tensor((m, 160), "cuda", dtype)
+    y = linear_as("sm_80", "cuda_decode", x, w)
+    assert y[:, -1].isnan().all()
+    rows = (0, 127) if name == "nvfp4" else (10, 230)  # whose results BF16 holds
+    assert_product(y.narrow(1, *rows), x, w.narrow(0, *rows))
