@@ -139,6 +139,9 @@ def test_subnormal_scales_and_any_global_scales(case):
     case.check(rebuilt(x, scales=scale_bytes(x) % 8), rebuilt(w, scales=scale_bytes(w) % 8))
     for first, second in ((1.25, -3.0), (0.0, 1.0), (2.0**120, 2.0**-120), (2.0**-126, 2.0**126)):
         case.check(rebuilt(x, global_scale=first), rebuilt(w, global_scale=second))
+    # The two global scales' product is far below FP32's normal numbers, and the result is not.
+    x, w = (rebuilt(q, scales=scale_bytes(q) % 4 + 120) for q in (x, w))
+    case.check(rebuilt(x, global_scale=7e-22), rebuilt(w, global_scale=3e-22))
 
 
 @over(PAIRS, lambda case: is_as_stored(case) and case.name == "nvfp4")

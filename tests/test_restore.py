@@ -54,7 +54,7 @@ def test_swizzled_scales_are_left_to_pytorch(monkeypatch):
     run_passes_on_the_host(monkeypatch)
     w = make(16, 64, "mxfp8")
     q = w.with_scale_layout("swizzled")
-    assert_same_tensor(restorer_of(q)(q), w)
+    assert restorer_of(q) is None
     assert restorer_of(make(5, 64, "mxfp8").with_scale_layout("swizzled")) is None
 
 

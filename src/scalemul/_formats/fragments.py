@@ -23,13 +23,13 @@ from scalemul._formats.tiles import TILE_SIDE, as_matrix, as_tiles
 SCALE_TILE_K = 32
 
 # For each 4-bit pair, how far right the word turns to bring each bit of its two codes to its place
-# in BF16. No four turns of one mask cover a word, so the last pair takes two. See numbers.cuh.
+# in BF16. No four turns of one mask cover a word, so the last pair takes two. See codes.cuh.
 _PLACES = (6, 7, 8, 15)
 _TURNS = ((0, 0, 0, 0), (4, 4, 4, 4), (26, 26, 26, 26), (30, 6, 6, 6))
 
 
 @functools.cache
-def _bit_moves() -> dict[int, int]:
+def bit_moves() -> dict[int, int]:
     """For each turn to the left, the bits of a standard word that it takes to their place."""
     masks: dict[int, int] = {}
     for bit in range(32):
@@ -46,7 +46,7 @@ def _turned(words: Tensor, turn: int) -> Tensor:
 def _with_bits_moved(rows: Tensor, is_inverse: bool) -> Tensor:
     words = rows.view(torch.int32)
     moved = torch.zeros_like(words)
-    for turn, mask in _bit_moves().items():
+    for turn, mask in bit_moves().items():
         moved |= _turned(words, -turn % 32) & mask if is_inverse else _turned(words & mask, turn)
     return moved.view(torch.uint8)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from scalemul._formats.blocks import ceil_div
-from scalemul._formats.tensor_format import block_of
+from scalemul._formats.tensor_format import block_of, is_microscaled
 from scalemul._kernels.cuda import product
 from scalemul._selection.problem import Problem
 
@@ -51,9 +51,15 @@ class Pipeline(NamedTuple):
     token_bytes: int
 
 
+def _stages_16_tokens(problem: Problem) -> bool:
+    """Beside FP32 scales that was timed only on Hopper, which has the shared memory to spare."""
+    is_worth_it = is_microscaled(problem.signature["b"]) or "wgmma" in problem.target.features
+    return problem.signature["a"].scale is None and is_worth_it
+
+
 def pipeline_of(problem: Problem, config: DecodeConfig) -> Pipeline:
     per_byte = product.codes_per_byte(problem)
-    stages_x = problem.signature["a"].scale is None and (per_byte == 2 or config.tokens == 16)
+    stages_x = _stages_16_tokens(problem) if config.tokens == 16 else per_byte == 2
     staged = config.slice_k * 2 * stages_x
     is_crowded = config.warps * config.blocks_per_sm > 24
     is_heavy = config.tokens == 16 and config.rows == 32 and config.slice_k == 128
@@ -92,19 +98,19 @@ def _for_8_tokens(problem: Problem, tiles_per_sm: float) -> Shape:
 
 def _for_16_tokens(problem: Problem, tiles_per_sm: float) -> Shape:
     """They take twice the registers, so half the warps fit. Taller blocks read x half as often."""
-    piece, is_dense = 64 * product.codes_per_byte(problem), problem.signature["a"].scale is None
+    piece, stages_x = 64 * product.codes_per_byte(problem), _stages_16_tokens(problem)
     if tiles_per_sm > 4:
         return 32, 4, piece, 4
     if tiles_per_sm > 2:
-        return (32, 8, 128, 2) if is_dense else (16, 4, 128, 4)
-    is_long = is_dense and tiles_per_sm > 1 and problem.k >= LONG_K
+        return (32, 8, 128, 2) if stages_x else (16, 4, 128, 4)
+    is_long = stages_x and tiles_per_sm > 1 and problem.k >= LONG_K
     return (32, 16, piece, 1) if is_long else (16, 8, 128, 2)
 
 
 def candidates_to_time(problem: Problem) -> Iterator[DecodeConfig]:
     chosen, per_byte = choose(problem), product.codes_per_byte(problem)
     shapes = _SHAPES[per_byte, chosen.tokens]
-    if (per_byte, chosen.tokens) == (1, 16) and problem.signature["a"].scale is None:
+    if (per_byte, chosen.tokens) == (1, 16) and _stages_16_tokens(problem):
         shapes += ((32, 8, 128, 2), (32, 16, 64, 1))  # only with x out of the registers
     prefetches = sorted({chosen.prefetch_k, chosen.prefetch_k // 4, 0})
     for shape, prefetch_k in itertools.product(shapes, prefetches):

@@ -46,6 +46,8 @@ def _is_built_for(target: Target) -> bool:
 
 def restorer(plan: Plan, role: str, device: torch.device) -> Restore | None:
     """None leaves the operand to PyTorch."""
+    if getattr(plan._asked, role).packing != PREPARED:
+        return None
     problem, format = plan.problem, plan.problem.signature[role]
     n, k = problem.m if role == "a" else problem.n, problem.k
     if is_transposed := transpose.is_turned(getattr(problem, role)):
@@ -78,8 +80,6 @@ def _build(
     launch = stored.launcher(source_for(format, target), target, device, grid, matrices, "2Q")
 
     def restore(q: QTensor) -> QTensor:
-        if q._packing != PREPARED:  # a plan does not tell it from a swizzled one
-            return q._standard()
         tiles, scale = q._held
         data = tiles.new_empty(n, width, dtype=format.dtype)
         if blocks:

@@ -25,7 +25,7 @@ def matrix_type(format: TensorFormat, packing: str = STANDARD) -> str:
     codes = {"e2m1": "E2m1", "e5m2": "E5m2"}.get(format.element, "E4m3")
     parts = [codes, "NvScales" if has_global_scale(format) else "MxScales", packing.upper()]
     if packing == PREPARED and format.element == "e2m1":
-        moves = fragments._bit_moves().items()
+        moves = fragments.bit_moves().items()
         listed = ", ".join(f"stored::Move<{turn}, {mask % 2**32:#x}u>" for turn, mask in moves)
         parts.append(f"Fragments<{listed}>")
     return "stored::Matrix<{}>".format(", ".join(f"stored::{part}" for part in parts))

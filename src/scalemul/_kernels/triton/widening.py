@@ -26,7 +26,7 @@ def widen_by_bits(codes, dtype: tl.constexpr, ELEMENT: tl.constexpr):
     else:
         SHIFT: tl.constexpr = 10 - fp8_field(ELEMENT, "mantissa_bits")
         bits = ((codes.to(tl.int16) << SHIFT) & ((0x7F << SHIFT) - 0x8000)).to(tl.int16)
-        if fp8_field(ELEMENT, "fills_fp16_exponent"):  # halve it as an integer, as numbers.cuh says
+        if fp8_field(ELEMENT, "fills_fp16_exponent"):  # halve it as an integer, as codes.cuh says
             bits -= (tl.minimum(bits & 0x7FFF, 0x800) >> 1).to(tl.int16)
             wide = bits.to(tl.float16, bitcast=True)
         else:

@@ -31,7 +31,7 @@ struct E8m0 {
   static constexpr int PER_32 = 1, SIDE = 32, NAN_BYTE = 255;
   static constexpr bool HAS_STRAYS = true, HAS_GLOBAL = false;
   static constexpr bool IS_FP16 = Float::EXPONENT_BIAS == 15;
-  static constexpr u32 UNSCALED = Codes::REBIAS;
+  static constexpr u32 UNSCALED = Codes::REBIAS, MAGNITUDES = Codes::MAGNITUDES;
 
   // Lower still, FP16 would round the finest code, and BF16's products could underflow FP32.
   static constexpr int TOP = 2 * Float::EXPONENT_BIAS;
@@ -40,6 +40,7 @@ struct E8m0 {
 
   // The usual window ends where weights reach 16 in FP16, and 1024 in BF16.
   static constexpr int USUAL_OFFSET = TOP - 127 - (IS_FP16 ? 3 : 9) + Codes::LARGEST_POWER;
+  static constexpr int USUAL_BYTE = TOP - USUAL_OFFSET;  // one that lies in it
 
   // For a window that has `byte` a third of the way from its top, and never holds NaN.
   static DEVICE int offset_around(int byte) {

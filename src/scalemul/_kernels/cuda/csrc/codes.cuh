@@ -26,6 +26,7 @@ struct Fp8 {
   static constexpr int PER_BYTE = 1, DEFICIT = Float::EXPONENT_BIAS - BIAS;
   static constexpr int LARGEST_POWER = MANTISSA_BITS == 3 ? 8 : 15;
   static constexpr int FINEST_POWER = 1 - BIAS - MANTISSA_BITS;
+  static constexpr u32 MAGNITUDES = 0x7F7F7F7F;  // of a word's codes
   static constexpr int SHIFT = Float::MANTISSA_BITS - MANTISSA_BITS;
   static constexpr u32 MASK = (0x8000u | 0x7Fu << SHIFT) * 0x10001u;
   static constexpr bool IS_HIGH_BYTE = SHIFT == 8;  // e5m2 in FP16, which one permute places
@@ -85,6 +86,7 @@ struct E2m1 {
   static constexpr int LARGEST_POWER = 2, FINEST_POWER = -1;
   static constexpr u32 REBIAS = (Float::EXPONENT_BIAS + DEFICIT) * POWER_OF_TWO_STEP<Float>;
   static constexpr u32 BF16_MASK = 0x81C081C0, FP16_MASK = 0x8E008E00;
+  static constexpr u32 MAGNITUDES = IS_PREPARED ? 0x7DD77DD7 : 0x77777777;
 
   static DEVICE u32 selectors(int first) { return first / 2; }
 

@@ -63,7 +63,7 @@ struct Reader {
 };
 
 // Adds the warps' sums in a fixed order and stores them.
-DEVICE void reduce_and_store(const Product& p, const Sums& sums, float factor, int row, int warp) {
+DEVICE void reduce_and_store(const Product& p, const Sums& sums, float2 factors, int row, int warp) {
   const int quad = lane_index() / 4, pair = lane_index() % 4 * 2;
   __syncwarp();  // its lanes have taken their last activations from there
 #pragma unroll
@@ -82,7 +82,8 @@ DEVICE void reduce_and_store(const Product& p, const Sums& sums, float factor, i
       const float2 v = ((const float2*)line_of(w, t))[r / 2];
       first += v.x, second += v.y;
     }
-    first = first * factor + bias.x, second = second * factor + bias.y;
+    first = first * factors.x * factors.y + bias.x;
+    second = second * factors.x * factors.y + bias.y;
     if (p.has_whole_pair(row + r)) Output::store_pair(p.at<Output>(t, row + r), first, second);
     else p.store_singly<Output>(t, row + r, first, second);
   }
@@ -107,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
     if (warp + d * WARPS < slices) reader.load(ring[d], warp + d * WARPS, d);
     Tokens::end_slice();
   }
-  const float factor = reader.scaling.last_factor();
+  const float2 factors = reader.scaling.last_factors();
 
   Sums sums = {};
   for (int first = warp; first < slices; first += DEPTH * WARPS) {
@@ -120,5 +121,5 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
       Tokens::end_slice();
     }
   }
-  reduce_and_store(p, sums, factor, row, warp);
+  reduce_and_store(p, sums, factors, row, warp);
 }

@@ -1,7 +1,7 @@
 // Two ways for the decode kernel to apply scales. config.cuh names one as Scaling.
 //
 // load() fetches a slice's. accumulate() multiplies the slice by the Step and adds it to the sums;
-// it calls take(x) as late as it can, to spare registers. last_factor() is for the finished sums.
+// it calls take(x) as late as it can, to spare registers. last_factors() are for the finished sums.
 #pragma once
 #include "byte_scale_reader.cuh"
 #include "decode_shape.cuh"
@@ -47,7 +47,7 @@ struct FloatScales {
       prefetch_line(p.w_scales.of(row + i % SCALED_ROWS, i / SCALED_ROWS * 8));
   }
 
-  DEVICE float last_factor() const { return 1; }
+  DEVICE float2 last_factors() const { return make_float2(1, 1); }
 
   DEVICE void load(Held& into, int slice) const {
     const u32 block = (u32)slice / (SCALE_BLOCK / SLICE_K);
@@ -87,6 +87,7 @@ struct FloatScales {
 template <class Scale>
 struct ByteScales {
   using Source = ByteScaleReader<Scale>;
+  using Bytes = u32[PIECES][ROW_TILES];
 
   struct Held {
     typename Source::Pending bytes[PIECES][ROW_TILES];
@@ -106,7 +107,9 @@ struct ByteScales {
     Source::prefetch(p, row, ROWS, 0, min(p.prefetch_k, p.k / W_PER_BYTE) * W_PER_BYTE);
   }
 
-  DEVICE float last_factor() const { return Scale::HAS_GLOBAL ? p.global_scale() : 1; }
+  DEVICE float2 last_factors() const {
+    return Scale::HAS_GLOBAL ? p.global_scale() : make_float2(1, 1);
+  }
 
   DEVICE void load(Held& into, int slice) const {
 #pragma unroll
@@ -120,14 +123,15 @@ struct ByteScales {
   DEVICE void accumulate(Sums& sums, const Held& from, const Weights& w, Take take,
                          int slice) const {
     Activations x;
-    if constexpr (Scale::HAS_STRAYS) {
-      u32 strays = 0;
+    Bytes bytes;
 #pragma unroll
-      for (int i = 0; i < PIECES * ROW_TILES; i++)
-        strays |= Scale::strays(from.bytes[i / ROW_TILES][i % ROW_TILES].joined());
-      if (__builtin_expect(__any_sync(~0u, strays), false))
-        return take(x), accumulate_by_blocks(sums, from, w, x, slice);
-    }
+    for (int i = 0; i < PIECES * ROW_TILES; i++)
+      bytes[i / ROW_TILES][i % ROW_TILES] = from.bytes[i / ROW_TILES][i % ROW_TILES].joined();
+    if constexpr (Scale::HAS_STRAYS)
+      if (__builtin_expect(has_strays(bytes), false)) {
+        forget_scales_of_zeros(bytes, w);
+        if (has_strays(bytes)) return take(x), accumulate_by_blocks(sums, bytes, w, x, slice);
+      }
     take(x);
     const float unit = Scale::unit(Scale::USUAL_OFFSET) * p.x_unit;
 #pragma unroll
@@ -135,7 +139,7 @@ struct ByteScales {
       Parts parts = {};
 #pragma unroll
       for (int i = 0; i < PIECES; i++) {
-        auto factors = Scale::factors(from.bytes[i][r].joined());
+        auto factors = Scale::factors(bytes[i][r]);
 #pragma unroll
         for (u32& each : factors.rows) each = place.is_inside(slice, i) ? each : 0;
         multiply(parts, w[i][r], x[i], factors);
@@ -145,8 +149,29 @@ struct ByteScales {
     }
   }
 
+  static DEVICE bool has_strays(const Bytes& bytes) {
+    u32 strays = 0;
+#pragma unroll
+    for (int i = 0; i < PIECES * ROW_TILES; i++)
+      strays |= Scale::strays(bytes[i / ROW_TILES][i % ROW_TILES]);
+    return __any_sync(~0u, strays);
+  }
+
+  // Most strays are blocks of zeros, to which any scale but NaN gives the same.
+  static DEVICE void forget_scales_of_zeros(Bytes& bytes, const Weights& w) {
+#pragma unroll
+    for (int n = 0; n < PIECES * ROW_TILES * 2; n++) {
+      const int i = n / 2 / ROW_TILES, r = n / 2 % ROW_TILES, shift = n % 2 * 8;
+      const u32* words = w[i][r][n % 2].word;
+      u32 any = (words[0] | words[1] | words[2] | words[3]) & Scale::MAGNITUDES;
+      if (LANE_K < 32) any |= __shfl_xor_sync(~0u, any, 1);
+      if (!any && (bytes[i][r] >> shift & 255) != Scale::NAN_BYTE)
+        bytes[i][r] = bytes[i][r] & ~(255 << shift) | Scale::USUAL_BYTE << shift;
+    }
+  }
+
   // A quad's blocks take turns, unscaled, and each sum is scaled in FP32.
-  DEVICE void accumulate_by_blocks(Sums& sums, const Held& from, const Weights& w,
+  DEVICE void accumulate_by_blocks(Sums& sums, const Bytes& bytes, const Weights& w,
                                    const Activations& x, int slice) const {
     constexpr int LANES = 32 / LANE_K;  // that share a block
 #pragma unroll
@@ -155,7 +180,7 @@ struct ByteScales {
       for (int first = 0; first < 4; first += LANES) {
         const int i = n / ROW_TILES, r = n % ROW_TILES;
         const bool keep = (lane_index() & 4 - LANES) == first && place.is_inside(slice, i);
-        const u32 bytes = __shfl_sync(~0u, from.bytes[i][r].joined(), first, 4);
+        const u32 both = __shfl_sync(~0u, bytes[i][r], first, 4);
         Bytes16 kept[2];
 #pragma unroll
         for (int j = 0; j < 8; j++) kept[j / 4].word[j % 4] = keep ? w[i][r][j / 4].word[j % 4] : 0;
@@ -163,7 +188,7 @@ struct ByteScales {
         multiply(parts, kept, x[i], RowFactors<1, 32>{Scale::UNSCALED});
 #pragma unroll
         for (int j = 0; j < TOKEN_TILES * 4; j++)
-          sums[r][j / 4][j % 4] += parts[j / 4][j % 4] * p.x_unit * Scale::value(bytes, j / 2 % 2);
+          sums[r][j / 4][j % 4] += parts[j / 4][j % 4] * p.x_unit * Scale::value(both, j / 2 % 2);
       }
   }
 };

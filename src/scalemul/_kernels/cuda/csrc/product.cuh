@@ -56,8 +56,13 @@ struct Product {
   // Kernels walk K in whole scale blocks, so the first may begin before column 0.
   DEVICE int k_blocks() const { return ceil_div(k + k_offset, SCALE_BLOCK); }
 
-  DEVICE float global_scale() const {
-    return (x_global ? load_float(x_global) : 1) * (w_global ? load_float(w_global) : 1);
+  // As two factors to apply in turn, since FP32 may not hold the product of the two operands'.
+  DEVICE float2 global_scale() const {
+    const float w = load_float(w_global);
+    if (!x_global) return make_float2(1, w);
+    const double both = double{w} * load_float(x_global);
+    const int half = min(max((__double2hiint(both) >> 20 & 2047) - 1023 >> 1, -100), 100);
+    return make_float2(__int_as_float(127 + half << 23), both * __int_as_float(127 - half << 23));
   }
 
   DEVICE void prefetch_global_scale() const {

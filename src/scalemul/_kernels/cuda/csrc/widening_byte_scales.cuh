@@ -108,7 +108,8 @@ struct ByBytes {
     for (int row = 0; row < 2; row++) {
       const bool is_stray = Scale::strays(bytes, offsets) >> row * 16 & 0x8000;
       scale[row] = is_stray ? Scale::value(bytes, row) : 0;
-      matters |= is_stray && (!codes.are_zero(nth, row) || scale[row] != scale[row]);
+      const bool is_nan = scale[row] != scale[row];
+      matters |= is_stray && (codes.bits_in(nth, row) & Scale::MAGNITUDES || is_nan);
     }
     if (!__any_sync(~0u, matters)) return;
     u32 weights[2][4];
@@ -142,7 +143,8 @@ struct ByBytes {
     acc.unit[0] *= p.x_unit, acc.unit[1] *= p.x_unit;
     if (Scale::HAS_STRAYS && has_aside) acc.add(aside);
     if (!Scale::HAS_GLOBAL) return;
-    acc.carry(acc.unit[0], acc.unit[1]);  // the two could overflow together
-    acc.unit[0] = acc.unit[1] = p.global_scale();
+    const float2 global = p.global_scale();
+    acc.carry(acc.unit[0] * global.x, acc.unit[1] * global.x);
+    acc.unit[0] = acc.unit[1] = global.y;
   }
 };

@@ -61,11 +61,11 @@ struct StageCodes {
     }
   }
 
-  // Whether the thread's codes of one row are all zero, in the `nth` 32 of K.
-  DEVICE bool are_zero(int nth, int row) const {
+  // The bits that are set in any of the thread's words of one row, in the `nth` 32 of K.
+  DEVICE u32 bits_in(int nth, int row) const {
     u32 any = 0;
 #pragma unroll
     for (int pair = 0; pair < 4; pair += PAIRS) any |= word[(nth * 4 + pair) / PAIRS * 2 + row];
-    return any == 0;
+    return any;
   }
 };
