@@ -76,6 +76,8 @@ def candidates(
             if tile.overlaps(problem):
                 stages = tile.memory(problem).stages(target, 2, streamed)
                 can_pair, needs_deep_ring = can_pair and stages > 2, needs_deep_ring or stages < 4
+                if tile.groups * tile.blocks_per_sm > 2 and stages <= 2 and not tiles_to_try:
+                    continue  # it is short of registers for the sake of a pair that does not fit
             resident = 2 if can_pair and not (needs_deep_ring and tiles * splits <= sms) else 1
             if splits == 1:
                 sharers = 2 if tile.tokens >= 128 and tiles > sms > 1 else 1
