@@ -42,7 +42,7 @@ def test_the_reference_is_never_native():
 def test_a_no_has_its_reason():
     support = supports("sm_90", b="fp16")
     assert (bool(support), support.native, support.kernel) == (False, False, None)
-    assert support.reason.endswith("triton_dequant, reference: does not take a=bf16, b=fp16")
+    assert support.reason.endswith("triton_scaled, reference: does not take a=bf16, b=fp16")
     assert not supports("sm_90", a="fp8_block", kernel="torch_mm")
     assert "needs tma and wgmma" in supports("sm_89", kernel="cuda_tiled").reason
     assert "wgmma needs sm_90, not sm_120" in supports("sm_120", instruction="wgmma").reason

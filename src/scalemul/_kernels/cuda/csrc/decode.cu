@@ -63,7 +63,8 @@ struct Reader {
 };
 
 // Adds the warps' sums in a fixed order and stores them.
-DEVICE void reduce_and_store(const Product& p, const Sums& sums, float2 factors, int row, int warp) {
+DEVICE void reduce_and_store(const Product& p, const Sums& sums, float2 factors, int row,
+                             int warp) {
   const int quad = lane_index() / 4, pair = lane_index() % 4 * 2;
   __syncwarp();  // its lanes have taken their last activations from there
 #pragma unroll
@@ -94,10 +95,12 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
   const int row = blockIdx.x * ROWS, warp = warp_index();
   const int slices = ceil_div(p.k + p.k_offset, SLICE_K);
 
-  if (!W_IS_TILED || warp == 0)
-    p.prefetch_weights(row, ROWS, 0, p.prefetch_k, threadIdx.x, WARPS * 32);
-  if (warp == 1) Scaling::prefetch(p, row);
-  if (warp == 2 && lane_index() < ROWS / 16) p.prefetch_bias(row + lane_index() * 16);
+  if constexpr (STARTS_EARLY) {
+    if (!W_IS_TILED || warp == 0)
+      p.prefetch_weights(row, ROWS, 0, p.prefetch_k, threadIdx.x, WARPS * 32);
+    if (warp == 1) Scaling::prefetch(p, row);
+    if (warp == 2 && lane_index() < ROWS / 16) p.prefetch_bias(row + lane_index() * 16);
+  }
   const Reader reader(p, row, warp);
   wait_for_previous_kernel();
   let_next_kernel_start();

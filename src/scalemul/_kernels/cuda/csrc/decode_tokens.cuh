@@ -34,7 +34,10 @@ struct IntoRegisters {
 
   DEVICE void take(Activations& x, const Held& from, int) const {
 #pragma unroll
-    for (int i = 0; i < PIECES * TOKEN_TILES * X_LOADS; i++) x[0][0][i] = from.x[0][0][i];
+    for (int i = 0; i < PIECES; i++)
+#pragma unroll
+      for (int t = 0; t < TOKEN_TILES * X_LOADS; t++)
+        x[i][t / X_LOADS][t % X_LOADS] = from.x[i][t / X_LOADS][t % X_LOADS];
   }
 };
 

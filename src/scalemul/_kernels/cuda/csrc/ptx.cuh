@@ -31,9 +31,11 @@ DEVICE const T* worked_out_once(const T* address) {
 // be writing any operand, so until wait_for_previous_kernel() we may prefetch to L2 and nothing
 // else. Loads from global memory are volatile so that the compiler cannot lift them above the wait.
 #if __CUDA_ARCH__ >= 900
+constexpr bool STARTS_EARLY = true;
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 #else
+constexpr bool STARTS_EARLY = false;
 DEVICE void wait_for_previous_kernel() {}
 DEVICE void let_next_kernel_start() {}
 #endif
