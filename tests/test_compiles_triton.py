@@ -166,8 +166,8 @@ def test_the_block_scaled_instruction_is_in_the_assembly(target, pair, layout):
 
 
 def test_triton_s_own_emulation_of_the_block_scaled_dot():
-    plan = plan_of("sm_89", "mxfp8 mxfp4", kernel="triton_scaled", m=32)
-    assert str(plan.instruction) == "mma 16x8x16 bf16 x bf16"
+    plan = plan_of("sm_90", "mxfp8 mxfp4", kernel="triton_scaled", m=32)
+    assert (plan.instruction.a, plan.instruction.scale) == ("bf16", None)
     assert_compiles_as_planned(plan)
 
 

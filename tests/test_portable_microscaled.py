@@ -123,8 +123,8 @@ def test_elsewhere_it_is_multiplied_in_bf16(target, name, reason):
     assert str(choice.instruction).endswith("bf16 x bf16")
 
 
-@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
-def test_triton_s_emulation_runs_only_if_asked_for(target):
+def test_triton_s_emulation_runs_only_if_asked_for():
+    target = "sm_90"
     assert explain(sm.Target(target, cuda="0"), "mxfp8", "mxfp4").kernel == "triton"
     assert explain(target, "mxfp8", "mxfp4", kernel="triton_scaled").instruction.scale is None
 

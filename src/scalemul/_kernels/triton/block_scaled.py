@@ -14,7 +14,8 @@ from scalemul._targets.instruction import Instruction, has_block_scaling, infer_
 from scalemul._targets.target import why_too_old
 
 SIGNATURES = SignatureGrids((signatures.MX, signatures.MX), (signatures.NVFP4, signatures.NVFP4))
-EMULATED_ON = ("sm_89", "sm_90")  # where Triton widens MX operands to BF16 itself
+# Where Triton widens MX operands to BF16 itself. On sm_89, 3.6 does so with an sm_90 instruction.
+EMULATED_ON = ("sm_90",)
 ROWS = TILE_K = 128  # tcgen05 scales no fewer rows, and its scales come in fours along K
 
 
