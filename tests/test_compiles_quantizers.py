@@ -83,7 +83,8 @@ def test_each_target_with_scales_of_a_byte(target):
     converts = ("nvfp4" if element == "e2m1" else element) in features
     assert (f"satfinite.{element}x2" in ptx) == converts
     assert ptx.count("rcp.approx") <= 5  # one for each block that a thread holds, and the tensor's
-    assert ptx.count("shfl.sync") <= 64  # as a thread holds neighbouring values
+    # A thread holds neighbouring values: for both orientations half as many, so more must meet.
+    assert ptx.count("shfl.sync") <= (72 if len(case.get("dims", ())) == 2 else 64)
 
 
 @pytest.mark.parametrize(
