@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite(
-    "assembly", "configured", "microscaling", "oracle", "preparing", "routes"
+    "assembly", "benching", "configured", "microscaling", "oracle", "preparing", "routes"
 )
 
 settings.register_profile(

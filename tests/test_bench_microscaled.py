@@ -1,6 +1,5 @@
 """`scalemul bench` on the MX and NVFP4 formats and on prepared weights, on small shapes."""
 
-import json
 import sys
 import types
 from importlib.machinery import ModuleSpec
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 import scalemul as sm
+from benching import moved_bytes, results, runner
 from scalemul._cli import main
 from scalemul._tools.bench import figures, lineup, measure, redraw, timing
 from scalemul._tools.bench.peers import Humming
@@ -28,20 +28,7 @@ def few_rounds_and_no_peers(monkeypatch):
 
 @pytest.fixture
 def run(capfd):
-    def run(options, base=SMALL, code=0):
-        assert main([*base, *options.split(), "--json"]) == code
-        return json.loads(capfd.readouterr().out)
-
-    return run
-
-
-def results(report):
-    (case,) = report["cases"]
-    return case["results"]
-
-
-def moved_bytes(result):
-    return pytest.approx(result["tb_per_s"] * result["us"] * 1e6)
+    return runner(capfd, SMALL)
 
 
 @pytest.fixture

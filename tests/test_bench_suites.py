@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import scalemul as sm
+from benching import moved_bytes, results, runner
 from scalemul._cli import main
 from scalemul._ops import act as act_choice
 from scalemul._tools.bench import ahead, lineup, quantizers, redraw, suites, timing
@@ -28,20 +29,7 @@ def few_rounds(monkeypatch):
 
 @pytest.fixture
 def run(capfd):
-    def run(options, base=SMALL, code=0):
-        assert main([*base, *options.split(), "--json"]) == code
-        return json.loads(capfd.readouterr().out)
-
-    return run
-
-
-def results(report):
-    (case,) = report["cases"]
-    return case["results"]
-
-
-def moved_bytes(result):
-    return pytest.approx(result["tb_per_s"] * result["us"] * 1e6)
+    return runner(capfd, SMALL)
 
 
 @pytest.fixture

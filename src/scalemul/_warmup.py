@@ -20,7 +20,7 @@ from scalemul._ops.queries import choice_asked
 from scalemul._qtensor import PREPARED
 from scalemul._selection.overrides import check_kernel_type, requested_kernel
 from scalemul._selection.plan import Plan, build_launch, fresh_plan_for, plan_for
-from scalemul._selection.problem import Layout, Problem, checked_size, layout_name
+from scalemul._selection.problem import Layout, Problem, checked_size, layout_name, with_packing
 from scalemul._selection.shapes_file import read_shapes
 from scalemul._targets import as_target
 from scalemul.nn import QuantLinear
@@ -96,7 +96,7 @@ def _if_prepared(job: _Job) -> Iterator[_Job]:
         return
     dtype = x.dtype if x.scale is None else torch.bfloat16
     if reading_plan(w, problem.n, problem.k, problem.target, None, dtype, job.kernel):
-        problem = replace(problem, b=replace(problem.b, packing=PREPARED))
+        problem = with_packing(problem, PREPARED, "b")
         if (plan := plan_or_none(problem, job.kernel)) and not plan.restored:
             yield job._replace(choice=ActChoice(problem))
 

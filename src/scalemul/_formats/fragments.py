@@ -17,7 +17,7 @@ import functools
 import torch
 from torch import Tensor
 
-from scalemul._formats.tensor_format import TensorFormat, block_of
+from scalemul._formats.tensor_format import TensorFormat, block_of, values_per_byte
 from scalemul._formats.tiles import TILE_SIDE, as_matrix, as_tiles
 
 SCALE_TILE_K = 32
@@ -52,7 +52,7 @@ def _with_bits_moved(rows: Tensor, is_inverse: bool) -> Tensor:
 
 
 def _pairs_in_word(format: TensorFormat) -> int:
-    return 4 if format.element == "e2m1" else 2
+    return 2 * values_per_byte(format)
 
 
 def pack_codes(data: Tensor, format: TensorFormat) -> Tensor:

@@ -128,6 +128,11 @@ def long_axis(format: TensorFormat) -> int:
     return -1 if format.scale.block[0] == 1 else -2
 
 
+def values_per_byte(format: TensorFormat) -> int:
+    """Of a format with scales."""
+    return 2 if format.element == "e2m1" else 1
+
+
 def stored_shape(shape: tuple[int, ...], format: TensorFormat) -> tuple[int, ...]:
     """The shape of the data that holds values of `shape`."""
     if format.element != "e2m1":

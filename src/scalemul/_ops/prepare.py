@@ -1,7 +1,6 @@
 """`prepare`: repacks a weight where the kernels that would run are faster for it."""
 
 import functools
-from dataclasses import replace
 
 import torch
 
@@ -15,7 +14,7 @@ from scalemul._qtensor.repacked import can_be_prepared, fits_tiles, prepared
 from scalemul._selection import registry
 from scalemul._selection.overrides import requested_kernel
 from scalemul._selection.plan import MAX_CACHED_PLANS, Plan, build_launch
-from scalemul._selection.problem import described_problem
+from scalemul._selection.problem import described_problem, with_packing
 from scalemul._selection.spec import KernelSpec
 from scalemul._targets import Target, as_target
 
@@ -88,7 +87,7 @@ def reading_plan(
     for m in _FEW_AND_MANY_TOKENS:
         stored = described_problem("matmul", target, a=x, b=format, m=m, n=n, k=k)
         for problem in (stored, choose_act(stored, act, kernel).problem):
-            plan = plan_or_none(replace(problem, b=replace(problem.b, packing=PREPARED)), kernel)
+            plan = plan_or_none(with_packing(problem, PREPARED, "b"), kernel)
             if plan is None or plan.restored:
                 return None
             plans.append(plan)

@@ -18,6 +18,7 @@ from scalemul._formats.tensor_format import (
     is_microscaled,
     long_axis,
     transposed,
+    values_per_byte,
 )
 from scalemul._formats.tiles import TILE_SIDE
 from scalemul._qtensor.checks import check_contiguous, check_data, check_part, check_scale_shape
@@ -133,7 +134,7 @@ class PreparedQTensor(_RepackedQTensor):
     @property
     def shape(self) -> torch.Size:
         bands, across = self._tiles.shape[:2]
-        n, k = bands * TILE_SIDE, across * TILE_SIDE * (2 if self.format.element == "e2m1" else 1)
+        n, k = bands * TILE_SIDE, across * TILE_SIDE * values_per_byte(self.format)
         return torch.Size((k, n) if self._is_transposed else (n, k))
 
     @property

@@ -13,7 +13,7 @@ from scalemul._errors import FormatError, KernelLoadError, NoKernelFoundError
 from scalemul._qtensor import PREPARED, STANDARD
 from scalemul._selection import registry, tuned_table
 from scalemul._selection.overrides import override_behind
-from scalemul._selection.problem import Problem, layout_name
+from scalemul._selection.problem import Problem, layout_name, with_packing
 from scalemul._selection.restoring import restoring
 from scalemul._selection.spec import KernelSpec, Launch
 from scalemul._selection.traits import unmet_trait
@@ -62,17 +62,17 @@ def consider(spec: KernelSpec, problem: Problem) -> Plan | str:
         return f"does not take {problem.signature}"
     if problem.b.is_tiled and not spec._reads_tiles:
         return "does not read a preshuffled weight"
-    layouts = {
-        role: replace(layout, packing=STANDARD)
+    restored = tuple(
+        role
         for role, layout in (("a", problem.a), ("b", problem.b))
         if layout.packing != STANDARD and not spec._reads_packing(problem, role)
-    }
-    if not layouts:
+    )
+    if not restored:
         return _consider_as_given(spec, problem)
-    verdict = _consider_as_given(spec, replace(problem, **layouts))  # type: ignore[arg-type]
+    verdict = _consider_as_given(spec, with_packing(problem, STANDARD, *restored))
     if isinstance(verdict, str):
         return verdict
-    return replace(verdict, restored=tuple(layouts), _packed=problem)
+    return replace(verdict, restored=restored, _packed=problem)
 
 
 def _consider_as_given(spec: KernelSpec, problem: Problem) -> Plan | str:
@@ -145,7 +145,7 @@ def timings_serving(problem: Problem) -> list[tuned_table.Timing]:
         return own
     specs = registry.kernels_for(problem.op)
     readers = {spec.name for spec in specs if spec._reads_packing(problem, "b")}
-    forward = replace(problem, b=replace(problem.b, packing=STANDARD))
+    forward = with_packing(problem, STANDARD, "b")
     return [timing for timing in tuned_table.timings_for(forward) if timing.kernel in readers]
 
 

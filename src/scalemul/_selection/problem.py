@@ -85,6 +85,14 @@ class Problem:
         return f"{self.op}({self.signature}), M={self.m} N={self.n} K={self.k}, on {self.target}"
 
 
+def with_packing(problem: Problem, packing: str, *roles: str) -> Problem:
+    """The same product, with those roles' operands held in another way."""
+    layouts: dict[str, Any] = {
+        role: replace(getattr(problem, role), packing=packing) for role in roles
+    }
+    return replace(problem, **layouts)
+
+
 def check_op(op: str) -> None:
     if not isinstance(op, str) or op not in OP_ROLES:
         raise FormatError(f"op is {op!r}; expected one of {', '.join(OP_ROLES)}")
@@ -149,17 +157,13 @@ def _can_be_swizzled(problem: Problem) -> list[str]:
 
 
 def _with_swizzle(problem: Problem, swizzle: str) -> Problem:
-    layouts: dict[str, Any] = {
-        role: replace(getattr(problem, role), packing=SWIZZLED)
-        for role in _can_be_swizzled(problem)
-        if role in _SWIZZLES[swizzle]
-    }
-    if not layouts:
+    roles = [role for role in _can_be_swizzled(problem) if role in _SWIZZLES[swizzle]]
+    if not roles:
         raise FormatError(
             f"the formats are {problem.signature}; expected MX or NVFP4, and not prepared, for "
             f"{' or '.join(_SWIZZLES[swizzle])} in the layout {swizzle}"
         )
-    return replace(problem, **layouts)
+    return with_packing(problem, SWIZZLED, *roles)
 
 
 def _tiled_layout(format: TensorFormat, n: int, k: int) -> Layout:

@@ -11,7 +11,7 @@ from torch import Tensor
 from scalemul._errors import KernelLoadError
 from scalemul._formats.blocks import WHOLE, block_count
 from scalemul._formats.fp8 import FP8_ELEMENTS
-from scalemul._formats.tensor_format import TensorFormat, block_of, is_microscaled
+from scalemul._formats.tensor_format import TensorFormat, block_of, is_microscaled, values_per_byte
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._qtensor import PREPARED, QTensor
 from scalemul._selection.problem import Layout, Problem
@@ -73,7 +73,7 @@ def lies_in_tiles(problem: Problem) -> bool:
 
 
 def codes_per_byte(problem: Problem) -> int:
-    return 2 if problem.signature["b"].element == "e2m1" else 1
+    return values_per_byte(problem.signature["b"])
 
 
 def is_scaled_along_k(format: TensorFormat) -> bool:

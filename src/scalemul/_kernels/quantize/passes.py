@@ -7,7 +7,12 @@ import torch
 from scalemul._formats.blocks import WHOLE, ceil_div
 from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._formats.swizzle import TILE_COLUMNS, TILE_ROWS
-from scalemul._formats.tensor_format import block_of, has_global_scale, is_microscaled
+from scalemul._formats.tensor_format import (
+    block_of,
+    has_global_scale,
+    is_microscaled,
+    values_per_byte,
+)
 from scalemul._kernels.quantize import arithmetic, body, e2m1, microscaled, tile_choice
 from scalemul._kernels.quantize.arguments import (
     Pass,
@@ -182,7 +187,7 @@ def _with_padding(size: Block, results: list[_Result]) -> Sides:
 
 
 def _micro_output(request: Request, result: _Result, tile: Tile) -> MicroOutput:
-    per_byte = 2 if request.recipe.format.element == "e2m1" else 1
+    per_byte = values_per_byte(request.recipe.format)
     down, across = (min(side, per_byte) for side in result.scale_block)
     _, rows, columns = request.shape
     return MicroOutput(

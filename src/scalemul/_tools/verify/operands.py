@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from scalemul._formats.tiles import TILE_SIDE, as_tiles
 from scalemul._ops.matmul_problem import Operand, problem_of
 from scalemul._qtensor import PREPARED, STANDARD, SWIZZLED, QTensor, assemble
 from scalemul._qtensor.repacked import from_held, prepared
-from scalemul._selection.problem import Problem
+from scalemul._selection.problem import Problem, with_packing
 from scalemul._targets import Target
 from scalemul._tiled_qtensor import TiledQTensor
 from scalemul._tools.verify.cases import Case, View, packed_roles, usual_dtype
@@ -106,11 +106,7 @@ def _problem_for(
     operands = _unfilled(inputs, stand_ins, signature, standard)
     out = operands.out.matrix
     problem = problem_of(*operands.arguments(), out, out.dtype, target, instruction)
-    layouts: dict[str, Any] = {
-        role: replace(getattr(problem, role), packing=case.packing)
-        for role in packed_roles(case.packing, signature)
-    }
-    return replace(problem, **layouts)
+    return with_packing(problem, case.packing, *packed_roles(case.packing, signature))
 
 
 def _stored(matrix: Matrix, packing: str, is_packed: bool) -> tuple[Tensor, ...]:
