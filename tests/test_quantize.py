@@ -15,7 +15,8 @@ import scalemul as sm
 from oracle import E4M3, VALUES, assert_same_bits, block_format, make_tensor, make_weight, values_of
 from quantizing import assert_quantizes, assert_same, grid_of, hard_values, near_ties
 from routes import FLOATS, K, N, amid_nan
-from scalemul._ops.quantize import activation_format, quantize_activations
+from scalemul._kernels.quantize.bound import activation_format
+from scalemul._ops.quantize import quantize_activations
 
 every_element = pytest.mark.parametrize("element", VALUES)
 every_granularity = pytest.mark.parametrize("name", ["tensor", "row", "group", "block"])

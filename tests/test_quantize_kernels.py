@@ -17,7 +17,7 @@ from quantizing import (
 from routes import amid_nan
 from scalemul._errors import KernelLoadError
 from scalemul._formats.tensor_format import as_format
-from scalemul._kernels.quantize import portable, reference
+from scalemul._kernels.quantize import bound, portable, reference
 from scalemul._kernels.quantize.recipe import Recipe, Request
 from scalemul._kernels.triton import compiler
 from scalemul._ops import quantize_eager
@@ -207,7 +207,7 @@ def test_a_quantizer_that_cannot_load_warns_once_and_the_reference_runs(monkeypa
         raise KernelLoadError("no compiler")
 
     monkeypatch.setattr(portable, "build", fail)
-    monkeypatch.setattr(quantize_eager, "_load_failures", {})
+    monkeypatch.setattr(bound, "_load_failures", {})
     t, recipe = make_tensor((3, 200)), Recipe(as_format("fp8_group"))
     request = Request(recipe, (1, 3, 200), (0, 200, 1), t.dtype)
     with pytest.warns(RuntimeWarning, match="scalemul cannot load .*no compiler") as caught:

@@ -14,7 +14,8 @@ import scalemul as sm
 from oracle import MICROSCALED, assert_same_bits, make_tensor, values_of
 from quantizing import assert_microscales, assert_same, hard_values, nvfp4_ties, ties_in_blocks
 from routes import FLOATS, amid_nan
-from scalemul._ops.quantize import activation_format, quantize_activations
+from scalemul._kernels.quantize.bound import activation_format
+from scalemul._ops.quantize import quantize_activations
 
 BOTH, RULES = (-1, -2), ("round_up", "floor", "even")
 every_format = pytest.mark.parametrize("name", MICROSCALED)

@@ -12,7 +12,8 @@ from scalemul._selection import registry
 
 SUPPORT_PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 TARGETS = "sm_80 sm_86 sm_89 sm_90 sm_100 sm_103 sm_120 sm_121 gfx942 gfx950"
-KERNELS = sorted(registry._state.kernels, key=lambda name: -registry._state.kernels[name].priority)
+_SPECS = sorted(registry._state.kernels.values(), key=lambda spec: -spec.priority)
+KERNELS = [spec.name for spec in _SPECS if spec.op == "matmul"]
 TRITON = ["triton", "triton_dequant"]
 
 

@@ -193,7 +193,7 @@ def test_later_runs_keep_other_entries_and_other_kernels(kernel, tune):
     times = kernel("second", {"b": 200, "c": 150})
     kernel("removed", {"d": 120})
     tune("--shape 48x64 --tokens 4 40")
-    del registry._state.kernels["removed"]
+    del registry._state.kernels["matmul", "removed"]
     for us, winner in ((99, ("first", "a")), (50, ("second", "c"))):
         times["c"] = us
         tune(SHAPE + " --kernel second")

@@ -219,7 +219,7 @@ def test_a_planted_fault_is_caught_and_its_sound_twin_passes(verify, fault):
     a, b, step, replacement, case, reason = FAULTS[fault]
     plant(a, b, reads=case.partition(",")[0])
     assert verify(case)["status"] == "passed"
-    del registry._state.kernels["planted"]
+    del registry._state.kernels["matmul", "planted"]
     plant(a, b, reads=case.partition(",")[0], **{step: replacement})
     (failure,) = verify(case)["failures"]
     assert re.search(reason, failure["reason"])

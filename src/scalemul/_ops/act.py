@@ -13,8 +13,8 @@ from scalemul._formats.tensor_format import (
     check_even,
     spelled_out,
 )
+from scalemul._kernels.quantize.bound import activation_format
 from scalemul._ops.act_auto import faster_format
-from scalemul._ops.quantize import activation_format
 from scalemul._qtensor import PREPARED
 from scalemul._qtensor.grid import with_fixed_sides
 from scalemul._selection.plan import Plan, fresh_plan_for

@@ -17,10 +17,9 @@ from scalemul._formats.tensor_format import (
     dense_format,
     has_global_scale,
     is_microscaled,
-    long_axis,
 )
-from scalemul._kernels.quantize import reference
-from scalemul._kernels.quantize.recipe import SCALE_RULES, Recipe, Request
+from scalemul._kernels.quantize import bound, reference
+from scalemul._kernels.quantize.recipe import SCALE_RULES, Recipe
 from scalemul._ops import quantize_eager, quantize_library
 from scalemul._ops.dispatch import ops_are_intercepted
 from scalemul._qtensor import QTensor, check_tensor, held_scale, scale_shape
@@ -99,34 +98,20 @@ def quantize(
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def activation_format(format: FormatLike) -> TensorFormat:
-    """The format of `quantize_activations`' result, in which no two rows share a scale."""
-    return _activation_recipe(as_scaled_format(format)).result_format(-1)
-
-
 def quantize_activations(x: Tensor, format: FormatLike) -> QTensor:
     """`quantize`'s values for x[M, K], but a NaN or an Inf spoils only its own row."""
     if not isinstance(format, TensorFormat):
         format = format_on_device(format, x.device)
     check_even(x.shape, format, "x")
-    return _run(x, _activation_recipe(format), ())[0]
+    return _run(x, bound.activation_recipe(format), ())[0]
 
 
 def activation_quantizer(
     asked: Problem, format: TensorFormat, device: torch.device
 ) -> Callable[[Tensor], QTensor]:
     """`quantize_activations`, compiled and loaded for the dense x of one problem."""
-    check_even((asked.m, asked.k), format, "x")
-    shape, strides = (1, asked.m, asked.k), (0, *asked.a.strides)
-    dtype, recipe = asked.signature["a"].dtype, _activation_recipe(format)
-    return quantize_eager.bind(Request(recipe, shape, strides, dtype, asked.a.alignment), device)
-
-
-def _activation_recipe(format: TensorFormat) -> Recipe:
-    assert format.scale is not None
-    if is_microscaled(format) and long_axis(format) == -2:
-        raise FormatError(f"act is {format}, whose blocks run across rows; expected them along K")
-    return Recipe(format, (-1,), False, format.scale.block[0] != 1)
+    dtype = asked.signature["a"].dtype
+    return bound.bind_activations((asked.m, asked.k), asked.a, dtype, format, device)
 
 
 def _run_under(global_scale: Scale, t: Tensor, recipe: Recipe) -> list[QTensor]:
@@ -150,7 +135,7 @@ def _run(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> list[QTensor]:
         return quantize_eager.run(t, recipe, given)
     if t.is_meta or is_fake(t):
         return quantize_library.run(t, recipe, given)
-    results = quantize_eager.allocate(t, quantize_eager.storages_of(t.shape, recipe))
+    results = bound.allocate(t, bound.storages_of(t.shape, recipe))
     reference.launch(recipe, t, given, results)
     return results
 

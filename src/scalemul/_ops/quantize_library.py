@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from scalemul._formats.tensor_format import scaled_format
+from scalemul._kernels.quantize import bound
 from scalemul._kernels.quantize.recipe import Recipe
 from scalemul._ops import quantize_eager
 from scalemul._qtensor import QTensor
@@ -30,7 +31,7 @@ def run(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> list[QTensor]:
     )
     each = len(parts) // len(dims)
     return [
-        quantize_eager.result_of(
+        bound.result_of(
             recipe.result_format(dim), recipe.is_swizzled, *parts[each * index : each * (index + 1)]
         )
         for index, dim in enumerate(dims)
@@ -52,7 +53,7 @@ def _run(t: Tensor, given: list[Tensor], *recipe: Any) -> list[Tensor]:
 
 
 def _fake(t: Tensor, given: list[Tensor], *recipe: Any) -> list[Tensor]:
-    return _parts(quantize_eager.allocate(t, quantize_eager.storages_of(t.shape, _recipe(*recipe))))
+    return _parts(bound.allocate(t, bound.storages_of(t.shape, _recipe(*recipe))))
 
 
 _library.impl("_quantize", _run, "CompositeExplicitAutograd")

@@ -64,8 +64,8 @@ def consider(spec: KernelSpec, problem: Problem) -> Plan | str:
         return "does not read a preshuffled weight"
     restored = tuple(
         role
-        for role, layout in (("a", problem.a), ("b", problem.b))
-        if layout.packing != STANDARD and not spec._reads_packing(problem, role)
+        for role in problem.OPERANDS
+        if getattr(problem, role).packing != STANDARD and not spec._reads_packing(problem, role)
     )
     if not restored:
         return _consider_as_given(spec, problem)
@@ -140,6 +140,8 @@ def _faster_plan(problem: Problem, plan: Plan, specs: list[KernelSpec]) -> Plan 
 
 def timings_serving(problem: Problem) -> list[tuned_table.Timing]:
     """A prepared weight with no entry takes the forward one's, of the kernels that need no copy."""
+    if problem.op != "matmul":  # a table's keys describe no other
+        return []
     own = tuned_table.timings_for(problem)
     if own or layout_name(problem) != PREPARED:
         return own

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -22,7 +22,9 @@ from scalemul._qtensor.repacked import fits_tiles
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
 
-OP_ROLES = {"matmul": ("a", "b")}
+OP_ROLES: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("matmul", "grouped_linear", "grouped_linear_k", "moe"), ("a", "b")
+)
 MAX_ALIGNMENT = 16
 MAX_SIZE = 2**63 - 1
 
@@ -53,10 +55,11 @@ class Layout:
     # If not standard, the strides are those of the standard form. Only the kernels that ask for
     # a packing meet it; see KernelSpec._reads_packing.
     packing: str = STANDARD
+    stack_stride: int = 0  # from each matrix of a stack to the next
 
     def row_alignment(self, itemsize: int) -> int:
         """The alignment that every row has."""
-        return alignment_of(self.alignment | self.strides[0] * itemsize)
+        return alignment_of(self.alignment | (self.strides[0] | self.stack_stride) * itemsize)
 
 
 def alignment_of(address: int) -> int:
@@ -67,6 +70,8 @@ def alignment_of(address: int) -> int:
 @dataclass(frozen=True)
 class Problem:
     """out[m, n] = a[m, k] @ b.T + bias[n]. Here `b` is [n, k], as a weight is stored."""
+
+    OPERANDS: ClassVar[tuple[str, ...]] = ("a", "b")  # its Layouts, as a launch takes them first
 
     op: str
     signature: FormatSignature

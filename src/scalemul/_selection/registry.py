@@ -10,12 +10,14 @@ from scalemul._selection import plugins
 from scalemul._selection.spec import KernelSpec, Launch
 from scalemul._targets import Target
 
+Key = tuple[str, str]  # an op and a name
+
 
 @dataclass
 class _State:
-    kernels: dict[str, KernelSpec] = field(default_factory=dict)
-    plugin_of: dict[str, str] = field(default_factory=dict)
-    load_failures: dict[tuple[str, str], str] = field(default_factory=dict)
+    kernels: dict[Key, KernelSpec] = field(default_factory=dict)
+    plugin_of: dict[Key, str] = field(default_factory=dict)
+    load_failures: dict[tuple[Key, str], str] = field(default_factory=dict)
     broken_plugins: dict[str, str] = field(default_factory=dict)
     plugins_are_loaded: bool = False
 
@@ -53,7 +55,7 @@ def register_kernel(spec: KernelSpec | None = None, **fields: Any) -> Any:
     if not plugins.keep_for_the_plugin_being_loaded(spec):
         with _lock:
             _check_name_is_free(spec, _state.kernels, _state.plugin_of)
-            _state.kernels[spec.name] = spec
+            _state.kernels[spec._key] = spec
         forget_choices()
     return spec
 
@@ -67,10 +69,10 @@ def _register_launch(launch: Launch, fields: dict[str, Any]) -> Launch:
 
 
 def _check_name_is_free(
-    spec: KernelSpec, kernels: dict[str, KernelSpec], plugin_of: dict[str, str], advice: str = ""
+    spec: KernelSpec, kernels: dict[Key, KernelSpec], plugin_of: dict[Key, str], advice: str = ""
 ) -> None:
-    if spec.name in kernels:
-        by = f" by the plugin {plugin_of[spec.name]!r}" if spec.name in plugin_of else ""
+    if spec._key in kernels:
+        by = f" by the plugin {plugin_of[spec._key]!r}" if spec._key in plugin_of else ""
         raise ScalemulError(f"a kernel named {spec.name!r} is already registered{by}{advice}")
 
 
@@ -81,13 +83,13 @@ def load_plugins() -> None:
     with _lock:
         kernels, plugin_of = dict(_state.kernels), dict(_state.plugin_of)
         for plugin, spec in found.kernels:
-            if kernels.get(spec.name) is not spec:
+            if kernels.get(spec._key) is not spec:
                 advice = (
                     f", and the plugin {plugin!r} brings another. Switch it off with "
                     f"{plugins.DISABLE_VARIABLE}={plugin}"
                 )
                 _check_name_is_free(spec, kernels, plugin_of, advice)
-            kernels[spec.name], plugin_of[spec.name] = spec, plugin
+            kernels[spec._key], plugin_of[spec._key] = spec, plugin
         _state.kernels, _state.plugin_of = kernels, plugin_of
         _state.broken_plugins, _state.plugins_are_loaded = found.broken, True
     forget_choices()
@@ -105,7 +107,7 @@ def kernels_for(op: str) -> list[KernelSpec]:
 
 
 def plugin_of(spec: KernelSpec) -> str | None:
-    return _state.plugin_of.get(spec.name)
+    return _state.plugin_of.get(spec._key)
 
 
 def broken_plugins() -> dict[str, str]:
@@ -115,13 +117,13 @@ def broken_plugins() -> dict[str, str]:
 
 
 def load_failure(spec: KernelSpec, target: Target) -> str | None:
-    return _state.load_failures.get((spec.name, target.name))
+    return _state.load_failures.get((spec._key, target.name))
 
 
 def record_load_failure(spec: KernelSpec, target: Target, reason: str) -> bool:
     """Takes the kernel out of selection for this target. Returns whether that is news."""
     with _lock:
-        is_news = (spec.name, target.name) not in _state.load_failures
-        _state.load_failures[spec.name, target.name] = reason
+        is_news = (spec._key, target.name) not in _state.load_failures
+        _state.load_failures[spec._key, target.name] = reason
     forget_choices()
     return is_news

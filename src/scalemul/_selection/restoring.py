@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from scalemul._qtensor import QTensor
 from scalemul._selection.spec import Launch
@@ -19,10 +18,11 @@ RESTORERS: list[Callable[["Plan", str, torch.device], Restore | None]] = []
 
 
 def restoring(launch: Launch, plan: "Plan", device: torch.device) -> Launch:
-    restore_a, restore_b = (_restore_for(plan, role, device) for role in "ab")
+    restores = [_restore_for(plan, role, device) for role in plan.problem.OPERANDS]
 
-    def restore_and_launch(a: Any, b: Any, bias: Tensor | None, out: Tensor) -> None:
-        launch(restore_a(a), restore_b(b), bias, out)
+    def restore_and_launch(*arguments: Any) -> None:
+        operands = [restore(each) for restore, each in zip(restores, arguments, strict=False)]
+        launch(*operands, *arguments[len(operands) :])
 
     return restore_and_launch
 

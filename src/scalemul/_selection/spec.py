@@ -5,19 +5,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from scalemul._errors import FormatError
 from scalemul._formats.signature import FormatSignature, SignatureGrids
-from scalemul._selection.problem import Problem, check_op, check_roles
+from scalemul._selection.problem import check_op, check_roles
 from scalemul._selection.traits import checked_traits
 from scalemul._targets.instruction import Instruction
 
 REFERENCE, PORTABLE, TUNED, PLUGIN = 0, 100, 200, 300
 BANDS = {"reference": REFERENCE, "portable": PORTABLE, "tuned": TUNED, "plugin": PLUGIN}
 
-# (a, b, bias, out). Each of `a` and `b` is a QTensor or a Tensor, as the signature says.
-Launch = Callable[[Any, Any, Tensor | None, Tensor], None]
+# Each of `a`, `b` and `down` is a QTensor or a Tensor, as the signature says.
+#   matmul takes a, b, bias, out
+#   grouped_linear and grouped_linear_k take a, b, offsets, bias, out
+#   moe takes a, b, down, weights, ids, gate_up_bias, down_bias, out
+Launch = Callable[..., None]
 
 _FIELD_KINDS: dict[str, Any] = {
     "name": str,
@@ -45,18 +47,18 @@ class KernelSpec:
     name: str
     op: str
     signatures: Collection[FormatSignature]
-    build: Callable[[Problem, Any, torch.device], Launch]
+    build: Callable[[Any, Any, torch.device], Launch]
     traits: Mapping[str, Any] = field(default_factory=dict)
-    rejects: Callable[[Problem], str | None] = lambda problem: None
-    configure: Callable[[Problem], Any] = lambda problem: None
-    candidates: Callable[[Problem], Iterable[Any]] = lambda problem: ()
-    instruction: Callable[[Problem, Any], Instruction | None] = lambda problem, config: None
+    rejects: Callable[[Any], str | None] = lambda problem: None
+    configure: Callable[[Any], Any] = lambda problem: None
+    candidates: Callable[[Any], Iterable[Any]] = lambda problem: ()
+    instruction: Callable[[Any, Any], Instruction | None] = lambda problem, config: None
     priority: int = PLUGIN  # a band's name stands for its number
     _reads_tiles: bool = False  # it takes a `b` that is a TiledQTensor
     # Whether it takes that role's operand as it is packed. If not, each call restores it first.
-    _reads_packing: Callable[[Problem, str], bool] = lambda problem, role: False
+    _reads_packing: Callable[[Any, str], bool] = lambda problem, role: False
     # The name of a kernel that ranks lower but, if it takes the problem, is faster.
-    _yields_to: Callable[[Problem], str | None] = lambda problem: None
+    _yields_to: Callable[[Any], str | None] = lambda problem: None
 
     def __post_init__(self) -> None:
         # One unsound entry in the registry would break every later call, whatever its operands.
@@ -72,6 +74,11 @@ class KernelSpec:
             object.__setattr__(self, "signatures", _checked_signatures(self.op, self.signatures))
         object.__setattr__(self, "traits", checked_traits(self.traits))
         object.__setattr__(self, "priority", priority)
+
+    @property
+    def _key(self) -> tuple[str, str]:
+        """Kernels of different ops may share a name, so that one override asks for them all."""
+        return self.op, self.name
 
 
 def _checked_signatures(op: str, given: Iterable[FormatSignature]) -> frozenset[FormatSignature]:

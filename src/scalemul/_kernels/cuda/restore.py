@@ -46,7 +46,7 @@ def _is_built_for(target: Target) -> bool:
 
 def restorer(plan: Plan, role: str, device: torch.device) -> Restore | None:
     """None leaves the operand to PyTorch."""
-    if getattr(plan._asked, role).packing != PREPARED:
+    if plan.problem.op != "matmul" or getattr(plan._asked, role).packing != PREPARED:
         return None
     problem, format = plan.problem, plan.problem.signature[role]
     n, k = problem.m if role == "a" else problem.n, problem.k

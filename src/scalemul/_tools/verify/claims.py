@@ -137,7 +137,7 @@ def _test_for(names: Sequence[str]) -> coverage.FormatTest:
 
 
 def _kernels_named(names: Sequence[str]) -> list[KernelSpec]:
-    specs = {spec.name: spec for spec in registry.all_kernels()}
+    specs = {spec.name: spec for spec in registry.kernels_for("matmul")}
     for name in names:
         if name not in specs:
             raise NoKernelFoundError(f"kernel is {name!r}; expected one of {', '.join(specs)}")

@@ -1,0 +1,194 @@
+"""Makes a `moe` kernel of a `grouped_linear` kernel.
+
+ids --sort--> routing
+x   --gather, product, activation--> h --quantize?--> product --> y --weighted sum--> out
+
+A slot is one choice of one token. `h` and `y` have a row for each, sorted by expert, then by slot.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from scalemul._formats.signature import format_signature
+from scalemul._formats.tensor_format import TensorFormat, has_global_scale
+from scalemul._kernels.quantize import bound
+from scalemul._selection.expert_problems import GROUPED, MOE, GroupedProblem, MoeProblem
+from scalemul._selection.plan import Plan, consider
+from scalemul._selection.problem import Layout, whole_layout
+from scalemul._selection.spec import KernelSpec, Launch
+
+
+class Routing(NamedTuple):
+    """All int32 and contiguous."""
+
+    offsets: Tensor  # [experts]: where each one's rows end
+    sources: Tensor  # [slots]: each row's token. Past the last offset it may hold anything
+    positions: Tensor  # [slots]: each slot's row, or -1 if its expert is not here
+    counters: Tensor  # [2]: zeros, with which each product may deal out its tiles
+
+
+Sort = Callable[[Tensor], Routing]  # from ids[m, top_k] of any strides
+Combine = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # (y, positions, weights, out)
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    first: Plan
+    second: Plan
+
+    def __str__(self) -> str:
+        plans = {"gate and up": self.first, "down": self.second}
+        parts = [f"{name} in {plan.config}" for name, plan in plans.items() if plan.config]
+        if self.second.problem.signature["a"].scale is not None:
+            is_fused = getattr(self.first.problem, "requantized", None)
+            parts.append("requantized " + ("in the epilogue" if is_fused else "by a pass"))
+        return "; ".join(parts) or "a product for each expert"
+
+
+def first_product(problem: MoeProblem) -> GroupedProblem:
+    """Whose result is dense. Its launch also takes `sources` and a counter."""
+    return _product(
+        problem,
+        signature=problem.signature,
+        n=2 * problem.n,
+        k=problem.k,
+        a=problem.a,
+        b=problem.b,
+        out=Layout((problem.n, 1)),
+        bias_dtype=problem.bias_dtype,
+        source_rows=problem.m,
+        activation=problem.activation,
+        zeroes_rest=problem.act is not None and rows_share_a_scale(problem.act),
+    )
+
+
+def second_product(problem: MoeProblem) -> GroupedProblem:
+    h = problem.signature["a"] if problem.act is None else bound.activation_format(problem.act)
+    return _product(
+        problem,
+        signature=format_signature(a=h, b=problem.signature["b"]),
+        n=problem.k,
+        k=problem.n,
+        a=whole_layout(h, problem.slots, problem.n),
+        b=problem.down,
+        out=Layout((problem.k, 1)),
+        bias_dtype=problem.down_bias_dtype,
+        zeroes_rest=False,
+    )
+
+
+def _product(problem: MoeProblem, **fields: Any) -> GroupedProblem:
+    return GroupedProblem(
+        op=GROUPED,
+        target=problem.target,
+        m=problem.slots,
+        groups=problem.groups,
+        out_dtype=problem.inner_dtype,
+        instruction=problem.instruction,
+        **fields,
+    )
+
+
+def rows_share_a_scale(act: TensorFormat) -> bool:
+    assert act.scale is not None
+    return act.scale.block[0] != 1 or has_global_scale(act)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`requantizes` says if the product's epilogue can do what a first product asks of it."""
+
+    product: KernelSpec
+    build_sort: Callable[[MoeProblem, torch.device], Sort]
+    build_combine: Callable[[MoeProblem, torch.device], Combine]
+    requantizes: Callable[[GroupedProblem], bool] = lambda problem: False
+
+    def spec(self) -> KernelSpec:
+        """It has the product's name and rank."""
+        product = self.product
+        return KernelSpec(
+            name=product.name,
+            op=MOE,
+            signatures=product.signatures,
+            traits={name: product.traits[name] for name in _OF_THE_CARD if name in product.traits},
+            rejects=self._rejects,
+            configure=lambda problem: LayerConfig(*self._verdicts(problem)),
+            instruction=lambda problem, config: config.first.instruction,
+            build=self._build,
+            priority=product.priority,
+            _reads_packing=self._reads_packing,
+            _yields_to=lambda problem: product._yields_to(self._products(problem)[0]),
+        )
+
+    def _products(self, problem: Any) -> tuple[GroupedProblem, GroupedProblem]:
+        first = first_product(problem)
+        fused = replace(first, requantized=problem.act, zeroes_rest=False)
+        can_fuse = problem.act is not None and not first.zeroes_rest and self.requantizes(fused)
+        return fused if can_fuse else first, second_product(problem)
+
+    def _verdicts(self, problem: Any) -> list[Any]:
+        return [consider(self.product, each) for each in self._products(problem)]
+
+    def _rejects(self, problem: Any) -> str | None:
+        first, second = self._verdicts(problem)
+        if isinstance(first, str):
+            return first if first == second else f"for gate and up, {first}"
+        return f"for down, {second}" if isinstance(second, str) else None
+
+    def _reads_packing(self, problem: Any, role: str) -> bool:
+        first, second = self._products(problem)
+        return self.product._reads_packing(*((second, "b") if role == "down" else (first, role)))
+
+    def _build(self, problem: Any, config: LayerConfig, device: torch.device) -> Launch:
+        sort, combine = self.build_sort(problem, device), self.build_combine(problem, device)
+        activate = self._build_first(problem, config.first, device)
+        down = self.product.build(config.second.problem, config.second.config, device)
+        y_shape, dtype = (problem.slots, problem.k), problem.inner_dtype
+
+        def launch(
+            x: Any,
+            w_gate_up: Any,
+            w_down: Any,
+            weights: Tensor,
+            ids: Tensor,
+            gate_up_bias: Tensor | None,
+            down_bias: Tensor | None,
+            out: Tensor,
+        ) -> None:
+            routing = sort(ids)
+            h = activate(x, w_gate_up, gate_up_bias, routing)
+            y = out.new_empty(*y_shape, dtype=dtype)
+            down(h, w_down, routing.offsets, down_bias, y, None, routing.counters[1:])
+            combine(y, routing.positions, weights, out)
+
+        return launch
+
+    def _build_first(self, problem: MoeProblem, plan: Plan, device: torch.device) -> Any:
+        multiply = self.product.build(plan.problem, plan.config, device)
+        shape, dtype, quantize = (problem.slots, problem.n), problem.inner_dtype, None
+        storages = None
+        if problem.act is not None and getattr(plan.problem, "requantized", None):
+            storages = bound.storages_of(shape, bound.activation_recipe(problem.act))
+        elif problem.act is not None:
+            quantize = bound.bind_activations(
+                shape, Layout((shape[1], 1)), dtype, problem.act, device
+            )
+
+        def activate(x: Any, w: Any, bias: Tensor | None, routing: Routing) -> Any:
+            like = routing.offsets
+            h = (
+                bound.allocate(like, storages)[0]
+                if storages
+                else like.new_empty(*shape, dtype=dtype)
+            )
+            multiply(x, w, routing.offsets, bias, h, routing.sources, routing.counters)
+            return quantize(h) if quantize else h
+
+        return activate
+
+
+_OF_THE_CARD = ("backends", "features", "versions")
