@@ -180,7 +180,7 @@ class Layer:
 
         def activate(x: Any, w: Any, bias: Tensor | None, routing: Routing) -> Any:
             like = routing.offsets
-            h = (
+            h: Any = (
                 bound.allocate(like, storages)[0]
                 if storages
                 else like.new_empty(*shape, dtype=dtype)
