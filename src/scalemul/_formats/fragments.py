@@ -10,6 +10,7 @@ that lane t of a quad gives a matrix instruction, so that one `ldmatrix` deals t
     4 bits   the same for j < 4, with their bits where a rotation and a mask make two BF16 of them
 
 Byte scales lie as [N / 16][K / 32][8 quads][scales in 32 of K][the quad's two rows, 8 apart].
+A stack holds its matrices one after another, each in this layout.
 """
 
 import functools
@@ -70,13 +71,14 @@ def unpack_codes(tiles: Tensor, format: TensorFormat) -> Tensor:
 
 
 def pack_scales(scale: Tensor, format: TensorFormat) -> Tensor:
-    """Byte scales [N, blocks] as uint8 [N / 16, K / 32, 16 or 32]."""
+    """Byte scales [..., N, blocks] as uint8 [..., N / 16, K / 32, 16 or 32]."""
     count = SCALE_TILE_K // block_of(format)[1]
-    cut = scale.view(torch.uint8).unflatten(1, (-1, count)).unflatten(0, (-1, 2, TILE_SIDE // 2))
-    return cut.permute(0, 3, 2, 4, 1).contiguous().flatten(2)
+    cut = scale.view(torch.uint8).unflatten(-1, (-1, count))
+    cut = cut.unflatten(-3, (-1, 2, TILE_SIDE // 2))
+    return cut.movedim((-4, -2), (-1, -4)).contiguous().flatten(-3)
 
 
 def unpack_scales(tiles: Tensor, format: TensorFormat) -> Tensor:
     assert format.scale is not None
-    cut = tiles.unflatten(2, (TILE_SIDE // 2, -1, 2)).permute(0, 4, 2, 1, 3)
-    return cut.contiguous().flatten(3).flatten(0, 2).view(format.scale.dtype)
+    cut = tiles.unflatten(-1, (TILE_SIDE // 2, -1, 2)).movedim((-1, -4), (-4, -2))
+    return cut.contiguous().flatten(-2).flatten(-4, -2).view(format.scale.dtype)

@@ -1,4 +1,4 @@
-"""An operand of a product as the tensors, numbers and text that a torch.library op can take."""
+"""A matrix or a stack as the tensors, numbers and text that a torch.library op can take."""
 
 from typing import NamedTuple
 
@@ -39,7 +39,7 @@ class Arguments(NamedTuple):
     scale: Tensor | None = None  # one-byte scales are uint8, as Inductor lacks e8m0
     blocks: list[int] | None = None  # a block's rows and columns, then the offset into the first
     # As in "e2m1 e8m0 swizzled". None is the standard layout with FP32 scales or, if `data` has
-    # four dimensions, the tiled one.
+    # more dimensions than `scale`, the tiled one.
     kind: str | None = None
     global_scale: Tensor | None = None
 
@@ -73,7 +73,7 @@ def operand_of(
     rows, columns, row_offset, k_offset = blocks
     if kind is None:
         format, offset = _FORMATS[data.dtype, "fp32", rows, columns], (row_offset, k_offset)
-        if data.ndim == 2:
+        if data.ndim == scale.ndim:
             return assemble(data, scale, format, offset)
         is_as_stored = data.stride()[1:] == (TILE_SIDE**2, TILE_SIDE, 1)
         return TiledQTensor(data if is_as_stored else data.contiguous(), scale, format, offset)
@@ -100,15 +100,15 @@ def _whole(t: Tensor) -> Tensor:
 
 
 def rows_of(data: Tensor, blocks: list[int] | None, kind: str | None) -> int:
-    """Of the values of a matrix."""
+    """Of the values of a matrix, or of each in a stack [E, N, K]."""
     is_transposed = kind is not None and kind.endswith(_TRANSPOSED)
-    rows = data.shape[0] if data.ndim == 2 else data.shape[is_transposed] * TILE_SIDE
+    rows = data.shape[-2] if data.ndim < 4 else data.shape[-3 if is_transposed else -4] * TILE_SIDE
     is_paired = kind is not None and kind.startswith("e2m1") and blocks and blocks[0] != 1
     return 2 * rows if is_paired else rows
 
 
 def transposed_arguments(matrix: Arguments) -> Arguments:
-    """Of a quantized matrix's `.T`."""
+    """Of the `.T` of a quantized matrix or stack."""
     data, scale, blocks, kind, global_scale = matrix
     assert scale is not None
     assert blocks is not None
@@ -116,6 +116,6 @@ def transposed_arguments(matrix: Arguments) -> Arguments:
     if kind is not None and PREPARED in kind:
         kind = kind.removesuffix(".T") if kind.endswith(".T") else f"{kind}.T"
         return Arguments(data, scale, swapped, kind, global_scale)
-    data = as_matrix(data) if data.ndim == 4 else data
+    data = as_matrix(data) if data.ndim > scale.ndim else data
     is_swizzled = kind is not None and kind.endswith(SWIZZLED)
-    return Arguments(data.T, scale if is_swizzled else scale.T, swapped, kind, global_scale)
+    return Arguments(data.mT, scale if is_swizzled else scale.mT, swapped, kind, global_scale)

@@ -35,7 +35,7 @@ def prepare(w: QTensor, *, act: FormatLike | None = None) -> QTensor:
     if torch.compiler.is_compiling() or ops_are_intercepted():  # it would repack in every call
         return w
     check_intact(w, "w")
-    if is_prepared(w) or not can_be_prepared(w):
+    if is_prepared(w) or not can_be_prepared(w) or len(w.shape) > 2:
         return w
     n, k = w.shape
     return prepared(w._standard()) if preparing_pays(w.format, n, k, w.device, act) else w

@@ -5,7 +5,7 @@ from scalemul._qtensor.checks import check_intact, check_tensor, refuse_non_fini
 from scalemul._qtensor.grid import row_slices, scale_shape
 from scalemul._qtensor.repacked import PREPARED, STANDARD, SWIZZLED
 from scalemul._qtensor.scales import held_scale
-from scalemul._qtensor.stacks import flattened
+from scalemul._qtensor.stacks import flattened, matrix_at
 from scalemul._qtensor.tensor import QTensor, _fill, assemble
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "check_tensor",
     "flattened",
     "held_scale",
+    "matrix_at",
     "refuse_non_finite_codes",
     "row_slices",
     "scale_shape",

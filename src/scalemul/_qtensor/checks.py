@@ -77,6 +77,22 @@ def check_scale_shape(
         )
 
 
+def narrowed_start(shape: torch.Size, dim: int, start: int, length: int) -> int:
+    """Checks the arguments of `narrow`, and counts a negative start from the end."""
+    for name, index in (("dim", dim), ("start", start), ("length", length)):
+        if not isinstance(index, int | torch.SymInt):
+            raise FormatError(f"{name} is {index!r}; expected an int")
+    if not -len(shape) <= dim < len(shape):
+        raise FormatError(f"dim is {dim}; expected {-len(shape)} to {len(shape) - 1}")
+    size = shape[dim]
+    first = start + size if start < 0 else start
+    if not 0 <= first <= first + length <= size:
+        raise FormatError(
+            f"start is {start} and length is {length}; expected a range within {size}"
+        )
+    return first
+
+
 def refuse_non_finite_codes(q: "QTensor", operand: str) -> None:
     """Kernels widen codes by moving bits, which would make a NaN finite without a sign of it.
 

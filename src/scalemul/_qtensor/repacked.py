@@ -21,7 +21,13 @@ from scalemul._formats.tensor_format import (
     values_per_byte,
 )
 from scalemul._formats.tiles import TILE_SIDE
-from scalemul._qtensor.checks import check_contiguous, check_data, check_part, check_scale_shape
+from scalemul._qtensor.checks import (
+    check_contiguous,
+    check_data,
+    check_part,
+    check_scale_shape,
+    narrowed_start,
+)
 from scalemul._qtensor.grid import row_slices, scale_shape, with_fixed_sides
 from scalemul._qtensor.scales import swizzled_scale_shape
 from scalemul._qtensor.tensor import QTensor, assemble
@@ -88,7 +94,7 @@ class SwizzledQTensor(_RepackedQTensor):
 
 
 class PreparedQTensor(_RepackedQTensor):
-    """A weight in the layout of `_formats.fragments`. `data` and `scale` are standard copies."""
+    """A weight or a stack, laid out by `_formats.fragments`. `data` and `scale` are copies."""
 
     _packing = PREPARED
     _tiles: Tensor
@@ -109,7 +115,7 @@ class PreparedQTensor(_RepackedQTensor):
             lambda: unpacked_codes(tiles.to(device), format),
             lambda data: _pack_codes(data, format, tiles),
         )
-        return data.T if self._is_transposed else data
+        return data.mT if self._is_transposed else data
 
     def _scale_on(self, device: torch.device) -> Tensor:
         held, format = self._scale_tiles.detach(), self._format_of_tiles
@@ -117,9 +123,14 @@ class PreparedQTensor(_RepackedQTensor):
             lambda: unpacked_scales(held.to(device), format),
             lambda scale: held.copy_(_packed_scales(scale, format)),
         )
-        return scale.T if self._is_transposed else scale
+        return scale.mT if self._is_transposed else scale
 
     def narrow(self, dim: int, start: int, length: int) -> QTensor:
+        first = narrowed_start(self.shape, dim, start, length)
+        if len(self.shape) > 2 and dim % len(self.shape) == 0:
+            return self._with_parts(
+                *(t.narrow(0, first, length) if t.ndim else t for t in self._parts)
+            )
         whole = assemble(self.data, self.scale, self.format, (0, 0), self.global_scale)
         return _as_shard(whole.narrow(dim, start, length))
 
@@ -133,9 +144,9 @@ class PreparedQTensor(_RepackedQTensor):
 
     @property
     def shape(self) -> torch.Size:
-        bands, across = self._tiles.shape[:2]
+        *stack, bands, across = self._tiles.shape[:-2]
         n, k = bands * TILE_SIDE, across * TILE_SIDE * values_per_byte(self.format)
-        return torch.Size((k, n) if self._is_transposed else (n, k))
+        return torch.Size((*stack, k, n) if self._is_transposed else (*stack, n, k))
 
     @property
     def T(self) -> "QTensor":  # noqa: N802 - as in torch
@@ -161,14 +172,16 @@ class PreparedQTensor(_RepackedQTensor):
     def _check_held(self) -> None:
         q, (tiles, scale) = self.T if self._is_transposed else self, self._held
         check_part(tiles, "data", (torch.uint8,), tiles.device)
-        check_contiguous(tiles, "data", (*tiles.shape[:2], TILE_SIDE, TILE_SIDE))
+        check_contiguous(
+            tiles, "data", (*tiles.shape[: max(2, tiles.ndim - 2)], TILE_SIDE, TILE_SIDE)
+        )
         if tiles.data_ptr() % 16 or (is_microscaled(q.format) and scale.data_ptr() % 16):
             raise FormatError("data or its scale has been moved off a 16-byte boundary")
         is_micro, width = is_microscaled(q.format), fragments.SCALE_TILE_K
         check_part(scale, "scale", (torch.uint8 if is_micro else torch.float32,), tiles.device)
         if is_micro:
             in_tile = TILE_SIDE * width // block_of(q.format)[1]
-            check_contiguous(scale, "scale", (len(tiles), q.shape[1] // width, in_tile))
+            check_contiguous(scale, "scale", (*tiles.shape[:-3], q.shape[-1] // width, in_tile))
         else:
             check_scale_shape(scale.shape, q.shape, q.format)
 
@@ -223,13 +236,19 @@ def _bands(rows: slice) -> slice:
 
 
 def unpacked_codes(tiles: Tensor, format: TensorFormat) -> Tensor:
-    data = tiles.new_empty((tiles.shape[0] * TILE_SIDE, tiles.shape[1] * TILE_SIDE))
+    *stack, bands, across = tiles.shape[:-2]
+    tiles = tiles.flatten(0, -4)
+    data = tiles.new_empty((tiles.shape[0] * TILE_SIDE, across * TILE_SIDE))
     for rows in row_slices(data.shape, TILE_SIDE):
         data[rows] = fragments.unpack_codes(tiles[_bands(rows)], format).view(torch.uint8)
-    return data.view(format.dtype)
+    return data.view(*stack, bands * TILE_SIDE, across * TILE_SIDE).view(format.dtype)
 
 
 def _pack_codes(data: Tensor, format: TensorFormat, tiles: Tensor) -> None:
+    if data.ndim > 2:  # its strides may not let it be seen as one matrix
+        for g in range(len(data)):
+            _pack_codes(data[g], format, tiles[g])
+        return
     for rows in row_slices(data.shape, TILE_SIDE):
         tiles[_bands(rows)] = fragments.pack_codes(data[rows], format)
 
@@ -242,7 +261,7 @@ def _packed_scales(scale: Tensor, format: TensorFormat) -> Tensor:
     if is_microscaled(format):
         return fragments.pack_scales(scale, format)
     # Rows next to each other, so that a tile's scales are one copy.
-    return scale.T.clone(memory_format=torch.contiguous_format).T
+    return scale.mT.clone(memory_format=torch.contiguous_format).mT
 
 
 def from_held(
@@ -281,13 +300,14 @@ def fits_tiles(format: TensorFormat, n: int, k: int) -> bool:
 
 
 def can_be_prepared(q: QTensor) -> bool:
-    return len(q.shape) == 2 and q._offset == (0, 0) and fits_tiles(q.format, *q.shape)
+    is_weight = len(q.shape) <= 3 and 0 not in q.shape
+    return is_weight and q._offset == (0, 0) and fits_tiles(q.format, *q.shape[-2:])
 
 
 def prepared(q: QTensor) -> QTensor:
     """For a standard tensor that `can_be_prepared`, on any device. It keeps none of `q` alive."""
-    n, width = q.data.shape
-    shape = n // TILE_SIDE, width // TILE_SIDE, TILE_SIDE, TILE_SIDE
+    *stack, n, width = q.data.shape
+    shape = *stack, n // TILE_SIDE, width // TILE_SIDE, TILE_SIDE, TILE_SIDE
     tiles = q.data.new_empty(shape, dtype=torch.uint8)
     _pack_codes(q.data, q.format, tiles)
     scale = _packed_scales(q.scale, q.format)

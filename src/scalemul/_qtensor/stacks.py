@@ -1,4 +1,4 @@
-"""A stack of quantized matrices as the one matrix that a product takes."""
+"""A stack of quantized matrices as what a product takes: one of them, or all as one."""
 
 import torch
 
@@ -7,8 +7,13 @@ from scalemul._formats.microscaling import decode_e2m1, scale_values
 from scalemul._formats.swizzle import TILE_ROWS
 from scalemul._formats.tensor_format import block_of, is_microscaled, long_axis, scaled_format
 from scalemul._qtensor.grid import with_fixed_sides
-from scalemul._qtensor.repacked import SWIZZLED
+from scalemul._qtensor.repacked import PREPARED, SWIZZLED
 from scalemul._qtensor.tensor import QTensor, assemble
+
+
+def matrix_at(q: QTensor, g: int) -> QTensor:
+    """A view of matrix g of a stack [E, N, K], in the stack's own layout."""
+    return q._with_parts(*(part[g] if part.ndim else part for part in q._parts))
 
 
 def flattened(q: QTensor) -> QTensor:
@@ -22,9 +27,13 @@ def flattened(q: QTensor) -> QTensor:
     tiles_line_up = q._packing == SWIZZLED and long_axis(q.format) == -1 and rows % TILE_ROWS == 0
     if tiles_line_up and not has_several_globals:
         return q._with_parts(q.data.flatten(0, -2), q.scale.flatten(0, -2), whole)
-    q = assemble(*q._standard()._held, with_fixed_sides(q.format), q._offset, whole)
-    side = block_of(q.format)[0]
+    format = with_fixed_sides(q.format)
+    side = block_of(format)[0]
     lines_up = side == 1 or (side != WHOLE and q._offset[0] == 0 and rows % side == 0)
+    if q._packing == PREPARED and lines_up and not (q._is_transposed or has_several_globals):
+        tiles, scale = (part.flatten(0, len(q.shape) - 2) for part in q._held)
+        return q._with_parts(tiles, scale, whole)
+    q = assemble(*q._standard()._held, format, q._offset, whole)
     if is_microscaled(q.format) and (has_several_globals or not lines_up):
         q = _with_fp32_scales(q)
     assert q.format.scale is not None

@@ -26,6 +26,7 @@ from scalemul._qtensor.checks import (
     check_data,
     check_part,
     check_scale_shape,
+    narrowed_start,
     refuse_non_finite_codes,
 )
 from scalemul._qtensor.grid import row_slices, spread, with_fixed_sides
@@ -152,20 +153,10 @@ class QTensor:
 
     def narrow(self, dim: int, start: int, length: int) -> "QTensor":
         """A view of `length` entries along `dim`. It may start and end inside a block."""
-        for name, index in (("dim", dim), ("start", start), ("length", length)):
-            if not isinstance(index, int | torch.SymInt):
-                raise FormatError(f"{name} is {index!r}; expected an int")
+        first = narrowed_start(self.shape, dim, start, length)
         if self._packing != "standard":
             return self._standard().narrow(dim, start, length)
         ndim, global_scale = self.data.ndim, self.global_scale
-        if not -ndim <= dim < ndim:
-            raise FormatError(f"dim is {dim}; expected {-ndim} to {ndim - 1}")
-        size = self.shape[dim]
-        first = start + size if start < 0 else start
-        if not 0 <= first <= first + length <= size:
-            raise FormatError(
-                f"start is {start} and length is {length}; expected a range within {size}"
-            )
         axis = dim % ndim - (ndim - 2)
         per_byte = 2 if self.format.element == "e2m1" and axis - 2 == long_axis(self.format) else 1
         if first % per_byte or length % per_byte:
