@@ -9,7 +9,14 @@ import torch
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite(
-    "assembly", "benching", "configured", "microscaling", "oracle", "preparing", "routes"
+    "assembly",
+    "benching",
+    "configured",
+    "expert_oracle",
+    "microscaling",
+    "oracle",
+    "preparing",
+    "routes",
 )
 
 settings.register_profile(
