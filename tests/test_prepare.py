@@ -69,9 +69,9 @@ def test_a_square_weight_and_its_transpose_do_not_share_a_plan(preparing_device)
 
 def test_what_the_layout_cannot_hold_is_returned_as_it_is(preparing_device):
     w = make_stored(N, K, "mxfp4", preparing_device)
-    stack = sm.QTensor(w.data.view(2, N // 2, -1), w.scale.view(2, N // 2, -1), w.format)
+    stacks = sm.QTensor(w.data[None, None], w.scale[None, None], w.format)
     views = w.narrow(0, 0, 24), w.narrow(1, 0, 48), w.narrow(1, 16, 64), w.narrow(0, 0, 0)
-    for q in (*views, w.T, stack, w.to("meta")):
+    for q in (*views, w.T, stacks, w.to("meta")):
         assert sm.prepare(q) is q
 
 

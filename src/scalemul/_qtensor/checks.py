@@ -36,7 +36,8 @@ def check_intact(q: "QTensor", operand: str) -> None:
         if has_global_scale(q.format):
             check_part(q.global_scale, "global_scale", (torch.float32,), q.device)
             if (found := q._parts[2].shape) not in ((), q.shape[:-2]):
-                raise FormatError(f"global_scale has shape {list(found)}; expected []")
+                each = f" or {list(q.shape[:-2])}" * (len(q.shape) > 2)
+                raise FormatError(f"global_scale has shape {list(found)}; expected []{each}")
     except FormatError as error:
         raise FormatError(f"{operand}.{error}") from None
 
