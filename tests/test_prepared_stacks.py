@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+import expert_oracle
 import scalemul as sm
 from oracle import assert_same_bits, make_tensor, values_of
 from preparing import (
@@ -28,28 +29,19 @@ E, N, K = 3, 144, 288
 FORMATS = [*PREPARABLE, "e4m3_tensor", "int8_group"]
 
 
-def make_experts(name, device="cpu", seed=0, n=N):
-    return [make_stored(n, K, name, device, seed + g) for g in range(E)]
-
-
 def make_stack(name, device="cpu", seed=0, n=N):
-    return stacked(make_experts(name, device, seed, n))
+    return expert_oracle.make_stack(E, n, K, name, device, seed)
 
 
-def stacked(experts):
-    first = experts[0]
-    data = torch.stack([q.data.view(torch.uint8) for q in experts]).view(first.data.dtype)
-    scale = torch.stack([q.scale for q in experts])
-    if first.global_scale is None:
-        return sm.QTensor(data, scale, first.format)
-    each = torch.stack([q.global_scale for q in experts])
-    return sm.QTensor(data, scale, first.format, global_scale=each)
+def experts_of(w):
+    each = [None] * E if w.global_scale is None else w.global_scale
+    return [sm.QTensor(w.data[g], w.scale[g], w.format, global_scale=each[g]) for g in range(E)]
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_expert_lies_as_a_prepared_weight_does(device, name):
-    experts = make_experts(name, device)
-    p = prepared(stacked(experts))
+    w = make_stack(name, device)
+    p, experts = prepared(w), experts_of(w)
     check_intact(p, "w")
     for g, expert in enumerate(experts):
         for actual, expected in zip(matrix_at(p, g)._parts, prepared(expert)._parts, strict=True):
@@ -67,8 +59,8 @@ def test_each_expert_lies_as_a_prepared_weight_does(device, name):
     ],
 )
 def test_a_stack_passes_through_the_arguments_of_an_op(name, layout):
-    experts = make_experts(name)
-    w = laid_out(stacked(experts), layout)
+    stored = make_stack(name)
+    w, experts = laid_out(stored, layout), experts_of(stored)
     arguments = arguments_of(w)
     for given, expected in (
         (arguments, w),
@@ -116,7 +108,7 @@ def test_any_strides_are_packed(name):
 
 @pytest.mark.parametrize("name", ["e4m3_block", "int8_row", "nvfp4"])
 def test_writes_into_some_experts_or_rows_reach_the_stack(name):
-    w, new = make_stack(name), make_stack(name, seed=E)
+    w, new = make_stack(name), make_stack(name, seed=1)
     p = prepared(w)
     for view in (lambda q: q.narrow(0, 1, 1), lambda q: q.T.narrow(2, 128, 16)):
         for q in (p, w):
@@ -180,7 +172,7 @@ def test_as_activations_it_gives_those_bits_on_a_gpu():
     assert_same_bits(sm.linear(prepared(x), w), sm.linear(x, w))
 
 
-@pytest.mark.parametrize("name", ["e4m3_block", "mxfp4"])
+@pytest.mark.parametrize("name", ["e4m3_block", "nvfp4"])
 def test_compiled_code_takes_a_range_of_experts(name):
     def multiply(x, w):
         return sm.linear(x.narrow(0, 1, 2), w)

@@ -13,8 +13,6 @@ Byte scales lie as [N / 16][K / 32][8 quads][scales in 32 of K][the quad's two r
 A stack holds its matrices one after another, each in this layout.
 """
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -29,7 +27,6 @@ _PLACES = (6, 7, 8, 15)
 _TURNS = ((0, 0, 0, 0), (4, 4, 4, 4), (26, 26, 26, 26), (30, 6, 6, 6))
 
 
-@functools.cache
 def bit_moves() -> dict[int, int]:
     """For each turn to the left, the bits of a standard word that it takes to their place."""
     masks: dict[int, int] = {}
@@ -40,6 +37,9 @@ def bit_moves() -> dict[int, int]:
     return {turn: mask - (mask >> 31 << 32) for turn, mask in masks.items()}  # as int32
 
 
+_BIT_MOVES = bit_moves()  # torch.compile warns of a cached function
+
+
 def _turned(words: Tensor, turn: int) -> Tensor:
     return words << turn | (words >> 32 - turn) & (1 << turn) - 1 if turn else words
 
@@ -47,7 +47,7 @@ def _turned(words: Tensor, turn: int) -> Tensor:
 def _with_bits_moved(rows: Tensor, is_inverse: bool) -> Tensor:
     words = rows.view(torch.int32)
     moved = torch.zeros_like(words)
-    for turn, mask in bit_moves().items():
+    for turn, mask in _BIT_MOVES.items():
         moved |= _turned(words, -turn % 32) & mask if is_inverse else _turned(words & mask, turn)
     return moved.view(torch.uint8)
 
