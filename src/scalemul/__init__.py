@@ -4,7 +4,9 @@ from scalemul import compat, nn
 from scalemul._errors import CheckpointError, FormatError, NoKernelFoundError, ScalemulError
 from scalemul._formats.signature import FormatSignature, format_signature, format_signatures
 from scalemul._formats.tensor_format import ScaleFormat, TensorFormat
+from scalemul._ops.grouped import grouped_linear
 from scalemul._ops.matmul import linear, matmul
+from scalemul._ops.moe import moe
 from scalemul._ops.prepare import prepare
 from scalemul._ops.quantize import quantize
 from scalemul._ops.queries import explain, select_kernel, supports
@@ -34,10 +36,12 @@ __all__ = [
     "format_signature",
     "format_signatures",
     "fp8_dtype",
+    "grouped_linear",
     "infer_instruction",
     "kernel_override",
     "linear",
     "matmul",
+    "moe",
     "nn",
     "prepare",
     "quantize",

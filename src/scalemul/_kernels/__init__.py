@@ -2,6 +2,7 @@
 
 from scalemul._kernels import cublas, cublas_fp8, cublas_mx, reference
 from scalemul._kernels.cuda import decode, restore, tiled, tiled8, widened
+from scalemul._kernels.experts import reference as expert_reference
 from scalemul._kernels.triton import matmul
 from scalemul._selection.registry import register_kernel
 from scalemul._selection.restoring import RESTORERS
@@ -18,6 +19,7 @@ for _spec in (
     matmul.DEQUANT_SPEC,
     matmul.SCALED_SPEC,
     reference.SPEC,
+    *expert_reference.SPECS,
 ):
     register_kernel(_spec)
 

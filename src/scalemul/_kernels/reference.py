@@ -17,6 +17,9 @@ from scalemul._selection.spec import REFERENCE, KernelSpec
 TILE = 2048  # rows and tokens in one piece of the output
 SLICE_K = 512
 
+# Values, and the scale of each row if that is still to be applied.
+_Piece = tuple[Tensor, Tensor | None]
+
 
 def _widen(codes: Tensor, element_name: str) -> Tensor:
     """Moves the bits into FP16's fields: several times as fast on a CPU as torch's own cast."""
@@ -40,8 +43,7 @@ def _spans(a: QTensor | Tensor, b: QTensor | Tensor) -> Iterator[slice]:
     return (slice(*ends) for ends in pairwise(sorted(cuts)))
 
 
-def _piece(t: QTensor | Tensor, rows: slice, span: slice) -> tuple[Tensor, Tensor | None]:
-    """FP32 values, and the scale of each row if that is still to be applied."""
+def _piece(t: QTensor | Tensor, rows: slice, span: slice) -> _Piece:
     if isinstance(t, Tensor):
         return t[rows, span].float(), None
     block_rows, block_k = block_of(t.format)
@@ -52,9 +54,7 @@ def _piece(t: QTensor | Tensor, rows: slice, span: slice) -> tuple[Tensor, Tenso
     return codes, t.scale[down, (span.start + t._offset[1]) // block_k]
 
 
-def _add_span(
-    total: Tensor, x: tuple[Tensor, Tensor | None], w: tuple[Tensor, Tensor | None]
-) -> None:
+def _add_span(total: Tensor, x: _Piece, w: _Piece) -> None:
     (x_values, x_scale), (w_values, w_scale) = x, w
     part = torch.mm(x_values, w_values.T, out=torch.empty_like(total))  # `out` keeps autocast off
     scale = w_scale
@@ -66,21 +66,9 @@ def _add_span(
         total.addcmul_(part, scale)
 
 
-def _sum_by_blocks(a: QTensor | Tensor, b: QTensor | Tensor, tokens: slice, rows: slice) -> Tensor:
-    total = _zeros(tokens, rows, torch.float32, a.device)
-    for span in _spans(a, b):
-        _add_span(total, _piece(a, tokens, span), _piece(b, rows, span))
-    return total
-
-
-def _zeros(tokens: slice, rows: slice, dtype: torch.dtype, device: torch.device) -> Tensor:
-    shape = tokens.stop - tokens.start, rows.stop - rows.start
-    return torch.zeros(shape, dtype=dtype, device=device)
-
-
-def _exact_values(t: QTensor | Tensor, rows: slice, span: slice) -> Tensor:
+def _exact_piece(t: QTensor | Tensor, rows: slice, span: slice) -> _Piece:
     if isinstance(t, Tensor):
-        return t[rows, span].double()
+        return t[rows, span].double(), None
     down, across = (
         block_indices(indices, side, offset, t.device)
         for indices, side, offset in zip((rows, span), block_of(t.format), t._offset, strict=True)
@@ -88,25 +76,55 @@ def _exact_values(t: QTensor | Tensor, rows: slice, span: slice) -> Tensor:
     held = t.scale[down] if t.scale.itemsize > 1 else t.scale.view(torch.uint8)[down]
     scale = scale_values(held[:, across].view(t.scale.dtype))
     values = _widen(t._codes(rows, span), t.format.element).double().mul_(scale)
-    return values if t.global_scale is None else values.mul_(t.global_scale)
+    return values if t.global_scale is None else values.mul_(t.global_scale), None
 
 
-def _sum_exact_values(
-    a: QTensor | Tensor, b: QTensor | Tensor, tokens: slice, rows: slice
+def _picked(piece: _Piece, picks: Tensor) -> _Piece:
+    values, scale = piece
+    return values[picks], None if scale is None else scale[picks]
+
+
+def _masked(piece: _Piece, is_summed: Tensor) -> _Piece:
+    """The scale goes too where nothing is left, since it may be NaN."""
+    values, scale = piece
+    return values.where(is_summed, 0), None if scale is None else scale.where(is_summed.any(), 0)
+
+
+def sums(
+    a: QTensor | Tensor,
+    b: QTensor | Tensor,
+    tokens: slice,
+    rows: slice,
+    *,
+    picks: Tensor | None = None,
+    columns: slice | None = None,
+    is_summed: Tensor | None = None,
 ) -> Tensor:
-    """Blocks of 16 or 32 are too short to multiply singly, and only FP64 holds what they scale."""
-    total = _zeros(tokens, rows, torch.float64, a.device)
-    for span in block_spans(a.shape[1], SLICE_K):
-        total.addmm_(_exact_values(a, tokens, span), _exact_values(b, rows, span).T)
+    """a[tokens][picks] @ b[rows].T, over those of `columns` that the mask `is_summed` keeps."""
+    k = a.shape[1]
+    # Blocks of 16 or 32 are too short to multiply singly, and only FP64 holds what they scale.
+    is_micro = any(isinstance(t, QTensor) and is_microscaled(t.format) for t in (a, b))
+    read, dtype = (_exact_piece, torch.float64) if is_micro else (_piece, torch.float32)
+    height = tokens.stop - tokens.start if picks is None else len(picks)
+    total = torch.zeros(height, rows.stop - rows.start, dtype=dtype, device=a.device)
+    first, last = (0, k) if columns is None else (columns.start, columns.stop)
+    for whole in block_spans(k, SLICE_K) if is_micro else _spans(a, b):
+        span = slice(max(whole.start, first), min(whole.stop, last))
+        if span.start >= span.stop:
+            continue
+        x, w = read(a, tokens, span), read(b, rows, span)
+        if picks is not None:
+            x = _picked(x, picks)
+        if is_summed is not None:
+            x, w = _masked(x, is_summed[span]), _masked(w, is_summed[span])
+        _add_span(total, x, w)
     return total
 
 
 def _multiply(a: QTensor | Tensor, b: QTensor | Tensor, bias: Tensor | None, out: Tensor) -> None:
-    is_micro = any(isinstance(t, QTensor) and is_microscaled(t.format) for t in (a, b))
-    sum_piece = _sum_exact_values if is_micro else _sum_by_blocks
     for tokens in block_spans(out.shape[0], TILE):
         for rows in block_spans(out.shape[1], TILE):
-            total = sum_piece(a, b, tokens, rows)
+            total = sums(a, b, tokens, rows)
             out[tokens, rows].copy_(total if bias is None else total.add_(bias[rows]))
 
 

@@ -17,6 +17,7 @@ from scalemul._kernels.quantize.bound import activation_format
 from scalemul._ops.act_auto import faster_format
 from scalemul._qtensor import PREPARED
 from scalemul._qtensor.grid import with_fixed_sides
+from scalemul._selection.expert_problems import MoeProblem
 from scalemul._selection.plan import Plan, fresh_plan_for
 from scalemul._selection.problem import Problem, whole_layout
 from scalemul._selection.spec import PORTABLE, TUNED
@@ -41,7 +42,8 @@ class ActChoice(NamedTuple):
             return self.asked
         format, asked = activation_format(self.format), self.asked
         signature = format_signature(a=format, b=asked.signature["b"])
-        return replace(asked, signature=signature, a=whole_layout(format, asked.m, asked.k))
+        problem = replace(asked, signature=signature, a=whole_layout(format, asked.m, asked.k))
+        return replace(problem, act=self.format) if isinstance(problem, MoeProblem) else problem
 
 
 def act_name(act: FormatLike | None) -> str | None:
@@ -78,6 +80,8 @@ def choose_act(problem: Problem, act: str | None, kernel: str | None) -> ActChoi
     if act != AUTO:
         format = format_on(act, problem.target)
         check_even((problem.m, problem.k), format, "x")
+        if isinstance(problem, MoeProblem):
+            check_even((problem.k, problem.n), format, "the input of w_down")
         return ActChoice(problem, format)
     if problem.signature["a"].scale is not None:
         return ActChoice(problem, reason="they are quantized already")
@@ -91,7 +95,7 @@ def choose_act(problem: Problem, act: str | None, kernel: str | None) -> ActChoi
 def _why_no_kernel_gains(dense: Problem, quantized: Problem, kernel: str | None) -> str | None:
     if (plan := plan_or_none(quantized, kernel)) is None:
         return f"{kernel or 'every kernel'} would refuse {quantized.signature}"
-    if "b" in plan.restored and dense.b.packing == PREPARED:
+    if any(getattr(dense, role).packing == PREPARED for role in plan.restored):
         return f"{plan.kernel} would first copy the weight out of its prepared layout"
     is_widened = plan.instruction is not None and plan.instruction.a in _WIDE_TYPES
     if plan.spec.priority < PORTABLE or is_widened:

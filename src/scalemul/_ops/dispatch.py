@@ -5,6 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+
+from scalemul._errors import FormatError
+from scalemul._qtensor import QTensor
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -26,3 +30,21 @@ def is_plain(t: Any) -> bool:
         and not (t.requires_grad and torch.is_grad_enabled())
         and not t.is_neg()
     )
+
+
+def are_plain(operands: tuple[Any, ...], tensors: tuple[Any, ...]) -> bool:
+    """Whether `operands` are plain or quantized, and `tensors` plain or None."""
+    for t in operands:
+        if not (isinstance(t, QTensor) or is_plain(t)):
+            return False
+    for t in tensors:  # noqa: SIM110 - all() would add a microsecond
+        if not (t is None or is_plain(t)):
+            return False
+    return True
+
+
+def refuse_tangents(operands: dict[str, object]) -> None:
+    """A kernel sees only the values, so it would drop a tangent without a sign of it."""
+    for name, t in operands.items():
+        if isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None:
+            raise FormatError(f"{name} has a forward-mode tangent; expected a tensor without one")

@@ -5,11 +5,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 import scalemul._kernels  # noqa: F401 - registers the built-in kernels
-from scalemul._errors import FormatError
-from scalemul._formats.tensor_format import DENSE_FORMATS, FormatLike
+from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops import matmul_eager, matmul_library
 from scalemul._ops.act import checked_act
-from scalemul._ops.dispatch import is_plain, ops_are_intercepted
+from scalemul._ops.autocast import any_autocast, autocast, autocast_changes_nothing
+from scalemul._ops.dispatch import is_plain, ops_are_intercepted, refuse_tangents
 from scalemul._ops.matmul_problem import (
     LINEAR,
     MATMUL,
@@ -22,8 +22,6 @@ from scalemul._ops.matmul_problem import (
 )
 from scalemul._qtensor import QTensor
 from scalemul._selection.overrides import requested_kernel
-
-_any_autocast = torch._C._is_any_autocast_enabled
 
 
 def linear(
@@ -75,7 +73,7 @@ def _multiply(
 ) -> Tensor:
     if not torch.compiler.is_compiling():
         if forward_ad._current_level >= 0:
-            _refuse_tangents({names.a: a, names.b: b, "bias": bias})
+            refuse_tangents({names.a: a, names.b: b, "bias": bias})
         if _is_plain_call(a, b, bias, out):
             kernel = requested_kernel(kernel)
             return matmul_eager.multiply(
@@ -85,26 +83,12 @@ def _multiply(
     check_types(a, b, bias, out, names)
     check_choice(kernel, instruction)
     act = checked_act(act, isinstance(a, QTensor), names.a)
-    dtype = _autocast_dtype(a) if out is None else None  # as in torch, `out` turns autocast off
-    if dtype is not None:
-        if isinstance(a, Tensor):
-            a = _autocast(a, dtype)
-        elif out_dtype is None:
-            out_dtype = dtype
-        if isinstance(b, Tensor):
-            b, bias = _autocast(b, dtype), None if bias is None else _autocast(bias, dtype)
+    (a, b, bias), out_dtype = autocast((a, b, bias), out, out_dtype)
     out_dtype = check_operands(a, b, bias, out, out_dtype, names)
     if out is not None and not torch.compiler.is_compiling():
         check_writable(out)
     result = matmul_library.multiply(a, b, bias, out_dtype, kernel, instruction, act)
     return result if out is None else out.copy_(result)
-
-
-def _refuse_tangents(operands: dict[str, object]) -> None:
-    """A kernel sees only the values, so it would drop a tangent without a sign of it."""
-    for name, t in operands.items():
-        if isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None:
-            raise FormatError(f"{name} has a forward-mode tangent; expected a tensor without one")
 
 
 def _is_plain_call(a: Operand, b: Operand, bias: Tensor | None, out: Tensor | None) -> bool:
@@ -115,21 +99,5 @@ def _is_plain_call(a: Operand, b: Operand, bias: Tensor | None, out: Tensor | No
         and (bias is None or is_plain(bias))
         and (out is None or is_plain(out))
         and not ops_are_intercepted()
-        and (not _any_autocast() or _autocast_changes_nothing(a, b))
+        and (not any_autocast() or autocast_changes_nothing(a, b))
     )
-
-
-def _autocast_changes_nothing(a: Operand, b: Operand) -> bool:
-    dtype = a.dtype if isinstance(a, Tensor) else torch.bfloat16
-    return isinstance(b, QTensor) and _autocast_dtype(a) in (None, dtype)
-
-
-def _autocast_dtype(t: Operand) -> torch.dtype | None:
-    kind = t.device.type
-    is_on = kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_on else None
-
-
-def _autocast(t: Tensor, dtype: torch.dtype) -> Tensor:
-    """Any other dtype is left for the checks to refuse."""
-    return t.to(dtype) if t.dtype in DENSE_FORMATS else t

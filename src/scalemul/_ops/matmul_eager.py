@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from scalemul._formats.tensor_format import FormatLike
-from scalemul._ops.act import AUTO, act_name, checked_act, choose_act
+from scalemul._ops.act import act_name, checked_act
 from scalemul._ops.dispatch import key_of
+from scalemul._ops.eager import EMPTY_LABEL, build_with_act, extents_of, label_of, may_overlap
 from scalemul._ops.matmul_problem import (
     Names,
     Operand,
@@ -20,12 +21,10 @@ from scalemul._ops.matmul_problem import (
     matrix_of,
     problem_of,
 )
-from scalemul._ops.quantize import activation_quantizer
 from scalemul._qtensor import QTensor, check_intact
 from scalemul._selection import registry
 from scalemul._selection.capture import capture
-from scalemul._selection.plan import MAX_CACHED_PLANS, build_launch, candidates_for, plan_for
-from scalemul._selection.problem import Problem
+from scalemul._selection.plan import MAX_CACHED_PLANS, candidates_for
 from scalemul._selection.spec import Launch
 from scalemul._targets import as_target
 
@@ -89,7 +88,7 @@ def multiply(
     is_matrix = len(shape) == 2
     matrix = a if is_matrix else matrix_of(a, *a_matrix)
     if out is not None and extents:
-        if _may_overlap(out, _inputs(a, b, bias), extents):  # it would overwrite what it must read
+        if may_overlap(out, (a, b, bias), extents):  # it would overwrite what it must read
             return out.copy_(multiply(a, b, bias, None, dtype, kernel, instruction, names, act))
         launch(matrix, b, bias, out if is_matrix else out.view(*out_matrix))
         torch.autograd.graph.increment_version(out)
@@ -124,39 +123,18 @@ def _prepare(
     if out is not None:
         check_writable(out)
     destination = destination_of(out, m, n)
-    extents = (
-        () if destination is None else tuple(map(_extent, (destination, *_inputs(a, b, bias))))
-    )
+    extents = extents_of(destination, (a, b, bias))
     launch: Launch = _write_bias
-    label = "scalemul::empty"
+    label = EMPTY_LABEL
     if m and n and k and a.device.type != "meta":
         target = as_target(a.device)
         problem = problem_of(
             matrix_of(a, m, k), b, bias, destination, out_dtype, target, instruction
         )
-        problem, launch = _build(problem, act, kernel, a.device)
-        label = f"scalemul::{plan_for(problem, kernel).kernel} {problem}"
+        problem, launch = build_with_act(problem, act, kernel, a.device)
+        label = label_of(problem, kernel)
         capture(problem)
     return _Call(launch, label, (m, k), (m, n), (*a.shape[:-1], n), out_dtype, extents)
-
-
-def _build(
-    asked: Problem, act: str | None, kernel: str | None, device: torch.device
-) -> tuple[Problem, Launch]:
-    """The problem that the kernel gets, and a launch that first quantizes x if it should."""
-    choice = choose_act(asked, act, kernel)
-    problem, format = choice.problem, choice.format
-    product = build_launch(problem, kernel, device)
-    if format is None:
-        return problem, product
-    if act == AUTO and choose_act(asked, act, kernel).format is None:  # its kernel did not load
-        return asked, build_launch(asked, kernel, device)
-    quantize = activation_quantizer(asked, format, device)
-
-    def launch(a: Tensor, b: Operand, bias: Tensor | None, out: Tensor) -> None:
-        product(quantize(a), b, bias, out)
-
-    return problem, launch
 
 
 def _write_bias(a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> None:
@@ -165,23 +143,3 @@ def _write_bias(a: Operand, b: Operand, bias: Tensor | None, out: Tensor) -> Non
         out.zero_()
     else:
         out.copy_(bias)
-
-
-def _inputs(a: Operand, b: Operand, bias: Tensor | None) -> tuple[Tensor, ...]:
-    left = a._parts if isinstance(a, QTensor) else (a,)
-    operands = (*left, *b._parts) if isinstance(b, QTensor) else (*left, b)
-    return operands if bias is None else (*operands, bias)
-
-
-def _extent(t: Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
-    return (last + 1) * t.element_size() if t.numel() else 0
-
-
-def _may_overlap(out: Tensor, inputs: tuple[Tensor, ...], extents: tuple[int, ...]) -> bool:
-    """By address, since two storages can share memory, as they do through DLPack."""
-    start = out.data_ptr()
-    for index, t in enumerate(inputs, 1):
-        if -extents[index] < t.data_ptr() - start < extents[0]:
-            return True
-    return False

@@ -1,5 +1,6 @@
 """Checks a product's operands and describes them as a Problem."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
-from scalemul._formats.tensor_format import TensorFormat, dense_format
+from scalemul._formats.tensor_format import TensorFormat, dense_format, stored_shape
 from scalemul._formats.tiles import TILE_SIDE
 from scalemul._qtensor import PREPARED, STANDARD, QTensor, check_tensor, flattened
 from scalemul._qtensor.repacked import PreparedQTensor
@@ -32,10 +33,14 @@ class Names(NamedTuple):
 LINEAR, MATMUL = Names("x", "w", "[N, K]"), Names("a", "b", "[K, N]")
 
 
+def check_operand_type(operand: object, name: str) -> None:
+    if not isinstance(operand, QTensor):
+        check_tensor(operand, name, "a QTensor or a torch.Tensor")
+
+
 def check_types(a: object, b: Operand, bias: object, out: object, names: Names) -> None:
-    for name, operand in ((names.a, a), (names.b, b)):
-        if not isinstance(operand, QTensor):
-            check_tensor(operand, name, "a QTensor or a torch.Tensor")
+    check_operand_type(a, names.a)
+    check_operand_type(b, names.b)
     if len(b.shape) != 2:
         raise FormatError(f"{names.b} has shape {list(b.shape)}; expected {names.b_shape}")
     for name, optional in (("bias", bias), ("out", out)):
@@ -63,29 +68,47 @@ def check_operands(
         raise FormatError(
             f"{names.a} has shape {list(a.shape)}; expected [..., {k}], since {names.b} has K = {k}"
         )
-    for name, operand in ((names.a, a), (names.b, b), ("bias", bias), ("out", out)):
-        if isinstance(operand, Tensor):
-            dense_format(operand.dtype, name)
-        if operand is not None and operand.device != a.device:
-            raise FormatError(
-                f"{name} is on {operand.device}; expected {a.device}, where {names.a} is"
-            )
-    if isinstance(a, Tensor) and isinstance(b, Tensor) and b.dtype != a.dtype:
-        raise FormatError(f"{names.b} has dtype {b.dtype}; expected {a.dtype}, as {names.a} has")
+    check_dense_dtypes({names.a: a, names.b: b, "bias": bias, "out": out})
+    check_devices(a, names.a, {names.b: b, "bias": bias, "out": out})
+    check_same_dtype(a, b, names.a, names.b)
     if bias is not None and bias.shape != (n,):
         raise FormatError(f"bias has shape {list(bias.shape)}; expected [{n}]")
-    return _result_dtype(a, b, out, out_dtype)
+    return result_dtype(a, b, out, out_dtype, (*a.shape[:-1], n))
 
 
-def _result_dtype(
-    a: Operand, b: Operand, out: Tensor | None, out_dtype: torch.dtype | None
+def check_dense_dtypes(operands: dict[str, Operand | None]) -> None:
+    for name, operand in operands.items():
+        if isinstance(operand, Tensor):
+            dense_format(operand.dtype, name)
+
+
+def check_devices(a: Operand, a_name: str, others: dict[str, Operand | None]) -> None:
+    for name, operand in others.items():
+        if operand is not None and operand.device != a.device:
+            raise FormatError(
+                f"{name} is on {operand.device}; expected {a.device}, where {a_name} is"
+            )
+
+
+def check_same_dtype(a: Operand, b: Operand, a_name: str, b_name: str) -> None:
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and b.dtype != a.dtype:
+        raise FormatError(f"{b_name} has dtype {b.dtype}; expected {a.dtype}, as {a_name} has")
+
+
+def result_dtype(
+    a: Operand,
+    b: Operand,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    shape: tuple[int, ...],
 ) -> torch.dtype:
+    """It also checks `out` against the result's `shape`."""
     if out_dtype is not None:
         dense_format(out_dtype, "the result (out_dtype)")
     if out is None:
         dense = a if isinstance(a, Tensor) else b
         return out_dtype or (dense.dtype if isinstance(dense, Tensor) else torch.bfloat16)
-    if out.shape != (shape := (*a.shape[:-1], b.shape[0])):
+    if out.shape != shape:
         raise FormatError(f"out has shape {list(out.shape)}; expected {list(shape)}")
     if out_dtype not in (None, out.dtype):
         raise FormatError(f"out has dtype {out.dtype}; expected out_dtype, {out_dtype}")
@@ -117,22 +140,26 @@ def destination_of(out: Tensor | None, m: int, n: int) -> Tensor | None:
 
 
 def layout_of(matrix: Operand) -> Layout:
+    """Of a matrix, or of a stack [E, N, K]."""
+    is_stack = len(matrix.shape) == 3 and matrix.shape[0] > 1
     if isinstance(matrix, PreparedQTensor):
-        rows, columns = matrix.shape
+        rows, columns = matrix.shape[-2:]
         layout = whole_layout(matrix.format, rows, columns, along_k=not matrix._is_transposed)
-        return replace(layout, packing=PREPARED)
+        stack_stride = math.prod(stored_shape((rows, columns), matrix.format)) if is_stack else 0
+        return replace(layout, packing=PREPARED, stack_stride=stack_stride)
     data = matrix.data if isinstance(matrix, QTensor) else matrix
     offset = matrix._offset if isinstance(matrix, QTensor) else (0, 0)
     if isinstance(matrix, TiledQTensor):
         row_stride = data.stride(0) // TILE_SIDE if len(data) > 1 else matrix.shape[1]
         return Layout((row_stride, 1), alignment_of(data.data_ptr()), offset, is_tiled=True)
-    rows, columns = data.shape
+    rows, columns = data.shape[-2:]
     # The stride of a dimension of size 1 is arbitrary, and must not sway the choice of kernel.
-    column_stride = data.stride(1) if columns > 1 else 1
-    row_stride = data.stride(0) if rows > 1 else columns
+    column_stride = data.stride(-1) if columns > 1 else 1
+    row_stride = data.stride(-2) if rows > 1 else columns
     packing = matrix._packing if isinstance(matrix, QTensor) else STANDARD
-    strides = row_stride, column_stride
-    return Layout(strides, alignment_of(data.data_ptr()), offset, packing=packing)
+    strides, alignment = (row_stride, column_stride), alignment_of(data.data_ptr())
+    stack_stride = data.stride(0) if is_stack else 0
+    return Layout(strides, alignment, offset, packing=packing, stack_stride=stack_stride)
 
 
 def format_of(operand: Operand, name: str) -> TensorFormat:

@@ -1,0 +1,131 @@
+"""The expert ops as torch.library ops, for torch.compile and autograd. Eager calls skip them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scalemul._errors import ScalemulError
+from scalemul._ops import grouped_eager, moe_eager
+from scalemul._ops.matmul_problem import Operand
+from scalemul._ops.moe_problem import MoeOperands
+from scalemul._ops.op_arguments import Arguments, arguments_of, operand_of, rows_of
+from scalemul._selection.overrides import requested_kernel
+
+_SPREAD = len(Arguments._fields)
+
+
+def _spread(*names: str) -> str:
+    """The schema of operands that are spread out as op_arguments.py says."""
+    return "".join(
+        f"Tensor {name}, Tensor? {name}_scale, SymInt[] {name}_blocks, str? {name}_kind, "
+        f"Tensor? {name}_global_scale, "
+        for name in names
+    )
+
+
+# Exported programs hold calls of these ops, so they only gain trailing defaults.
+_library = torch.library.Library("scalemul", "FRAGMENT")
+_library.define(
+    f"_grouped_linear({_spread('x', 'w')}Tensor offsets, Tensor? bias, str ragged, str? act, "
+    "ScalarType out_dtype, str? kernel, str? instruction) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_library.define(
+    f"_moe({_spread('x', 'w_gate_up', 'w_down')}Tensor weights, Tensor ids, Tensor? gate_up_bias, "
+    "Tensor? down_bias, str activation, float? alpha, float? limit, SymInt[]? local_experts, "
+    "str? act, ScalarType out_dtype, str? kernel, str? instruction) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_library.define(
+    "_no_gradient(Tensor grad, SymInt[] shape, ScalarType dtype, str op) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+
+
+def grouped_linear(
+    x: Operand, w: Operand, offsets: Tensor, bias: Tensor | None, options: grouped_eager.Options
+) -> Tensor:
+    """For a call that has been checked."""
+    return torch.ops.scalemul._grouped_linear(
+        *arguments_of(x), *arguments_of(w), offsets, bias, *options
+    )
+
+
+def moe(operands: MoeOperands, options: moe_eager.Options) -> Tensor:
+    """For a call that has been checked."""
+    x, w_gate_up, w_down, *routing_and_biases = operands
+    spread = *arguments_of(x), *arguments_of(w_gate_up), *arguments_of(w_down)
+    return torch.ops.scalemul._moe(*spread, *routing_and_biases, *options)
+
+
+def _gathered(arguments: tuple[Any, ...], count: int) -> list[Any]:
+    """With the first `count` operands put together again."""
+    starts = range(0, count * _SPREAD, _SPREAD)
+    operands = [operand_of(*arguments[start : start + _SPREAD]) for start in starts]
+    return [*operands, *arguments[count * _SPREAD :]]
+
+
+def _run_grouped(*arguments: Any) -> Tensor:
+    x, w, offsets, bias, ragged, act, out_dtype, kernel, instruction = _gathered(arguments, 2)
+    # The kernel is read here, so that compiled code obeys an override.
+    options = ragged, act, out_dtype, requested_kernel(kernel), instruction
+    return grouped_eager.multiply(x, w, offsets, bias, None, options)
+
+
+def _fake_grouped(*arguments: Any) -> Tensor:
+    x, w = Arguments(*arguments[:_SPREAD]), Arguments(*arguments[_SPREAD : 2 * _SPREAD])
+    offsets, _, ragged, _, out_dtype = arguments[2 * _SPREAD :][:5]
+    shape = [rows_of(t.data, t.blocks, t.kind) for t in (x, w)]
+    return x.data.new_empty([*offsets.shape, *shape] if ragged == "k" else shape, dtype=out_dtype)
+
+
+def _run_moe(*arguments: Any) -> Tensor:
+    *operands, name, alpha, limit, local, act, dtype, kernel, instruction = _gathered(arguments, 3)
+    local = local and tuple(local)
+    options = name, alpha, limit, local, act, dtype, requested_kernel(kernel), instruction
+    return moe_eager.run(tuple(operands), None, options)
+
+
+def _fake_moe(*arguments: Any) -> Tensor:
+    down = Arguments(*arguments[2 * _SPREAD : 3 * _SPREAD])
+    weights, *_, out_dtype = arguments[3 * _SPREAD :][:10]
+    hidden = rows_of(down.data, down.blocks, down.kind)
+    return weights.new_empty((*weights.shape[:-1], hidden), dtype=out_dtype)
+
+
+def _no_gradient(grad: Tensor, shape: list[int], dtype: torch.dtype, op: str) -> Tensor:
+    raise ScalemulError(
+        f"{op} has no gradient, so a backward pass cannot go through it. Call it under "
+        "torch.no_grad(), or detach its inputs"
+    )
+
+
+def refuse_backward(name: str, op: str) -> None:
+    """The refusal is an op, since torch.compile traces a backward that may never be run."""
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.inputs = [(t.shape, t.dtype) if isinstance(t, Tensor) else None for t in inputs]
+
+    def backward(ctx: Any, grad: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
+        return tuple(
+            torch.ops.scalemul._no_gradient(grad, *described, op) if is_needed else None
+            for is_needed, described in zip(ctx.needs_input_grad, ctx.inputs, strict=False)
+        )
+
+    torch.library.register_autograd(f"scalemul::{name}", backward, setup_context=save, lib=_library)
+
+
+for _name, _run, _fake in (
+    ("_grouped_linear", _run_grouped, _fake_grouped),
+    ("_moe", _run_moe, _fake_moe),
+    (
+        "_no_gradient",
+        _no_gradient,
+        lambda grad, shape, dtype, op: grad.new_empty(shape, dtype=dtype),
+    ),
+):
+    _library.impl(_name, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"scalemul::{_name}", _fake, lib=_library)
+refuse_backward("_grouped_linear", "grouped_linear")
+refuse_backward("_moe", "moe")
