@@ -13,6 +13,7 @@ pytest.register_assert_rewrite(
     "benching",
     "configured",
     "expert_oracle",
+    "expert_routes",
     "microscaling",
     "oracle",
     "preparing",

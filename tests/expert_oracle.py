@@ -5,6 +5,7 @@ ids as a GPU does. The one thing taken from the library is the quantizer on the 
 `quantizing.py` checks bit for bit.
 """
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass, replace
@@ -41,9 +42,12 @@ def make_matrix(rows, k, name, device="cpu", seed=0):
     return make_weight(rows, k, device, block=block, seed=seed, element=element)
 
 
+_drawn = functools.lru_cache(maxsize=256)(make_matrix)  # drawing takes longer than most products
+
+
 def make_stack(experts, n, k, name, device="cpu", seed=0):
     """Each scale is far from its neighbours', in the next expert too, and so is a global one."""
-    each = [make_matrix(n, k, name, seed=seed + 3 * expert) for expert in range(experts)]
+    each = [_drawn(n, k, name, "cpu", seed + 3 * expert) for expert in range(experts)]
     if name in DENSE:
         return torch.stack(each).to(device)
     data = torch.stack([q.data for q in each]).to(device)
@@ -193,10 +197,12 @@ def assert_close(y, exact, bound, tolerance):
 
 def assert_grouped(y, x, w, offsets, bias=None, *, act=None):
     """Holds `y` to the contract for `grouped_linear`. Rows past the last offset must be 0."""
-    tolerance, x = _tolerance(y, x, w, bias), quantized(x, act)
+    tolerance, spans = _tolerance(y, x, w, bias), spans_of(offsets, x.shape[0])
+    if act is not None:  # unused rows must sway no scale
+        x = quantized(torch.cat([x[: spans[-1].stop], torch.zeros_like(x[spans[-1].stop :])]), act)
     inputs = values_of(x)
     exact, bound = inputs.new_zeros(2, len(inputs), w.shape[1])
-    for expert, rows in enumerate(spans_of(offsets, len(inputs))):
+    for expert, rows in enumerate(spans):
         if rows.start < rows.stop:
             weights, own_bias = expert_values(w, expert), None if bias is None else bias[expert]
             exact[rows], bound[rows] = _product(
