@@ -17,7 +17,7 @@ from scalemul._selection.expert_problems import GROUPED
 from scalemul._selection.overrides import requested_kernel
 from scalemul._selection.plan import MAX_CACHED_PLANS, Plan, build_launch
 from scalemul._selection.problem import Problem, described_problem, with_packing
-from scalemul._selection.spec import KernelSpec
+from scalemul._selection.spec import REFERENCE, KernelSpec
 from scalemul._targets import Target, as_target
 
 _FEW_AND_MANY_TOKENS = (1, 8192)  # many is for each expert of a stack
@@ -93,7 +93,8 @@ def reading_plan(
     for stored in _products(DENSE_FORMATS[dtype], format, n, k, target, experts):
         for problem in (stored, choose_act(stored, act, kernel).problem):
             plan = plan_or_none(with_packing(problem, PREPARED, "b"), kernel)
-            if plan is None or plan.restored:
+            # The reference takes a prepared stack only by restoring each expert.
+            if plan is None or plan.restored or plan.spec.priority == REFERENCE:
                 return None
             plans.append(plan)
     return plans[0]
