@@ -7,6 +7,7 @@ PYTEST_ARGS ?= -n 2
 
 BIN := $(VENV)/bin
 TRITON_TESTS := tests/test_compiles_triton.py tests/test_compiles_quantizers.py
+TRITON_TESTS += tests/test_compiles_expert_passes.py
 TRITON_oldest := triton==3.6.*
 TRITON_newest := triton
 

@@ -76,7 +76,8 @@ def bound(described, given):
         return described
     assert given % 16 == 0 or not described.is_multiple_of_16
     kind = tl.str_to_ty(described.type, None)
-    data = np.array([given], {"i32": np.int32, "i64": np.int64}.get(described.type, np.uint64))
+    numbers = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
+    data = np.array([given], numbers.get(described.type, np.uint64))
     return tl.tensor(Handle(data, kind), kind)
 
 

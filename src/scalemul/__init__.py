@@ -10,6 +10,7 @@ from scalemul._ops.moe import moe
 from scalemul._ops.prepare import prepare
 from scalemul._ops.quantize import quantize
 from scalemul._ops.queries import explain, select_kernel, supports
+from scalemul._ops.route import route
 from scalemul._qtensor import QTensor
 from scalemul._quantize_model import quantize_model
 from scalemul._selection.overrides import kernel_override
@@ -47,6 +48,7 @@ __all__ = [
     "quantize",
     "quantize_model",
     "register_kernel",
+    "route",
     "select_kernel",
     "supports",
     "warmup",

@@ -3,6 +3,7 @@
 from scalemul._kernels import cublas, cublas_fp8, cublas_mx, reference
 from scalemul._kernels.cuda import decode, restore, tiled, tiled8, widened
 from scalemul._kernels.experts import reference as expert_reference
+from scalemul._kernels.experts import route, route_reference
 from scalemul._kernels.triton import matmul
 from scalemul._selection.registry import register_kernel
 from scalemul._selection.restoring import RESTORERS
@@ -20,6 +21,8 @@ for _spec in (
     matmul.SCALED_SPEC,
     reference.SPEC,
     *expert_reference.SPECS,
+    route.SPEC,
+    route_reference.SPEC,
 ):
     register_kernel(_spec)
 

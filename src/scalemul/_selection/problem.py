@@ -24,7 +24,7 @@ from scalemul._targets.fp8_types import format_on
 
 OP_ROLES: dict[str, tuple[str, ...]] = dict.fromkeys(
     ("matmul", "grouped_linear", "grouped_linear_k", "moe"), ("a", "b")
-)
+) | {"route": ("a",)}
 MAX_ALIGNMENT = 16
 MAX_SIZE = 2**63 - 1
 

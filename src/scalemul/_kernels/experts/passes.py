@@ -24,7 +24,9 @@ def variant_of(name: str, target: Target, warps: int, *arguments: Any) -> Varian
     except ImportError as error:
         raise KernelLoadError(f"Triton cannot be imported ({error})") from error
     early_start = "early_start" in target.features
-    options = ("num_warps", warps), ("num_stages", 1), *[("launch_pdl", True)] * early_start
+    options: tuple[tuple[str, Any], ...]
+    options = ("num_warps", warps), ("num_stages", 1), ("enable_fp_fusion", True)
+    options += (("launch_pdl", True),) * early_start
     return Variant(getattr(body, f"scalemul_{name}"), target, (*arguments, early_start), options)
 
 
