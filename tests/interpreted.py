@@ -14,7 +14,8 @@ from triton.runtime import interpreter
 import scalemul as sm
 from oracle import E2M1, E4M3, E8M0, VALUES, assert_product
 from portable_cases import CASES
-from scalemul._kernels.triton import body, compiler
+from portable_expert_cases import CASES as EXPERT_CASES
+from scalemul._kernels.triton import body, compiler, exact, grouped_body, schedules
 from scalemul._ops.matmul_problem import problem_of
 from scalemul._selection.plan import plan_for
 
@@ -105,15 +106,28 @@ def check(case):
     assert redone.called == case.is_redone
 
 
-if __name__ == "__main__":
+def check_grouped(case):
+    with mock.patch.object(exact, "exact_sums", wraps=exact.exact_sums) as redone:
+        case.check(sm.Target("gfx950"), "cpu")
+    assert redone.called == case.is_redone
+
+
+def set_up():
     Builder.create_dot, Builder.create_dot_scaled = dot_that_knows_bf16, dot_scaled
     Builder.create_splat, Builder.create_si_to_fp = splat_that_keeps_booleans, integers_to_floats
     interpreter.InterpretedFunction.__call__ = quick_call
-    compiler.loaded, body.overlap_with_neighbours = Interpreted, lambda early_start: None
+    compiler.loaded = Interpreted
+    body.overlap_with_neighbours = grouped_body.overlap_with_neighbours = lambda early_start: None
+    schedules.SCANNED = tl.constexpr(4)  # it scans slowly, and so a few groups fill a scan
     torch._C._cuda_getDevice = torch._C._cuda_getCurrentRawStream = lambda *index: None
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # for speed
     np.seterr(all="ignore")
-    for case in CASES:
-        check(case)
-        print(f"right: {case}")
+
+
+if __name__ == "__main__":
+    set_up()
+    for cases, checker in ((CASES, check), (EXPERT_CASES, check_grouped)):
+        for case in cases:
+            checker(case)
+            print(f"right: {case}")

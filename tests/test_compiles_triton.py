@@ -12,8 +12,10 @@ import scalemul as sm
 from assembly import assert_runs_only
 from oracle import CODE_DTYPES, make_tensor, make_weight
 from preshuffling import preshuffled
-from scalemul._kernels.triton import compiler, matmul
+from scalemul._formats.tensor_format import is_microscaled
+from scalemul._kernels.triton import compiler, grouped_variants, matmul
 from scalemul._ops.matmul_problem import problem_of
+from scalemul._selection.described_experts import described_grouped, described_moe
 from scalemul._selection.plan import plan_for
 from scalemul._targets.table import GPUS
 
@@ -234,6 +236,63 @@ def test_the_largest_tile_that_tuning_may_pick(target, pair):
     configs = plan.spec.candidates(plan.problem)
     largest = max(configs, key=lambda c: c.stages * c.tile_k * (2 * c.tokens + c.rows))
     assert_compiles_as_planned(plan, largest)
+
+
+def assert_grouped_compiles_as_planned(plan):
+    kernel = compiler.compile_variant(grouped_variants.variant_for(plan.problem, plan.config))
+    assembly = assembly_of(kernel)
+    assert kernel.metadata.shared <= plan.problem.target.shared_memory
+    assert_runs_only(plan.instruction, assembly)
+    assert (plan.instruction.scale is not None) == (plan.kernel == "triton_scaled")
+    if "early_start" in plan.problem.target.features:  # the kernel before may be writing offsets
+        before, _ = assembly.split("griddepcontrol.wait")
+        assert not re.search(r"(ld|st)\.global|cp\.async", before)
+    return assembly
+
+
+# Each target gets a gathered and gated product, and the other schedules take turns.
+@pytest.mark.parametrize(
+    ("target", "a", "b", "m", "activation", "kernel"),
+    [
+        ("sm_80", "int8_group", "int8_block", 16, "geglu", "triton"),
+        ("sm_86", "fp16", "e4m3[128x1]", 1, "geglu_tanh", "triton_dequant"),
+        ("sm_89", "fp8_group", "fp8_block", 1024, "swiglu", "triton"),
+        ("sm_90", "bf16", "bf16", 4096, "swiglu", "triton"),
+        ("sm_100", "mxfp8", "mxfp8", 16, "swiglu", "triton_scaled"),
+        ("sm_103", "fp8_row", "fp8_row", 16, "geglu", "triton"),
+        ("sm_120", "mxfp8", "mxfp8", 16, "swiglu", "triton_scaled"),
+        ("sm_121", "bf16", "mxfp4", 1, "clamped_swiglu", "triton"),
+        ("gfx942", "fp8_group", "fp8_block", 1024, "geglu", "triton"),
+        ("gfx950", "mxfp8", "mxfp8", 16, "swiglu", "triton_scaled"),
+    ],
+)
+def test_a_layer_s_first_product(target, a, b, m, activation, kernel):
+    sizes = {"m": m, "n": 768, "k": 2048, "groups": 128, "top_k": 8}
+    problem = described_moe(card(target), a=a, b=b, activation=activation, **sizes)
+    plan = plan_for(problem, kernel).config.first
+    assert (plan.problem.requantized is not None) == ("group" in a or "mx" in a)
+    assert_grouped_compiles_as_planned(plan)
+
+
+@pytest.mark.parametrize(
+    ("target", "op", "pair", "layout", "kernel"),
+    [
+        ("sm_80", "grouped_linear", "bf16 nvfp4", "forward", "triton"),
+        ("sm_90", "grouped_linear", "bf16 bf16", "input_gradient", "triton"),
+        ("sm_90", "grouped_linear_k", "bf16 bf16", "weight_gradient", "triton"),
+        ("sm_90", "grouped_linear_k", "fp8_group fp8_group", "forward", "triton"),
+        ("sm_120", "grouped_linear_k", "mxfp8 mxfp8", "forward", "triton_scaled"),
+        ("gfx942", "grouped_linear_k", "fp16 fp16", "input_gradient", "triton"),
+    ],
+)
+def test_a_grouped_product_loads_its_tiles_ahead_and_wide(target, op, pair, layout, kernel):
+    a, b = pair.split()
+    sizes = {"m": 32, "n": 2048, "k": 2048, "groups": 32}
+    problem = described_grouped(op, card(target), a=a, b=b, layout=layout, **sizes)
+    assembly = assert_grouped_compiles_as_planned(plan_for(problem, kernel))
+    assert re.search(r"cp\.async\.cg|_load_dwordx4", assembly)
+    if not any(map(is_microscaled, dict(problem.signature.roles).values())):
+        assert not re.search(r"ld\.global\S*\.b(8|16)\b|_load_[us](byte|short)", assembly)
 
 
 @triton.jit

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import scalemul as sm
 from oracle import MICROSCALED, assert_product, values_of
 from portable_cases import CASES, Case, every_code_under, operand
+from portable_expert_cases import CASES as EXPERT_CASES
 from scalemul._formats.tensor_format import (
     DENSE_FORMATS,
     FP32_SCALED_FORMATS,
@@ -42,7 +43,7 @@ def test_in_the_interpreter():
     environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, Path(__file__).with_name("interpreted.py")]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.stdout.splitlines() == [f"right: {case}" for case in CASES], done.stderr
+    assert done.stdout.splitlines() == [f"right: {c}" for c in CASES + EXPERT_CASES], done.stderr
 
 
 @st.composite

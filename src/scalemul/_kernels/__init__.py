@@ -4,7 +4,7 @@ from scalemul._kernels import cublas, cublas_fp8, cublas_mx, reference
 from scalemul._kernels.cuda import decode, restore, tiled, tiled8, widened
 from scalemul._kernels.experts import reference as expert_reference
 from scalemul._kernels.experts import route, route_reference
-from scalemul._kernels.triton import matmul
+from scalemul._kernels.triton import grouped, matmul, moe
 from scalemul._selection.registry import register_kernel
 from scalemul._selection.restoring import RESTORERS
 
@@ -19,6 +19,9 @@ for _spec in (
     matmul.SPEC,
     matmul.DEQUANT_SPEC,
     matmul.SCALED_SPEC,
+    *grouped.ROWS_SPECS,
+    *grouped.K_SPECS,
+    *moe.SPECS,
     reference.SPEC,
     *expert_reference.SPECS,
     route.SPEC,

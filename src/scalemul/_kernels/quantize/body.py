@@ -33,9 +33,7 @@ from scalemul._kernels.triton.body import overlap_with_neighbours
 
 
 @triton.jit
-def _produce(
-    values, corner, grid, buffers, output, rule, ENCODE: tl.constexpr, CODEC: tl.constexpr
-):
+def produce(values, corner, grid, buffers, output, rule, ENCODE: tl.constexpr, CODEC: tl.constexpr):
     offsets, exists = blocks_of(
         corner, output.scale_strides, grid.size, grid.sides, output.scale_block
     )
@@ -90,7 +88,7 @@ def scalemul_quantize(
     overlap_with_neighbours(EARLY_START)
     values = tl.load(t + offsets, inside, other=0.0).to(tl.float32)
     for index in tl.static_range(len(outputs)):
-        _produce(values, corner, grid, buffers[index], outputs[index], rule, ENCODE, CODEC)
+        produce(values, corner, grid, buffers[index], outputs[index], rule, ENCODE, CODEC)
 
 
 @triton.jit
@@ -103,7 +101,7 @@ def _produce_half(
         corner = corner[0], corner[1], corner[2] + half * grid.sides.columns
     offsets, inside = elements_of(corner, strides, grid.size, grid.sides)
     values = tl.load(t + offsets, inside, other=0.0).to(tl.float32)
-    _produce(values, corner, grid, buffers, output, rule, ENCODE, CODEC)
+    produce(values, corner, grid, buffers, output, rule, ENCODE, CODEC)
 
 
 @triton.jit

@@ -129,7 +129,7 @@ def _store_swizzled(pointer, scales, corner, grid, output):
 
 
 @triton.jit
-def _produce(
+def produce_microscaled(
     values,
     whole,
     corner,
@@ -198,4 +198,6 @@ def scalemul_quantize_microscaled(
     if rule.whole is not None:
         whole = _global_scale(buffers[0][2], corner, origin, rule.whole)
     for i in tl.static_range(len(outputs)):
-        _produce(values, whole, corner, grid, buffers[i], outputs[i], rule, ENCODE, CODEC)
+        produce_microscaled(
+            values, whole, corner, grid, buffers[i], outputs[i], rule, ENCODE, CODEC
+        )

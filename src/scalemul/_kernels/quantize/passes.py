@@ -34,6 +34,7 @@ from scalemul._kernels.quantize.operands import (
 )
 from scalemul._kernels.quantize.recipe import (
     LARGEST_E4M3,
+    Recipe,
     Request,
     exponent_rule,
     largest_value,
@@ -111,8 +112,7 @@ def _holds(tile: Tile, block: Block, request: Request) -> bool:
 def _job(request: Request, results: list[_Result], target: Target) -> Job:
     recipe, first, tile = request.recipe, results[0], _tile_for(request, results)
     is_static, sides = bool(request.given_strides), Sides(tile.rows, tile.columns)
-    options = recipe.power_of_two, is_static, recipe.isolates_rows, target.backend == "cuda"
-    rule = Rule(*peak_rule(recipe.format.element), *options)
+    rule = rule_of(recipe, target, is_static)
     seeks_peaks = not is_static and not _holds(tile, first.peak_block, request)
     presets = (is_static or recipe.isolates_rows) and not _holds(tile, first.scale_block, request)
     transposes = any(result.is_transposed for result in results)
@@ -128,7 +128,7 @@ def _job(request: Request, results: list[_Result], target: Target) -> Job:
         grid, programs = grid_of(request, _around(first.scale_block, tile), transposes)
         stages.append((body.scalemul_quantize_preset, (programs, 1, 1), (grid, outputs, rule)))
     grid, programs = grid_of(request, sides, transposes)
-    encoder = _encoder(recipe.format.element, is_static, target)
+    encoder = encoder_of(recipe.format.element, is_static, target)
     if not stages and (halves := tile_choice.halves(tile, [r.peak_block for r in results])):
         grids = tuple(grid._replace(sides=Sides(half.rows, half.columns)) for half in halves)
         both, tile = (strides, grid, grids, outputs, rule, *encoder), halves[0]
@@ -164,13 +164,12 @@ def _microscaled_job(request: Request, results: list[_Result], target: Target) -
             stage, origin, peaks = _peak_stage(request, matrix, wide, whole, False)
             passes.append(pass_of(*stage, addresses, wide, target))
 
-    step = None if whole else exponent_rule(element, recipe.scale_rule)
-    rule = MicroRule(whole, step, element == "e2m1", recipe.is_swizzled, has_ptx)
+    rule = micro_rule_of(recipe, target, whole)
     covered = _with_padding(size, results) if recipe.is_swizzled else None
     grid, programs = grid_of(request, Sides(tile.rows, tile.columns), transposes, covered)
     outputs = tuple(_micro_output(request, result, tile) for result in results)
     where = strides_of(request.strides, request), grid, Sides(*patch), origin, outputs
-    arguments = *where, rule, *_encoder(element, False, target), bool(peaks)
+    arguments = *where, rule, *encoder_of(element, False, target), bool(peaks)
     kernel = microscaled.scalemul_quantize_microscaled
     passes.append(pass_of(kernel, (programs, 1, 1), arguments, addresses, tile, target))
     return Job(tuple(result.position for result in results), peaks, tuple(passes))
@@ -199,7 +198,18 @@ def _micro_output(request: Request, result: _Result, tile: Tile) -> MicroOutput:
     )
 
 
-def _encoder(element: str, is_static: bool, target: Target) -> tuple[Any, Any]:
+def rule_of(recipe: Recipe, target: Target, is_static: bool = False) -> Rule:
+    options = recipe.power_of_two, is_static, recipe.isolates_rows, target.backend == "cuda"
+    return Rule(*peak_rule(recipe.format.element), *options)
+
+
+def micro_rule_of(recipe: Recipe, target: Target, whole: Rule | None = None) -> MicroRule:
+    element = recipe.format.element
+    step = None if whole else exponent_rule(element, recipe.scale_rule)
+    return MicroRule(whole, step, element == "e2m1", recipe.is_swizzled, target.backend == "cuda")
+
+
+def encoder_of(element: str, is_static: bool, target: Target) -> tuple[Any, Any]:
     """ENCODE and CODEC."""
     if element == "int8":
         return arithmetic.encode_int8, None

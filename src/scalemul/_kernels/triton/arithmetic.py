@@ -17,7 +17,9 @@ from scalemul._formats.tensor_format import (
     is_microscaled,
     long_axis,
 )
+from scalemul._kernels.triton import ragged
 from scalemul._kernels.triton.operands import Moment
+from scalemul._selection.expert_problems import GROUPED_K
 from scalemul._selection.problem import Problem
 from scalemul._targets.instruction import multiplied_as
 from scalemul._targets.target import Target, why_too_old
@@ -109,7 +111,8 @@ def per_scale(problem: Problem, role: str, side: int, tile_k: int) -> tuple[int,
     rows, columns = block_of(problem.signature[role])
     row_offset, k_offset = getattr(problem, role).block_offset
     apart = k_offset - lead_in(problem, tile_k)
-    return math.gcd(rows, side, row_offset), math.gcd(columns, tile_k, apart)
+    down = 1 if ragged.is_picked(problem, role) else math.gcd(rows, side, row_offset)
+    return down, math.gcd(columns, tile_k, apart)
 
 
 def scaled_by_block(problem: Problem) -> bool:
@@ -118,7 +121,8 @@ def scaled_by_block(problem: Problem) -> bool:
     Cutting the FP16 operand into BF16 pieces is the cheaper way only while it has few rows.
     """
     a, b = (problem.signature[role] for role in "ab")
-    dense, other, rows = (a, b, problem.m) if a.scale is None else (b, a, problem.n)
+    tokens = ragged.tokens_per_group(problem)
+    dense, other, rows = (a, b, tokens) if a.scale is None else (b, a, problem.n)
     is_mx_along_k = other.scale == NAMED_FORMATS["mxfp8"].scale
     return dense.element == "fp16" and is_mx_along_k and rows > MAX_ROWS_CUT_UP
 
@@ -173,5 +177,6 @@ def pieces(problem: Problem, role: str) -> int:
     if dot_elements(problem, MIN_TILE_K)[0] != "bf16":
         return 1
     if role in early:
-        return 2 if problem.k >= MIN_K_FOR_TWO_PIECES else 3
+        is_long = problem.k >= MIN_K_FOR_TWO_PIECES and problem.op != GROUPED_K  # of any length
+        return 2 if is_long else 3
     return 2 if problem.signature[role].element == "fp16" else 1

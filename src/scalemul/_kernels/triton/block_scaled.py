@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import SignatureGrids
 from scalemul._formats.tensor_format import NAMED_FORMATS, TensorFormat, block_of
 from scalemul._kernels import signatures
+from scalemul._kernels.triton import ragged
 from scalemul._kernels.triton.tile_choice import MIN_SPLIT_K, SPLITS, PortableConfig
 from scalemul._selection.problem import Problem
 from scalemul._targets.instruction import Instruction, has_block_scaling, infer_instruction
@@ -75,9 +75,9 @@ def instruction_of(problem: Problem, config: PortableConfig) -> Instruction | No
 def choose(problem: Problem) -> BlockScaledConfig:
     target = problem.target
     fewest = 128 if "tcgen05" in target.features else 32  # its scales fill whole tiles of 128
-    tokens = min(max(fewest, 1 << (problem.m - 1).bit_length()), 128)
-    tiles = ceil_div(problem.m, tokens) * ceil_div(problem.n, ROWS)
-    room = min(2 * target.processors // tiles, problem.k // MIN_SPLIT_K)
+    tokens = min(max(fewest, 1 << (ragged.tokens_per_group(problem) - 1).bit_length()), 128)
+    tiles = ragged.likely_tiles(problem, tokens, ROWS)
+    room = min(2 * target.processors // tiles, ragged.splittable_k(problem) // MIN_SPLIT_K)
     splits = max(count for count in SPLITS if count <= max(room, 1))
     warps = 8 if tokens == 128 and target.lanes == 32 and "tcgen05" not in target.features else 4
     tile_k = TILE_K if is_native(problem) else TILE_K // 2
@@ -89,14 +89,18 @@ def candidates(problem: Problem) -> Iterator[BlockScaledConfig]:
     """`choose`'s tile, with other pipelines and splits."""
     chosen = choose(problem)
     for stages, splits in itertools.product((2, 3, 4), SPLITS):
-        can_split = splits <= 2 * chosen.splits and problem.k >= splits * MIN_SPLIT_K
+        can_split = (
+            splits <= 2 * chosen.splits and ragged.splittable_k(problem) >= splits * MIN_SPLIT_K
+        )
         if stages <= _most_stages(problem, chosen) and (splits == 1 or can_split):
             yield replace(chosen, stages=stages, splits=splits)
 
 
 def _most_stages(problem: Problem, config: PortableConfig) -> int:
-    """A stage holds a byte for each code at most. Codes that change type need room for that too."""
+    """A stage holds a byte for each code at most. Codes that are changed need room for that too."""
     stage = (config.tokens + config.rows) * config.tile_k
     is_as_stored = all(dot_format(problem, role) == problem.signature[role] for role in "ab")
     spare = 2048 + (2 * stage if not is_native(problem) else 0 if is_as_stored else stage // 2)
+    if any(ragged.is_trimmed(problem, role) for role in "ab"):
+        spare = max(spare, 2048 + stage)
     return max(1, (problem.target.shared_memory - spare) // stage)

@@ -7,8 +7,10 @@ import triton
 import triton.language as tl
 
 from scalemul._kernels.triton.folding import e4m3_scales, e8m0_scales
-from scalemul._kernels.triton.loaders import along_k, row_scales, tile_pointers
+from scalemul._kernels.triton.loaders import along_k, row_scales, source_rows, tile_pointers
 from scalemul._kernels.triton.widening import e2m1_fields, widen_by_bits
+
+EXACT_TOKENS = tl.constexpr(16)  # so few that FP64 sums take no registers from the main loop
 
 
 @triton.jit
@@ -63,19 +65,54 @@ def exact_sums(
     w_scales,
     tokens,
     rows,
-    first,
+    begin,
     end,
-    k,
     lead_in,
     TILE_K: tl.constexpr,
     X: tl.constexpr,
     W: tl.constexpr,
 ):
-    """Over K tiles `first` to `end`, for `tokens` and `rows` that all lie inside the operands."""
+    """Over columns `begin` to `end`, for `tokens` and `rows` that all lie inside the operands."""
     sums = tl.zeros((rows.shape[0], tokens.shape[1]), tl.float64)
-    start = tl.maximum(tl.cast(first, tl.int64) * TILE_K - lead_in, 0)
-    for column in range(start, tl.minimum(tl.cast(end, tl.int64) * TILE_K - lead_in, k)):
+    for column in range(tl.cast(begin, tl.int64), end):
         tile = (column + lead_in) // TILE_K
         w_values = _column(w, w_scales, rows, column, tile, W)
         sums += w_values * _column(x, x_scales, tokens, column, tile, X)
     return sums.to(tl.float32)
+
+
+@triton.jit
+def mended(
+    sums,
+    x,
+    w,
+    x_scales,
+    w_scales,
+    sources,
+    first_token,
+    m,
+    rows,
+    span,
+    lead_in,
+    TILE_K: tl.constexpr,
+    X: tl.constexpr,
+    W: tl.constexpr,
+):
+    """Does the sums again that are not finite, before an activation can hide that they were."""
+    ROWS: tl.constexpr = sums.shape[0]
+    TOKENS: tl.constexpr = sums.shape[1]
+    if W.k_per_scale + X.k_per_scale > 0:  # noqa: SIM102 - this one is settled as it compiles
+        if not are_finite(sums):
+            for few in range(tl.cdiv(tl.minimum(m - first_token, TOKENS), EXACT_TOKENS)):
+                is_among = tl.arange(0, TOKENS)[None, :] // EXACT_TOKENS == few
+                if not are_finite(tl.where(is_among, sums, 0.0)):
+                    tokens = first_token + few * EXACT_TOKENS + tl.arange(0, EXACT_TOKENS)
+                    inside = source_rows(sources, tokens, m)[None, :], rows[:, None]
+                    along = span.begin, span.end, lead_in
+                    exact = exact_sums(x, w, x_scales, w_scales, *inside, *along, TILE_K, X, W)
+                    exact = exact[:, None, :].broadcast_to(
+                        ROWS, TOKENS // EXACT_TOKENS, EXACT_TOKENS
+                    )
+                    is_lost = is_among & ~(tl.abs(sums) < float("inf"))
+                    sums = tl.where(is_lost, exact.reshape(ROWS, TOKENS), sums)
+    return sums

@@ -17,8 +17,10 @@ from scalemul._kernels.triton.variants import SUM_ROWS, scale_indexing, variants
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import PORTABLE, KernelSpec, Launch
 
+NO_NEED_TO_DEQUANTIZE = "is not needed, since the scale blocks run along the summed axis"
 
-def _lacks_bf16(problem: Problem) -> str | None:
+
+def lacks_bf16(problem: Problem) -> str | None:
     has_bf16 = any(format.element == "bf16" for _, format in problem.signature.roles)
     if has_bf16 and "bf16" not in problem.target.features:
         return f"needs BF16, which {problem.target} lacks"
@@ -26,16 +28,16 @@ def _lacks_bf16(problem: Problem) -> str | None:
 
 
 def _rejects(problem: Problem) -> str | None:
-    return _lacks_bf16(problem) or arithmetic.why_scaled_by_element(problem)
+    return lacks_bf16(problem) or arithmetic.why_scaled_by_element(problem)
 
 
 def _dequant_rejects(problem: Problem) -> str | None:
     if not arithmetic.scaled_by_element(problem):
-        return "is not needed, since the scale blocks run along the summed axis"
-    return _lacks_bf16(problem)
+        return NO_NEED_TO_DEQUANTIZE
+    return lacks_bf16(problem)
 
 
-def _scale_arguments(q: Any, indexing: tuple[int, ...]) -> tuple[Any, ...]:
+def scale_arguments(q: Any, indexing: tuple[int, ...]) -> tuple[Any, ...]:
     scale, whole = q.scale, q.global_scale
     return (
         (scale.data_ptr(), *scale.stride()),
@@ -68,8 +70,8 @@ def _build(problem: Problem, config: PortableConfig, device: torch.device) -> La
         operands = (
             (a.data.data_ptr() if x_blocks else a.data_ptr(), *x_strides),
             (b.data.data_ptr() if w_blocks else b.data_ptr(), *w_strides),
-            x_blocks and _scale_arguments(a, x_blocks),
-            w_blocks and _scale_arguments(b, w_blocks),
+            x_blocks and scale_arguments(a, x_blocks),
+            w_blocks and scale_arguments(b, w_blocks),
         )
         y = out.data_ptr(), *y_strides
         addend = None if bias is None else (bias.data_ptr(), bias.stride(0))

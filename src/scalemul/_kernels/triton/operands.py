@@ -33,6 +33,43 @@ class Bias(NamedTuple):
     stride: Any
 
 
+class StackStrides(NamedTuple):
+    """From each expert to the next."""
+
+    weights: Any
+    scales: Any
+    global_scale: Any
+    bias: Any
+
+
+class Span(NamedTuple):
+    """The columns that are summed, of the k that the operands have."""
+
+    begin: Any
+    end: Any
+    k: Any
+
+
+class Reader(NamedTuple):
+    """An operand's rows in a program's tile."""
+
+    pointers: Any  # to one K tile
+    advance: Any  # from there to the next
+    rows: Any
+    is_inside: Any
+    scales: Any  # each row's first, or 0
+
+
+@dataclass(frozen=True)
+class Requantized:
+    """What is compiled in about results that are stored as codes and scales."""
+
+    rounded_to: str  # the type that they have before that
+    scale: str
+    side: int  # of a block
+    per_byte: int
+
+
 @dataclass(frozen=True)
 class Handling:
     """What is compiled in about an operand."""
@@ -47,6 +84,8 @@ class Handling:
     scale: str | None  # the type of its scales
     rows_per_byte: int  # 2 along the axis on which 4-bit codes are packed, and otherwise 1
     k_per_byte: int
+    is_picked: bool  # a tile's rows are no run that begins with a byte and with a piece of a block
+    is_trimmed: bool  # other groups' columns are loaded, to keep loads wide, and then zeroed
     # The rest is for byte scales. A tile loads one for every so many rows and columns.
     rows_per_scale: int = 0
     k_per_scale: int = 0

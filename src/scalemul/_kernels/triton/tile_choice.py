@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from scalemul._formats.blocks import ceil_div
+from scalemul._formats.blocks import WHOLE
 from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._formats.tensor_format import ELEMENTS, block_of
-from scalemul._kernels.triton import arithmetic
+from scalemul._kernels.triton import arithmetic, ragged
 from scalemul._selection.problem import Problem
 from scalemul._targets.instruction import Instruction, infer_instruction
 from scalemul._targets.target import why_too_old
@@ -18,6 +18,7 @@ from scalemul._targets.target import why_too_old
 SPLITS = (1, 2, 4, 8)
 MIN_SPLIT_K = 512  # a shorter split does not pay for the kernel that adds the splits up
 MAX_SUMS_PER_THREAD = 64  # a second set of accumulators holds each block's product
+TALLEST_TILE = 256  # the gates and ups of a block of 128 results
 MAX_TOKENS_OF_32_ROWS = 64  # two warps spill with more
 
 
@@ -59,6 +60,8 @@ def _has_newer_than_mma(problem: Problem) -> bool:
 def has_one_scale(problem: Problem, role: str, side: int) -> bool:
     """Whether the `side` rows of each of the operand's tiles lie in one scale block."""
     format, offset = problem.signature[role], getattr(problem, role).block_offset[0]
+    if ragged.is_picked(problem, role):
+        return format.scale is not None and block_of(format)[0] == WHOLE
     return format.scale is not None and block_of(format)[0] % side == offset % side == 0
 
 
@@ -66,22 +69,26 @@ def choose(problem: Problem) -> PortableConfig:
     target, tokens, tile_k = problem.target, _most_tokens(problem), _longest_k(problem)
     rows, warps, stages, programs_per_sm = 64, 4, 4 if tokens <= 64 else 3, 2
     if tokens == 16:  # memory-bound, so it wants many small programs with their loads in flight
-        is_short = problem.n <= 32 * target.processors
+        is_short = ragged.likely_tiles(problem, 16, 32) <= target.processors
         is_short &= problem.instruction not in ("wgmma", "tcgen05")
         rows, warps, stages, programs_per_sm = (32, 2, 5, 4) if is_short else (64, 4, 4, 8)
-    is_large = (
-        tokens == 128 and ceil_div(problem.m, 128) * ceil_div(problem.n, 128) >= target.processors
-    )
-    if is_large and _only_folds(problem):  # one set of sums will do, and x is folded less often
+    is_large = tokens == 128 or (tokens == 64 and problem.op != "matmul")
+    is_large &= ragged.likely_tiles(problem, tokens, 128) >= target.processors
+    if is_large and _has_one_set_of_sums(problem):  # x is read, and folded, less often
         rows, warps = 128, 8
-        if "mma" in target.features and not _has_newer_than_mma(problem):
+        if tokens == 128 and "mma" in target.features and not _has_newer_than_mma(problem):
             warps, stages, tile_k = 4, 4, 32  # each warp folds all that it multiplies for itself
     if rows > _most_rows(problem):
         rows, warps, programs_per_sm = 32, 2, 2 * programs_per_sm
         tokens = min(tokens, MAX_TOKENS_OF_32_ROWS)
+    if rows < (fewest := ragged.fewest_rows(problem)):
+        rows, warps = fewest, 8 if fewest >= 128 else 4
+        tokens = min(tokens, MAX_SUMS_PER_THREAD * warps * 32 // rows)
 
-    tiles = ceil_div(problem.m, tokens) * ceil_div(problem.n, rows)
-    room = min(target.processors * programs_per_sm // tiles, problem.k // MIN_SPLIT_K)
+    tiles = ragged.likely_tiles(problem, tokens, rows)
+    room = min(
+        target.processors * programs_per_sm // tiles, ragged.splittable_k(problem) // MIN_SPLIT_K
+    )
     splits = max(count for count in SPLITS if count <= max(room, 1))
     return _fitted(problem, PortableConfig(tokens, rows, tile_k, warps, stages, splits))
 
@@ -89,18 +96,32 @@ def choose(problem: Problem) -> PortableConfig:
 def candidates(problem: Problem) -> Iterator[PortableConfig]:
     """The neighbours of `choose`'s tile."""
     target, chosen = problem.target, choose(problem)
+    fewest, k = ragged.fewest_rows(problem), ragged.splittable_k(problem)
+    most = max(fewest, _most_rows(problem))
     for tokens, (rows, warps), stages, splits in itertools.product(
         {chosen.tokens, max(16, chosen.tokens // 2)},
-        ((32, 2), (64, 4), (128, 4), (128, 8)),
+        ((32, 2), (64, 4), (128, 4), (128, 8), (TALLEST_TILE, 8)),
         (chosen.stages, chosen.stages + 1),
         SPLITS,
     ):
-        programs = ceil_div(problem.m, tokens) * ceil_div(problem.n, rows) * splits
-        can_split = programs <= 8 * target.processors and problem.k >= splits * MIN_SPLIT_K
+        programs = ragged.likely_tiles(problem, tokens, rows) * splits
+        can_split = programs <= 8 * target.processors and k >= splits * MIN_SPLIT_K
         has_registers = tokens * rows <= MAX_SUMS_PER_THREAD * warps * target.lanes
-        if rows <= _most_rows(problem) and has_registers and (splits == 1 or can_split):
+        if fewest <= rows <= most and has_registers and (splits == 1 or can_split):
             tile_k = _longest_k(problem)
             yield _fitted(problem, PortableConfig(tokens, rows, tile_k, warps, stages, splits))
+
+
+def tallest_tile(problem: Problem) -> int:
+    """The most rows that a tile can be made to have, so that it holds whole blocks of results."""
+    if _most_rows(problem) == 32 or _is_fp32(problem) or _gathers_scales(problem):
+        return 32
+    is_cut_up = any(arithmetic.pieces(problem, role) > 1 for role in "ab")
+    features = problem.target.features
+    would_spill = "tcgen05" in features and ragged.tokens_per_group(problem) > 32
+    is_crowded = is_cut_up or would_spill or "wmma" in features
+    # A block-scaled tile has 128 rows, and a pair of byte-scaled formats may get one.
+    return 128 if is_crowded or len(arithmetic.microscaled(problem)) == 2 else TALLEST_TILE
 
 
 def _most_rows(problem: Problem) -> int:
@@ -114,6 +135,12 @@ def _most_rows(problem: Problem) -> int:
 
 def _is_fp32(problem: Problem) -> bool:
     return arithmetic.dot_elements(problem, arithmetic.MIN_TILE_K)[0] == "fp32"
+
+
+def _has_one_set_of_sums(problem: Problem) -> bool:
+    """Plain 16-bit products count only if grouped: the others go to cuBLAS."""
+    is_dense = all(format.scale is None for _, format in problem.signature.roles)
+    return _only_folds(problem) or (is_dense and problem.op != "matmul")
 
 
 def _only_folds(problem: Problem) -> bool:
@@ -142,7 +169,8 @@ def _most_tokens(problem: Problem) -> int:
         # mma holds both operands' pieces in registers.
         is_crowded |= "mma" in features and not _has_newer_than_mma(problem)
         is_crowded |= arithmetic.pieces(problem, "a") > 1
-    return min(max(16, 1 << (problem.m - 1).bit_length()), 64 if is_crowded else 128)
+    tokens = ragged.tokens_per_group(problem)
+    return min(max(16, 1 << (tokens - 1).bit_length()), 64 if is_crowded else 128)
 
 
 def _longest_k(problem: Problem) -> int:
@@ -151,8 +179,8 @@ def _longest_k(problem: Problem) -> int:
     would_drift = arithmetic.sums_coarsely(problem) and problem.out_dtype != torch.bfloat16
     would_spill = (a and "wmma" in problem.target.features) or arithmetic.scaled_by_element(problem)
     longest = 64 if would_drift or would_spill or not (a or b) else 128
-    if arithmetic.microscaled(problem) and problem.m > 32:  # its values pass through registers
-        longest = 64
+    if arithmetic.microscaled(problem) and ragged.tokens_per_group(problem) > 32:
+        longest = 64  # its values pass through registers
     if _is_fp32(problem) or _gathers_scales(problem) or arithmetic.scaled_by_block(problem):
         longest = 32
     return min(longest, arithmetic.longest_run(problem))

@@ -7,48 +7,62 @@ import torch
 
 from scalemul._formats.blocks import WHOLE
 from scalemul._formats.tensor_format import block_of, has_global_scale, is_microscaled
-from scalemul._kernels.triton import arithmetic, block_scaled, compiler, tile_choice
+from scalemul._kernels.triton import arithmetic, block_scaled, compiler, ragged, tile_choice
 from scalemul._kernels.triton.block_scaled import BlockScaledConfig
 from scalemul._kernels.triton.compiler import Value, Variant
 from scalemul._kernels.triton.operands import Bias, Handling, Matrix, Scales
 from scalemul._kernels.triton.tile_choice import PortableConfig
+from scalemul._selection.expert_problems import GROUPED, GROUPED_K
 from scalemul._selection.problem import MAX_ALIGNMENT, Layout, Problem
 
 BAND = 8
 SUM_ROWS = 512
 _INT32, _INT64 = Value("i32"), Value("i64")
+_Options = tuple[tuple[str, Any], ...]
 
 
 def variants_for(problem: Problem, config: PortableConfig) -> list[Variant]:
     """The product, and after it the kernel that adds up a split K."""
     from scalemul._kernels.triton import body
 
-    target, lead_in = problem.target, arithmetic.lead_in(problem, config.tile_k)
+    target = problem.target
     bias = problem.bias_dtype and Bias(compiler.pointer(problem.bias_dtype), _INT64)
-    out = _matrix(problem.out_dtype, problem.out)
-    parts = _matrix(torch.float32, Layout((problem.n, 1), MAX_ALIGNMENT))
-    # Loads are wide only along an axis whose end is known to be aligned.
-    is_m_major = problem.a.strides[0] == 1 != problem.a.strides[1]
-    m = compiler.size(problem.m)
-    sizes = m if is_m_major else Value(m.type), compiler.size(problem.n)
-    early_start = "early_start" in target.features
-    common = (("enable_fp_fusion", True), *[("launch_pdl", True)] * early_start)
-    options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
-    chooser = block_scaled if isinstance(config, BlockScaledConfig) else tile_choice
-    instruction = chooser.instruction_of(problem, config)
-    if instruction and instruction.family == "mfma":
-        options["matrix_instr_nonkdim"] = instruction.shape[0]
+    out = matrix(problem.out_dtype, problem.out)
+    sums = matrix(torch.float32, Layout((problem.n, 1), MAX_ALIGNMENT))
+    results = (bias, out) if config.splits == 1 else (None, sums)
+    m, n, *along_k = sizes(problem, config)
+    arguments = *operands(problem, config), *results, m, n, *along_k, *parts(problem, config)
+    product = Variant(body.scalemul_portable, target, arguments, options(problem, config))
+    if config.splits == 1:
+        return [product]
+    summing = sums.pointer, bias, out, m, n, config.splits, SUM_ROWS, _starts_early(problem)
+    return [product, Variant(body.scalemul_sum_splits, target, summing, _common_options(problem))]
 
+
+def operands(problem: Problem, config: PortableConfig) -> tuple[Any, ...]:
+    """x, w and their scales."""
     x, w = (_handling(problem, config, role) for role in "ab")
-    arguments = (
+    return (
         # Codes to be widened are bytes, because not every target can so much as load their type.
-        _matrix(torch.int8 if x.codec else problem.signature["a"].dtype, problem.a),
-        _matrix(torch.int8 if w.codec else problem.signature["b"].dtype, problem.b),
+        matrix(torch.int8 if x.codec else problem.signature["a"].dtype, problem.a),
+        matrix(torch.int8 if w.codec else problem.signature["b"].dtype, problem.b),
         *(_scales(problem, config, role) for role in "ab"),
-        *((bias, out) if config.splits == 1 else (None, parts)),
-        *sizes,
-        compiler.size(problem.k),
-        compiler.size(lead_in),
+    )
+
+
+def sizes(problem: Problem, config: PortableConfig) -> tuple[Value, ...]:
+    """m, n, k and lead_in. Loads are wide only along an axis whose end is known to be aligned."""
+    is_m_major = problem.a.strides[0] == 1 != problem.a.strides[1]
+    lead_in = arithmetic.lead_in(problem, config.tile_k)
+    m, *rest = map(compiler.size, (problem.m, problem.n, problem.k, lead_in))
+    return m if is_m_major else Value(m.type), *rest
+
+
+def parts(problem: Problem, config: PortableConfig) -> tuple[Any, ...]:
+    """What every product has compiled in, from NAME to EARLY_START."""
+    x, w = (_handling(problem, config, role) for role in "ab")
+    is_whole = problem.k % config.tile_k == arithmetic.lead_in(problem, config.tile_k) == 0
+    return (
         _name(problem, config),
         _step(x, w),
         _widener(problem, x.dtype or w.dtype),
@@ -58,14 +72,27 @@ def variants_for(problem: Problem, config: PortableConfig) -> list[Variant]:
         config.rows,
         config.tile_k,
         BAND,
-        problem.k % config.tile_k != 0 or lead_in != 0,
-        early_start,
+        not is_whole or problem.op == GROUPED_K,
+        _starts_early(problem),
     )
-    product = Variant(body.scalemul_portable, target, arguments, (*options.items(), *common))
-    if config.splits == 1:
-        return [product]
-    summing = parts.pointer, bias, out, *sizes, config.splits, SUM_ROWS, early_start
-    return [product, Variant(body.scalemul_sum_splits, target, summing, common)]
+
+
+def options(problem: Problem, config: PortableConfig, fuses: bool = True) -> _Options:
+    """`fuses` lets the compiler make one rounding of a multiplication's and an addition's."""
+    own: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
+    chooser = block_scaled if isinstance(config, BlockScaledConfig) else tile_choice
+    instruction = chooser.instruction_of(problem, config)
+    if instruction and instruction.family == "mfma":
+        own["matrix_instr_nonkdim"] = instruction.shape[0]
+    return *own.items(), *_common_options(problem, fuses)
+
+
+def _common_options(problem: Problem, fuses: bool = True) -> _Options:
+    return ("enable_fp_fusion", fuses), *[("launch_pdl", True)] * _starts_early(problem)
+
+
+def _starts_early(problem: Problem) -> bool:
+    return "early_start" in problem.target.features
 
 
 def scale_indexing(problem: Problem, config: PortableConfig, role: str) -> tuple[int, ...] | None:
@@ -83,7 +110,7 @@ def _log2(power: int) -> int:
     return power.bit_length() - 1
 
 
-def _matrix(dtype: torch.dtype, layout: Layout) -> Matrix:
+def matrix(dtype: torch.dtype, layout: Layout) -> Matrix:
     return Matrix(compiler.pointer(dtype, layout.alignment), *map(compiler.stride, layout.strides))
 
 
@@ -92,13 +119,13 @@ def _scales(problem: Problem, config: PortableConfig, role: str) -> Scales | Non
         return None
     if is_microscaled(format := problem.signature[role]):
         global_scale = compiler.pointer(torch.float32) if has_global_scale(format) else 0
-        matrix = Matrix(compiler.pointer(torch.int8), _INT64, _INT64)
-        return Scales(matrix, _INT32, indexing[1], _INT32, indexing[3], global_scale)
+        held = Matrix(compiler.pointer(torch.int8), _INT64, _INT64)
+        return Scales(held, _INT32, indexing[1], _INT32, indexing[3], global_scale)
     k_stride = 0 if block_of(problem.signature[role])[1] == WHOLE else _INT64
     # A shift of 0 is compiled in, since any run-time shift costs the main loop 4 to 14%.
     along_k = _INT32 if indexing[-1] else 0
-    matrix = Matrix(compiler.pointer(torch.float32), _INT64, k_stride)
-    return Scales(matrix, _INT32, _INT32, along_k, along_k, 0)
+    held = Matrix(compiler.pointer(torch.float32), _INT64, k_stride)
+    return Scales(held, _INT32, _INT32, along_k, along_k, 0)
 
 
 def _handling(problem: Problem, config: PortableConfig, role: str) -> Handling:
@@ -121,6 +148,8 @@ def _handling(problem: Problem, config: PortableConfig, role: str) -> Handling:
         format.element,
         format.scale.element if format.scale else None,
         *arithmetic.per_byte(problem, role),
+        ragged.is_picked(problem, role),
+        ragged.is_trimmed(problem, role),
     )
     if not is_microscaled(format):
         return handling
@@ -164,4 +193,6 @@ def _name(problem: Problem, config: PortableConfig) -> str:
     if isinstance(config, BlockScaledConfig):
         kernel = "triton_scaled"
     a, b = (problem.signature[role].element for role in "ab")
-    return f"scalemul_{kernel}_{a}_{b}_{config.tokens}x{config.rows}"
+    schedule = {GROUPED: "_grouped", GROUPED_K: "_grouped_k"}.get(problem.op, "")
+    gated = "_gated" * ragged.is_gated(problem)
+    return f"scalemul_{kernel}_{a}_{b}_{config.tokens}x{config.rows}{schedule}{gated}"
