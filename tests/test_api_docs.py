@@ -17,6 +17,7 @@ DOCS = ROOT / "docs"
     ("page", "name", "shape"),
     [
         ("api.md", "y", (4, 192)),
+        ("experts.md", "y", (10, 256)),
         ("gpus.md", "w", (256, 256)),
         ("plugins.md", "y", (4, 192)),
         ("quantizing.md", "w", (190, 576)),
