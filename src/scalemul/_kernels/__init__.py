@@ -1,7 +1,7 @@
 """The built-in kernels. Importing this registers them, and loads neither Triton nor CUDA."""
 
 from scalemul._kernels import cublas, cublas_fp8, cublas_mx, reference
-from scalemul._kernels.cuda import decode, restore, tiled, tiled8, widened
+from scalemul._kernels.cuda import decode, layers, restore, tiled, tiled8, widened
 from scalemul._kernels.experts import reference as expert_reference
 from scalemul._kernels.experts import route, route_reference
 from scalemul._kernels.triton import grouped, matmul, moe
@@ -13,6 +13,7 @@ for _spec in (
     tiled.SPEC,
     tiled8.SPEC,
     widened.SPEC,
+    *layers.SPECS,
     cublas.SPEC,
     cublas_fp8.SPEC,
     cublas_mx.SPEC,

@@ -52,7 +52,13 @@ def _scaling_line(problem: Problem) -> str:
     return f"template <int> struct FloatScales; using Scaling = FloatScales<{row_scales}>;"
 
 
-def source_for(problem: Problem, config: DecodeConfig) -> Source:
+def source_for(
+    problem: Problem,
+    config: DecodeConfig,
+    name: str = "decode",
+    more: dict[str, int] | None = None,
+    *more_lines: str,
+) -> Source:
     pipeline = pipeline_of(problem, config)
     constants = {
         "TOKENS": config.tokens,
@@ -65,8 +71,8 @@ def source_for(problem: Problem, config: DecodeConfig) -> Source:
         "WARP_LINE_BYTES": pipeline.warp_line_bytes,
         "TOKEN_BYTES": pipeline.token_bytes,
     }
-    lines = *_step_lines(problem, config), _scaling_line(problem)
-    return product.source_for("decode", problem, constants, *lines)
+    lines = *_step_lines(problem, config), _scaling_line(problem), *more_lines
+    return product.source_for(name, problem, constants | (more or {}), *lines)
 
 
 def _yields_to(problem: Problem) -> str | None:

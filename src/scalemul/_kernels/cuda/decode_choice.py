@@ -84,7 +84,7 @@ def choose(problem: Problem) -> DecodeConfig:
     else:
         least = problem.k // 4 if tiles_per_sm <= 2 else 512
         prefetch_k = max(product.PREFETCH_BYTES // problem.n, least)
-    return _fitted(problem, DecodeConfig(tokens, *shape, prefetch_k))
+    return fitted(problem, DecodeConfig(tokens, *shape, prefetch_k))
 
 
 def _for_8_tokens(problem: Problem, tiles_per_sm: float) -> Shape:
@@ -108,16 +108,20 @@ def _for_16_tokens(problem: Problem, tiles_per_sm: float) -> Shape:
 
 
 def candidates_to_time(problem: Problem) -> Iterator[DecodeConfig]:
-    chosen, per_byte = choose(problem), product.codes_per_byte(problem)
+    return shapes_like(problem, choose(problem))
+
+
+def shapes_like(problem: Problem, chosen: DecodeConfig) -> Iterator[DecodeConfig]:
+    per_byte = product.codes_per_byte(problem)
     shapes = _SHAPES[per_byte, chosen.tokens]
     if (per_byte, chosen.tokens) == (1, 16) and _stages_16_tokens(problem):
         shapes += ((32, 8, 128, 2), (32, 16, 64, 1))  # only with x out of the registers
     prefetches = sorted({chosen.prefetch_k, chosen.prefetch_k // 4, 0})
     for shape, prefetch_k in itertools.product(shapes, prefetches):
-        yield _fitted(problem, DecodeConfig(chosen.tokens, *shape, prefetch_k))
+        yield fitted(problem, DecodeConfig(chosen.tokens, *shape, prefetch_k))
 
 
-def _fitted(problem: Problem, config: DecodeConfig) -> DecodeConfig:
+def fitted(problem: Problem, config: DecodeConfig) -> DecodeConfig:
     features, w = problem.target.features, problem.signature["b"]
     if "early_start" not in features:  # there is no earlier kernel to prefetch under
         config = replace(config, prefetch_k=0)

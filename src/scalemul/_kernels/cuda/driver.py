@@ -69,15 +69,20 @@ def _function(source: Source, device: int) -> Any:
 class TensorMap:
     """TMA's description of a tensor that is contiguous along its last dimension.
 
-    `strides` are the others', in elements. A matrix is copied in swizzled boxes.
+    `strides` are the others', in elements.
 
     It is encoded once and pointed at each call's tensor, so it keeps no tensor alive.
     """
 
     def __init__(
-        self, shape: Sequence[int], strides: Sequence[int], itemsize: int, box: Sequence[int]
+        self,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        itemsize: int,
+        box: Sequence[int],
+        is_swizzled: bool = True,
     ) -> None:
-        swizzle = f"{box[1] * itemsize}B" if len(shape) == 2 else "NONE"
+        swizzle = f"{box[-1] * itemsize}B" if is_swizzled else "NONE"
         self._address = 1024  # any aligned address will do until the first call
         encoded = driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),

@@ -30,6 +30,7 @@ BIAS_TYPES = {None: 0, torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 _SCALES, _OPERANDS = struct.Struct("Q2q"), struct.Struct("4Qq2Qf")
 _PER_PLAN = struct.Struct("24x3i4x 24x3i4x 64x 3q8i")  # the whole, with gaps for those
 _W_SCALES_AT = 40
+STACK_AT, _STACK_BYTES = _PER_PLAN.size, 104  # see ragged_product.py
 
 TRAITS = {
     "backends": "cuda",
@@ -118,8 +119,10 @@ def source_for(name: str, problem: Problem, constants: dict[str, int], *lines: s
         "W_PER_BYTE": codes_per_byte(problem),
         "W_IS_TILED": lies_in_tiles(problem),
         "W_IS_PREPARED": is_prepared(problem),
+        **dict.fromkeys(("IS_GATHERED", "GATE_SIDE", "ACTIVATION"), 0),
     } | constants
     config = [
+        f"#define IS_GROUPED {constants.pop('IS_GROUPED', False):d}",
         f"using Output = {C_TYPES[problem.out_dtype]};",
         *(f"constexpr int {constant} = {int(value)};" for constant, value in constants.items()),
         *lines,
@@ -142,8 +145,10 @@ def _scale_rows(format: TensorFormat, layout: Layout, rows: int) -> tuple[int, i
 class ProductArgument:
     """A Product in host memory. What a plan fixes is written once, and the rest for each call."""
 
-    def __init__(self, problem: Problem, prefetch_k: int, w_read_once: bool) -> None:
-        self.bytes = ctypes.create_string_buffer(_PER_PLAN.size)
+    def __init__(
+        self, problem: Problem, prefetch_k: int, w_read_once: bool, x_rows: int = 0
+    ) -> None:
+        self.bytes = ctypes.create_string_buffer(STACK_AT + _STACK_BYTES)
         x, w, itemsize = problem.signature["a"], problem.signature["b"], problem.out_dtype.itemsize
         self._x_is_scaled = x.scale is not None
         self._x_steps, self._w_steps = is_scaled_along_k(x), is_scaled_along_k(w)
@@ -153,7 +158,7 @@ class ProductArgument:
         _PER_PLAN.pack_into(
             self.bytes,
             0,
-            *_scale_rows(x, problem.a, problem.m),
+            *_scale_rows(x, problem.a, x_rows or problem.m),
             *_scale_rows(w, problem.b, problem.n),
             *(layout.strides[0] for layout in (problem.a, problem.b, problem.out)),
             problem.m,
@@ -183,12 +188,12 @@ class ProductArgument:
             )
             x = x.data
         (codes, scale), w_global = w._held, w.global_scale
-        row_stride, k_stride = self._w_scale_strides or scale.stride()
+        row_stride, k_stride = self._w_scale_strides or scale.stride()[-2:]
         _SCALES.pack_into(
             self.bytes, _W_SCALES_AT, scale.data_ptr(), row_stride, k_stride * self._w_steps
         )
         addresses = x.data_ptr(), codes.data_ptr(), y.data_ptr()
-        addend = (0, 0) if bias is None else (bias.data_ptr(), bias.stride(0))
+        addend = (0, 0) if bias is None else (bias.data_ptr(), bias.stride(-1))
         _OPERANDS.pack_into(
             self.bytes,
             2 * _W_SCALES_AT,

@@ -61,13 +61,13 @@ def rejects(problem: Problem) -> str | None:
     return product.rejects(problem)
 
 
-def source_for(name: str, problem: Problem, config: TiledConfig[Any], *lines: str) -> Source:
-    constants = config.tile.constants(problem) | config.tile.memory(problem).constants()
+def source_for(name: str, problem: Problem, tile: Any, *lines: str) -> Source:
+    constants = tile.constants(problem) | tile.memory(problem).constants()
     return product.source_for(name, problem, constants, *lines)
 
 
-def wgmma_macro(instruction: Instruction, a_in_registers: bool) -> str:
-    """WGMMA(d, a, b, adds). It names each accumulator, so its text depends on the width."""
+def wgmma_function(instruction: Instruction, a_in_registers: bool) -> str:
+    """multiply_async(d, a, b, adds). It names each accumulator, so its text depends on the width."""
     part, register = ("s32", "r") if instruction.a == "s8" else ("f32", "f")
     m, n, k = instruction.shape
     count = n // 2
@@ -83,7 +83,12 @@ def wgmma_macro(instruction: Instruction, a_in_registers: bool) -> str:
         f"{'{' + a + '}' if a_in_registers else a}, {b}, p{options}; }}"
     )
     operands = f'{",".join(sums)} : {",".join(left)}, "l"(b), "r"(int(adds))'
-    return f'#define WGMMA(d, a, b, adds) asm volatile("{text}" : {operands})'
+    sums_type, left_type = (
+        "int" if part == "s32" else "float",
+        "const u32 (&a)[4]" if a_in_registers else "u64 a",
+    )
+    head = f"DEVICE void multiply_async({sums_type} (&d)[{count}], {left_type}, u64 b, bool adds)"
+    return f'{head} {{ asm volatile("{text}" : {operands}); }}'
 
 
 def _weight_map(driver: Any, problem: Problem, rows: int, columns: int) -> Any:
@@ -93,7 +98,7 @@ def _weight_map(driver: Any, problem: Problem, rows: int, columns: int) -> Any:
         return driver.TensorMap((n, k), [row_stride], 1, (rows, columns))
     # With K outermost, a box lands with its rows evenly spaced, as wgmma wants them.
     shape, box = (k // side, n // side, side**2), (columns // side, rows // side, side**2)
-    return driver.TensorMap(shape, [side**2, side * row_stride], 1, box)
+    return driver.TensorMap(shape, [side**2, side * row_stride], 1, box, is_swizzled=False)
 
 
 def build(

@@ -16,6 +16,7 @@ class Memory(NamedTuple):
     scales: int  # in each stage
     staging: int  # only for a streamed output
     factors: int = 0
+    ragged: int = 0  # a grouped product's queue and places
 
     def constants(self) -> dict[str, int]:
         return {
@@ -26,7 +27,13 @@ class Memory(NamedTuple):
 
     def total(self, stages: int, streamed: bool) -> int:
         stage = self.operands + self.scales + 2 * BARRIER_BYTES
-        return stages * stage + self.staging * streamed + self.factors + 3 * BARRIER_BYTES
+        return (
+            stages * stage
+            + self.staging * streamed
+            + self.factors
+            + 3 * BARRIER_BYTES
+            + self.ragged
+        )
 
     def stages(self, target: Target, resident: int, streamed: bool) -> int:
         """The deepest ring with which `resident` blocks fit on an SM."""

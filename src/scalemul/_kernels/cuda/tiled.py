@@ -1,5 +1,7 @@
 """tiled.cu, the TMA and wgmma kernel for batches and prompts of 16-bit activations."""
 
+from collections.abc import Sequence
+
 import torch
 
 from scalemul._formats.signature import SignatureGrids
@@ -14,17 +16,20 @@ from scalemul._targets.instruction import Instruction, infer_instruction
 
 
 def source_for(problem: Problem, config: TiledConfig[Tile]) -> Source:
+    lines = config_lines(problem, config.tile, [config.tile.tokens])
+    return tile_launch.source_for("tiled", problem, config.tile, *lines)
+
+
+def config_lines(problem: Problem, tile: Tile, widths: Sequence[int]) -> list[str]:
     x, w = problem.signature["a"], problem.signature["b"]
-    multiplier = "OverlappingMultiplier" if config.tile.overlaps(problem) else "PausingMultiplier"
-    return tile_launch.source_for(
-        "tiled",
-        problem,
-        config,
+    multiplier = "OverlappingMultiplier" if tile.overlaps(problem) else "PausingMultiplier"
+    instructions = (instruction_of(problem, tile, width) for width in widths)
+    return [
         f"using Codes = {product.codes_type(w, x.dtype)};",
         _scaling_line(problem),
         f"template <class> struct {multiplier}; using Multiplier = {multiplier}<Scaling>;",
-        tile_launch.wgmma_macro(_instruction(problem, config), a_in_registers=True),
-    )
+        *(tile_launch.wgmma_function(each, a_in_registers=True) for each in instructions),
+    ]
 
 
 def _scaling_line(problem: Problem) -> str:
@@ -34,9 +39,9 @@ def _scaling_line(problem: Problem) -> str:
     return f"template <class> struct ByBytes; using Scaling = ByBytes<{scale}>;"
 
 
-def _instruction(problem: Problem, config: TiledConfig[Tile]) -> Instruction:
-    x, w, tile = problem.signature["a"], problem.signature["b"], config.tile
-    sizes = tile.rows, tile.tokens, tile.stage_k
+def instruction_of(problem: Problem, tile: Tile, width: int) -> Instruction:
+    x, w = problem.signature["a"], problem.signature["b"]
+    sizes = tile.rows, width, tile.stage_k
     instruction = infer_instruction(problem.target, w, x, tile=sizes, warps=4 * tile.groups)
     assert instruction is not None
     return instruction
@@ -57,7 +62,7 @@ SPEC = KernelSpec(
     rejects=tile_launch.rejects,
     configure=tile_choice.choose,
     candidates=tile_choice.candidates_to_time,
-    instruction=_instruction,
+    instruction=lambda problem, config: instruction_of(problem, config.tile, config.tile.tokens),
     build=_build,
     priority=TUNED,
     _reads_tiles=True,

@@ -16,21 +16,24 @@ _FP8 = signatures.at_every_granularity(["e4m3", "e5m2"])
 _INT8 = signatures.at_every_granularity(["int8"])
 
 
-def _instruction(problem: Problem, config: TiledConfig[Tile8]) -> Instruction:
+def instruction_of(problem: Problem, rows: int) -> Instruction:
     a, b = (problem.signature[role].element.replace("int8", "s8") for role in "ab")
-    return Instruction("wgmma", (64, config.tile.rows, 32), a, b)
+    return Instruction("wgmma", (64, rows, 32), a, b)
+
+
+def config_lines(problem: Problem, rows: int) -> list[str]:
+    wgmma = instruction_of(problem, rows)
+    part = "int" if wgmma.a == "s8" else "float"
+    return [f"using Part = {part};", tile_launch.wgmma_function(wgmma, a_in_registers=False)]
 
 
 def source_for(problem: Problem, config: TiledConfig[Tile8]) -> Source:
-    wgmma = _instruction(problem, config)
-    part = "int" if wgmma.a == "s8" else "float"
     return tile_launch.source_for(
         "tiled8",
         problem,
-        config,
-        f"using Part = {part};",
+        config.tile,
         f"constexpr bool IS_STREAMED = {config.streamed:d}, IS_SPLIT = {config.splits > 1:d};",
-        tile_launch.wgmma_macro(wgmma, a_in_registers=False),
+        *config_lines(problem, config.tile.rows),
     )
 
 
@@ -47,7 +50,7 @@ SPEC = KernelSpec(
     rejects=tile_launch.rejects,
     configure=tile8_choice.choose,
     candidates=tile8_choice.candidates_to_time,
-    instruction=_instruction,
+    instruction=lambda problem, config: instruction_of(problem, config.tile.rows),
     build=_build,
     priority=TUNED,
     _reads_tiles=True,

@@ -72,6 +72,7 @@ class Tile:
             "TOKENS": self.tokens,
             "ROWS": self.rows,
             "GROUPS": self.groups,
+            "UNBROKEN_WIDTH": 0,
             "STAGE_K": self.stage_k,
             "STORE_TOKENS": self.store_tokens,
             "STORE_BUFFERS": self.store_buffers,

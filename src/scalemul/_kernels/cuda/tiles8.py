@@ -45,6 +45,10 @@ class Tile8:
     def store_box(self) -> tuple[int, int]:
         return 64, math.gcd(self.rows, 64)
 
+    def sharing_rows(self, problem: Problem) -> int:
+        """How many of its rows are sure to have one scale."""
+        return math.gcd(self.rows, block_of(problem.signature["b"])[0], problem.b.block_offset[0])
+
     def scale_counts(self, problem: Problem) -> tuple[int, int]:
         """How many of x's scales and of w's a stage holds.
 
@@ -52,7 +56,7 @@ class Tile8:
         other's go with them, but for a scale for each row of w, which would slow the loop.
         """
         x, w = problem.signature["a"], problem.signature["b"]
-        sharing_rows = math.gcd(self.rows, block_of(w)[0], problem.b.block_offset[0])
+        sharing_rows = self.sharing_rows(problem)
         if not is_scaled_along_k(x) and not is_scaled_along_k(w):
             return 0, 0
         is_applied_last = sharing_rows == 1 and not is_scaled_along_k(w)
@@ -73,6 +77,8 @@ class Tile8:
             "TOKENS": self.tokens,
             "ROWS": self.rows,
             "GROUPS": self.groups,
+            "HALVES": 1,
+            "REQUANTIZES": False,
             "STAGE_K": self.stage_k,
             "STORE_ROWS": self.store_box[1],
             "THREADS": self.threads,

@@ -6,6 +6,7 @@ x   --gather, product, activation--> h --quantize?--> product --> y --weighted s
 A slot is one choice of one token. `h` and `y` have a row for each, sorted by expert, then by slot.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -78,6 +79,7 @@ def second_product(problem: MoeProblem) -> GroupedProblem:
         out=Layout((problem.k, 1)),
         bias_dtype=problem.down_bias_dtype,
         zeroes_rest=False,
+        follows_first=True,
     )
 
 
@@ -96,6 +98,19 @@ def _product(problem: MoeProblem, **fields: Any) -> GroupedProblem:
 def rows_share_a_scale(act: TensorFormat) -> bool:
     assert act.scale is not None
     return act.scale.block[0] != 1 or has_global_scale(act)
+
+
+def reads_packing(product: KernelSpec, problem: MoeProblem, role: str) -> bool:
+    if role == "down":
+        return product._reads_packing(second_product(problem), "b")
+    return product._reads_packing(first_product(problem), role)
+
+
+def quantizer_of_h(problem: MoeProblem, device: torch.device) -> Callable[[Tensor], Any] | None:
+    if problem.act is None:
+        return None
+    shape, layout = (problem.slots, problem.n), Layout((problem.n, 1))
+    return bound.bind_activations(shape, layout, problem.inner_dtype, problem.act, device)
 
 
 @dataclass(frozen=True)
@@ -120,7 +135,7 @@ class Layer:
             instruction=lambda problem, config: config.first.instruction,
             build=self._build,
             priority=product.priority,
-            _reads_packing=self._reads_packing,
+            _reads_packing=functools.partial(reads_packing, product),
             _yields_to=lambda problem: product._yields_to(self._products(problem)[0]),
         )
 
@@ -138,10 +153,6 @@ class Layer:
         if isinstance(first, str):
             return first if first == second else f"for gate and up, {first}"
         return f"for down, {second}" if isinstance(second, str) else None
-
-    def _reads_packing(self, problem: Any, role: str) -> bool:
-        first, second = self._products(problem)
-        return self.product._reads_packing(*((second, "b") if role == "down" else (first, role)))
 
     def _build(self, problem: Any, config: LayerConfig, device: torch.device) -> Launch:
         sort, combine = self.build_sort(problem, device), self.build_combine(problem, device)
@@ -169,14 +180,10 @@ class Layer:
 
     def _build_first(self, problem: MoeProblem, plan: Plan, device: torch.device) -> Any:
         multiply = self.product.build(plan.problem, plan.config, device)
-        shape, dtype, quantize = (problem.slots, problem.n), problem.inner_dtype, None
-        storages = None
-        if problem.act is not None and getattr(plan.problem, "requantized", None):
-            storages = bound.storages_of(shape, bound.activation_recipe(problem.act))
-        elif problem.act is not None:
-            quantize = bound.bind_activations(
-                shape, Layout((shape[1], 1)), dtype, problem.act, device
-            )
+        shape, dtype = (problem.slots, problem.n), problem.inner_dtype
+        fused = getattr(plan.problem, "requantized", None)
+        storages = fused and bound.storages_of(shape, bound.activation_recipe(fused))
+        quantize = None if fused else quantizer_of_h(problem, device)
 
         def activate(x: Any, w: Any, bias: Tensor | None, routing: Routing) -> Any:
             like = routing.offsets

@@ -21,13 +21,13 @@ struct ByteScaleReader {
 
   const u8* first[2];
 
-  DEVICE void start(const Scales& scales, int row) {
+  DEVICE void start(const WeightScales& scales, int row) {
     first[0] = W_IS_PREPARED ? scales.band_of(row & ~15) + row % 8 * BYTES : scales.bytes_of(row);
     if (W_PER_BYTE == 2) first[0] = worked_out_once(first[0]);
     first[1] = scales.bytes_of(row + 8);
   }
 
-  DEVICE Pending load(const Scales& scales, u32 group) const {
+  DEVICE Pending load(const WeightScales& scales, u32 group) const {
     Pending loaded;
     if constexpr (W_IS_PREPARED) loaded = {load_bytes<BYTES>(first[0] + u64{group} * TILE_BYTES)};
     else

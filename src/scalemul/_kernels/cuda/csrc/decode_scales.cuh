@@ -36,7 +36,7 @@ struct FloatScales {
     }
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES * 2; t++)
-      x[t / 2][t % 2] = p.x_scales.of(t / 2 * 8 + lane_index() % 4 * 2 + t % 2);
+      x[t / 2][t % 2] = p.x_scales.of(p.source_of(t / 2 * 8 + lane_index() % 4 * 2 + t % 2));
   }
 
   static DEVICE void prefetch(const Product& p, int row) {

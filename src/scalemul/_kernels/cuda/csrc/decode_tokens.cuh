@@ -18,7 +18,8 @@ struct IntoRegisters {
 
   DEVICE IntoRegisters(const Product& p, WeightPlace place, int) : place(place) {
 #pragma unroll
-    for (int t = 0; t < TOKEN_TILES; t++) rows[t] = p.x + own_token(p, t) * p.x_stride * X_BYTES;
+    for (int t = 0; t < TOKEN_TILES; t++)
+      rows[t] = p.x + p.source_of(own_token(p, t)) * p.x_stride * X_BYTES;
   }
 
   DEVICE void load(Held& into, int slice, int) const {
@@ -55,6 +56,7 @@ struct ThroughShared {
   const u8* source;
   u32 copied, own[TOKEN_TILES];
   int tokens;  // from this lane's first on
+  int gathered[IS_GATHERED ? TOKENS / AT_ONCE : 1];  // their rows of x
 
   // Neighbours swap in every second 128 bytes, or lanes 0 and 2 of a quad would share banks.
   static DEVICE int place_of(int chunk) {
@@ -66,7 +68,10 @@ struct ThroughShared {
     const int lane = lane_index();
     const u32 lines = __cvta_generic_to_shared(line_of(warp, 0));
     tokens = kept(p.m - lane / CHUNKS);
-    source = kept(p.x + lane / CHUNKS * p.x_stride * X_BYTES);
+    source = IS_GATHERED ? p.x : kept(p.x + p.source_of(lane / CHUNKS) * p.x_stride * X_BYTES);
+#pragma unroll
+    for (int i = 0; i < TOKENS / AT_ONCE * IS_GATHERED; i++)
+      gathered[i] = p.source_of(i * AT_ONCE + lane / CHUNKS);
     copied = kept(lines + lane / CHUNKS * TOKEN_BYTES + place_of(lane % CHUNKS));
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; t++)
@@ -74,11 +79,12 @@ struct ThroughShared {
   }
 
   DEVICE void load(Held&, int slice, int slot) const {
-    const u8* from = source + u64{place.clamped(slice)} * 16;
+    const u8 *start = source + u64{place.clamped(slice)} * 16, *from = start;
     __syncwarp();  // every lane has taken what was there
 #pragma unroll
     for (int first = 0; first < TOKENS; first += AT_ONCE, from += AT_ONCE * X_BYTES * p.x_stride) {
       if (TOKENS == 8 && first == AT_ONCE && p.m <= AT_ONCE) break;
+      if (IS_GATHERED) from = start + gathered[first / AT_ONCE] * p.x_stride * X_BYTES;
       if (first < tokens)
         copy_to_shared<4>(copied + first * TOKEN_BYTES + slot * SLICE_BYTES, from);
     }
@@ -102,8 +108,4 @@ struct ThroughShared {
   }
 };
 
-template <bool IS_STAGED>
-struct TokensOf { using Type = IntoRegisters; };
-template <>
-struct TokensOf<true> { using Type = ThroughShared; };
-using Tokens = TokensOf<X_IS_STAGED>::Type;
+using Tokens = Either<X_IS_STAGED, ThroughShared, IntoRegisters>;

@@ -26,6 +26,10 @@ DEVICE float2 load_shared8(u32 address) {
   return v;
 }
 
+DEVICE void store_shared2(u32 address, u16 v) {
+  asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(v));
+}
+
 DEVICE void store_shared4(u32 address, float v) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(v));
 }
@@ -160,6 +164,15 @@ DEVICE void load_tiled(u32 to, const TensorMap& map, int column, int row, u32 fu
       "r"(full), "l"(policy) : "memory");
 }
 
+// From one matrix of a stack, at a place that takes four coordinates.
+DEVICE void load_from_stack(u32 to, const TensorMap& map, int4 at, int matrix, u32 full,
+                            u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y),
+      "r"(at.z), "r"(at.w), "r"(matrix), "r"(full), "l"(policy) : "memory");
+}
+
 // Writes to the same offset, and signals the same barrier, in every block of `ranks` (a bit mask).
 DEVICE void multicast(u32 to, const TensorMap& map, int column, int row, u32 full, u16 ranks) {
   asm volatile(
@@ -176,6 +189,9 @@ DEVICE void store(const TensorMap& map, int column, int row, u32 from) {
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
       "cp.async.bulk.commit_group;" ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
 }
+
+// It counts as a store below.
+DEVICE void store_nothing() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but this thread's latest PENDING stores have read their shared memory.
 template <int PENDING>

@@ -19,6 +19,12 @@
       asm("cvt.rn." ptx "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));               \
       return pair;                                                                              \
     }                                                                                           \
+    static DEVICE float2 unpack(u32 pair) {                                                     \
+      float2 v;                                                                                 \
+      asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32." ptx " %0, a; cvt.f32." ptx " %1, b; }" \
+          : "=f"(v.x), "=f"(v.y) : "r"(pair));                                                  \
+      return v;                                                                                 \
+    }                                                                                           \
     static DEVICE u32 multiply(u32 a, u32 b) {                                                  \
       asm(MULTIPLY_PAIRS(ptx) : "+r"(a) : "r"(b), "r"(0x80008000));                             \
       return a;                                                                                 \

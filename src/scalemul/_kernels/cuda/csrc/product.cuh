@@ -5,6 +5,9 @@
 //   W_PER_BYTE     2 for 4-bit codes
 //   W_IS_TILED     w's bytes are stored as contiguous 16x16 tiles
 //   W_IS_PREPARED  and within them as fragments.py says
+//   IS_GROUPED     w is a stack, and each group of tokens has its own matrix
+//   IS_GATHERED    and each token's row of x is looked up
+//   GATE_SIDE      if not 0, w is gates and then ups, of which the kernel sees so many in turn
 #pragma once
 #include "byte_scales.cuh"
 #include "config.cuh"
@@ -36,9 +39,39 @@ struct Scales {
   }
 };
 
+// Of a weight with `rows` rows. Past the end it may give any row, or one past the end.
+DEVICE int stored_row(int row, int rows) {
+  constexpr u32 SIDE = GATE_SIDE ? GATE_SIDE : 1;
+  return GATE_SIDE ? row / (2 * SIDE) * SIDE + row % SIDE + row / SIDE % 2 * (rows >> 1) : row;
+}
+
+struct WeightScales : Scales {
+  DEVICE const float* of(int row, int k_block = 0) const {
+    return Scales::of(stored_row(row, rows), k_block);
+  }
+  DEVICE const u8* bytes_of(int row) const { return Scales::bytes_of(stored_row(row, rows)); }
+  DEVICE const u8* band_of(int row) const { return Scales::band_of(stored_row(row, rows)); }
+};
+
+// What a grouped product adds. Packed by ragged_product.py.
+struct Stack {
+  const int *offsets, *sources;
+  int* counter;                                 // zero at the start, or null
+  i64 w_scales_step, bias_step, w_global_step;  // bytes from a group's to the next one's
+  float* y_scales;                              // of a requantized y, with its tokens adjacent
+  i64 y_scales_stride, w_step;
+  int groups;
+  int y_width;
+  int zeroes_rest;  // the rows past the last group
+  int is_settled;   // the kernel before this one writes only x, and has seen all earlier ones end
+  float alpha, limit;
+  int first_token;  // of a part
+};
+
 // Packed by product.py. Strides count stored elements; rows of x, y and untiled w are contiguous.
 struct Product {
-  Scales x_scales, w_scales;
+  Scales x_scales;
+  WeightScales w_scales;
   const u8 *x, *w;
   void* y;
   const void* bias;
@@ -52,6 +85,31 @@ struct Product {
   int y_takes_pairs;    // every row of y is aligned for stores of two elements
   int prefetch_k;       // bytes of each weight row to ask of L2 before the previous kernel ends
   int w_read_once;      // so it should be the first to leave L2
+  Stack stack;
+
+  // For some tokens of one group. Its x is still the whole, with rows that source_of() gives.
+  DEVICE Product part(int group, int token, int tokens) const {
+    Product own = *this;
+    own.w += group * stack.w_step;
+    own.w_scales.first = (const u8*)w_scales.first + group * stack.w_scales_step;
+    own.bias = (const u8*)bias + group * stack.bias_step;
+    own.w_global = (const float*)((const u8*)w_global + group * stack.w_global_step);
+    own.y = (Output::Bits*)y + token * y_stride;
+    own.m = tokens, own.stack.first_token = token;
+    return own;
+  }
+
+  // A token's row of x and of its scales.
+  DEVICE int source_of(int token) const {
+    if (!IS_GROUPED) return token;
+    token = stack.first_token + min(token, m - 1);
+    return IS_GATHERED ? load_int(stack.sources + token) : token;
+  }
+
+  // After this the offsets, the weights and their scales may be read.
+  DEVICE void wait_for_routing() const {
+    if (!IS_GROUPED || !stack.is_settled) wait_for_previous_kernel();
+  }
 
   // Kernels walk K in whole scale blocks, so the first may begin before column 0.
   DEVICE int k_blocks() const { return ceil_div(k + k_offset, SCALE_BLOCK); }
@@ -71,13 +129,14 @@ struct Product {
 
   // The 16 bytes from a column that is a multiple of 16 lie at w_row(row) + w_column(column).
   DEVICE const u8* w_row(int row) const {
+    row = stored_row(row, n);
     return W_IS_TILED ? w + (row & ~15) * w_stride + (row & 15) * 16 : w + row * w_stride;
   }
   static DEVICE u64 w_column(u32 column) { return W_IS_TILED ? u64{column} * 16 : column; }
 
   DEVICE float bias_of(int row) const {
     if (bias_type == NO_BIAS) return 0;
-    const i64 at = min(row, n - 1) * bias_stride;
+    const i64 at = min(stored_row(row, n), n - 1) * bias_stride;
     if (bias_type == BIAS_BF16) return Bf16::load(bias, at);
     return bias_type == BIAS_FP16 ? Fp16::load(bias, at) : Fp32::load(bias, at);
   }

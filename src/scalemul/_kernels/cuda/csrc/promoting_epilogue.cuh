@@ -1,43 +1,60 @@
 // Three ways for a tile of the 8-bit kernel to leave. Its sums are final, but for a split K.
 #pragma once
 #include "promoting_scales.cuh"
+#include "ragged_stores.cuh"
 #include "tile_split_sums.cuh"
 
 // For aligned 16-bit outputs. The multipliers leave the whole tile in shared memory, as columns of
 // STORE_ROWS, and go on to the next. Another warp has TMA drain it.
 struct StreamedEpilogue {
   static constexpr int PITCH = STORE_ROWS * 2, COLUMN_BYTES = TOKENS * PITCH;
+  // A tile's rows for each 16 bits of y: a gate and an up make one value, and two codes one element.
+  static constexpr int SHRINK = (GATE_SIDE ? 2 : 1) * (REQUANTIZES ? 2 : 1);
 
   template <class Output>
   static DEVICE void stage(const Consumer& self, const Sums& sums) {
     const u32 line = (first_token(self, 0) + self.lane % 16) * PITCH;
     const u32 own = self.ring.staging + line + (self.lane / 16 ^ line / 128 % (PITCH / 16)) * 16;
 #pragma unroll
-    for (int first = 0; first < STRIPS * ROWS; first += 16) {
-      const int strip = first / ROWS, row = first % ROWS;
-      const float* v = sums.value[strip] + row / 2;
+    for (int first = 0; first < (GATE_SIDE ? 1 : STRIPS) * STRIP_ROWS; first += 16) {
+      const int strip = first / STRIP_ROWS, row = row_of_strip(strip) + first % STRIP_ROWS;
+      const float* v = sums.value[strip] + first % STRIP_ROWS / 2;
       u32 pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; i++) pairs[i] = Output::pack(v[i * 2], v[i * 2 + 1]);
       const u32 swizzled = own ^ row % STORE_ROWS * 2;
-      store_fragments(swizzled + row / STORE_ROWS * COLUMN_BYTES + strip * 64 * PITCH, pairs);
+      store_fragments(swizzled + row / STORE_ROWS * COLUMN_BYTES + token_of_strip(strip) * PITCH,
+                      pairs);
     }
     tma::publish_shared();
   }
 
   // Run by one thread. Sent all at once, the stores would hold up the next tile's loads, so they
   // are spread over about half the time that its `blocks` take.
-  static DEVICE void drain(const TensorMap& y_map, u32 staging, Tile tile, int blocks) {
+  static DEVICE void drain(const TensorMap& y_map, u32 staging, Tile tile, int tokens, int blocks) {
     const u32 pause_ns = min(blocks, 64) * (STORE_ROWS * 3 / 4);
 #pragma unroll 1
-    for (int token = 0; token < TOKENS; token += 64)
+    for (int token = 0; token < tokens; token += 64)
 #pragma unroll 1
-      for (int row = 0; row < ROWS; row += STORE_ROWS) {
+      for (int row = 0; row < ROWS / SHRINK; row += STORE_ROWS) {
         if (pause_ns) __nanosleep(pause_ns);
         const u32 from = staging + row / STORE_ROWS * COLUMN_BYTES + token * PITCH;
-        tma::store(y_map, tile.row + row, tile.token + token, from);
+        tma::store(y_map, tile.row / SHRINK + row, tile.token + token, from);
       }
     tma::wait_for_stores<0>();
+  }
+
+  // Run by one warp. `p` is the tile's part of the product.
+  static DEVICE void drain_ragged(const Product& p, const TensorMap& y_map, u32 staging, Tile tile,
+                                  int blocks) {
+    const int whole = tile.tokens / 64 * 64;
+#pragma unroll 1
+    for (int row = 0; row < ROWS / SHRINK; row += STORE_ROWS)
+      store_lines(p, staging + row / STORE_ROWS * COLUMN_BYTES + whole * PITCH,
+                  tile.row / SHRINK + row, whole, tile.tokens - whole, lane_index(), 32);
+    __syncwarp();
+    if (elect_one_lane()) drain(y_map, staging, tile, whole, blocks);
+    __syncwarp();
   }
 };
 

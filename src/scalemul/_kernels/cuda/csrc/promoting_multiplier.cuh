@@ -9,7 +9,7 @@
 
 struct Multiplier : Consumer {
   static constexpr int STEPS = SCALE_BLOCK / 32, RUN_STEPS = RUN_K / 32;  // one wgmma each
-  static constexpr int RUNS = SCALE_BLOCK / RUN_K, PIECES = STRIPS * RUNS;
+  static constexpr int RUNS = SCALE_BLOCK / RUN_K;
   using Descriptor = wgmma::Descriptor;
 
   // What must be kept of a block from its first wgmma to its last promotion.
@@ -18,18 +18,20 @@ struct Multiplier : Consumer {
     u32 empty;
   };
 
-  const Descriptor first_x = Descriptor::swizzled(ring.x() + group * STRIPS * 64 * 128);
+  const Descriptor first_x = Descriptor::swizzled(ring.x() + token_of_group(group) * 128);
   const Descriptor first_w =
       W_IS_TILED ? Descriptor::tiled(ring.w(), ROWS) : Descriptor::swizzled(ring.w());
   bool is_full = false;  // the current stage was seen to be, while the last was multiplied
 
   DEVICE void multiply(Piece& part, int strip, int step, bool adds) const {
     const u32 stage = ring.slot * (STAGE_BYTES / 16);
-    WGMMA(part, first_x.on(stage).bits() + (strip * 64 * 128 + step * 32) / 16,
-          first_w.on(stage).bits() + step * (W_IS_TILED ? 32 * ROWS : 32) / 16, adds);
+    const int in_w = row_of_strip(strip) * 128 + step * (W_IS_TILED ? 32 * ROWS : 32);
+    multiply_async(part, first_x.on(stage).bits() + (token_of_strip(strip) * 128 + step * 32) / 16,
+                   first_w.on(stage).bits() + in_w / 16, adds);
   }
 
   // Starts one piece of the ring's current block. Its last piece moves the ring on.
+  template <int PIECES>
   DEVICE void start(Piece& part, Block& block, int piece) {
     // If it could see that the old values are dropped, the compiler would start in other registers
     // before these are promoted, and spill.
@@ -46,8 +48,14 @@ struct Multiplier : Consumer {
     if (piece == PIECES - 1) ring.advance(), is_full = barrier::test(ring.full(), ring.lap);
   }
 
+  // Those of the strips that are not multiplied, since the other group takes all of its own.
+  DEVICE void give_up_turns(int pieces) const {
+#pragma unroll
+    for (int i = pieces; i < STRIPS * RUNS; i++) wait_for_turn(), pass_turn();
+  }
+
   // Promotes a piece, once all but the latest PENDING are done.
-  template <int PENDING>
+  template <int PIECES, int PENDING>
   DEVICE void finish(Sums& sums, Piece& part, const Block& block, int piece) const {
     const bool is_last = piece == PIECES - 1;
     wgmma::wait<PENDING>();
@@ -58,40 +66,43 @@ struct Multiplier : Consumer {
     wgmma::pin(sums.value[piece / RUNS]);
   }
 
-  template <int BLOCKS>
+  template <int PIECES, int BLOCKS>
   DEVICE void multiply_stretch(Sums& sums, Piece (&part)[2]) {
     Block block[2];
-    if (OVERLAP) start(part[0], block[0], 0);
+    if (OVERLAP) start<PIECES>(part[0], block[0], 0);
 #pragma unroll
     for (int i = 0; i < BLOCKS * PIECES; i++) {
       const int next = OVERLAP ? i + 1 : i;
       Piece& current = part[OVERLAP ? i % 2 : 0];
       const bool has_next = next < BLOCKS * PIECES;
-      if (has_next) start(part[OVERLAP ? next % 2 : 0], block[next / PIECES % 2], next % PIECES);
-      if (OVERLAP && has_next) finish<1>(sums, current, block[i / PIECES % 2], i % PIECES);
-      else finish<0>(sums, current, block[i / PIECES % 2], i % PIECES);
+      if (has_next)
+        start<PIECES>(part[OVERLAP ? next % 2 : 0], block[next / PIECES % 2], next % PIECES);
+      if (OVERLAP && has_next) finish<PIECES, 1>(sums, current, block[i / PIECES % 2], i % PIECES);
+      else finish<PIECES, 0>(sums, current, block[i / PIECES % 2], i % PIECES);
     }
+    give_up_turns(PIECES);
   }
 
   // What is left over goes in shorter stretches.
-  template <int BLOCKS>
+  template <int PIECES, int BLOCKS>
   DEVICE void multiply_stretches(Sums& sums, Piece (&part)[2], int left) {
 #pragma unroll 1
-    for (; left >= BLOCKS; left -= BLOCKS) multiply_stretch<BLOCKS>(sums, part);
-    if constexpr (BLOCKS > 1) multiply_stretches<(BLOCKS + 3) / 4>(sums, part, left);
+    for (; left >= BLOCKS; left -= BLOCKS) multiply_stretch<PIECES, BLOCKS>(sums, part);
+    if constexpr (BLOCKS > 1) multiply_stretches<PIECES, (BLOCKS + 3) / 4>(sums, part, left);
   }
 
   // Integers add exactly, so under scales that span K they are never promoted.
+  template <int LIVE>
   DEVICE void multiply_exactly(Sums& sums) {
-    Piece parts[STRIPS] = {};
+    Piece parts[LIVE] = {};
     u32 previous = 0;
 #pragma unroll 1
     for (int block = 0; block < schedule.blocks; block++, ring.advance()) {
       ring.wait_until_full();
       wgmma::pin(parts), wgmma::begin();
 #pragma unroll
-      for (int i = 0; i < STRIPS * STEPS; i++) {
-        multiply(parts[i % STRIPS], i % STRIPS, i / STRIPS, true);
+      for (int i = 0; i < LIVE * STEPS; i++) {
+        multiply(parts[i % LIVE], i % LIVE, i / LIVE, true);
         if (i > 0) continue;
         wgmma::commit(), wgmma::wait<1>();  // the block before is done, and this one under way
         if (block > 0) release(previous);
@@ -101,15 +112,30 @@ struct Multiplier : Consumer {
     }
     wgmma::wait<0>(), wgmma::pin(parts), release(previous);
 #pragma unroll
-    for (int i = 0; i < STRIPS * ROWS / 2; i++)
-      sums.value[i % STRIPS][i / STRIPS] = parts[i % STRIPS][i / STRIPS];
+    for (int i = 0; i < LIVE * STRIP_ROWS / 2; i++)
+      sums.value[i % LIVE][i / LIVE] = parts[i % LIVE][i / LIVE];
   }
 
+  // Only its first LIVE strips.
+  template <int LIVE = STRIPS>
   DEVICE Sums multiply_tile() {
     Sums sums = {};
-    if (SUMS_EXACTLY) return multiply_exactly(sums), sums;
+    if (SUMS_EXACTLY) return multiply_exactly<LIVE>(sums), sums;
     Piece part[2] = {};
-    multiply_stretches<OVERLAP ? OVERLAP : 1>(sums, part, schedule.blocks);
+    multiply_stretches<LIVE * RUNS, OVERLAP ? OVERLAP : 1>(sums, part, schedule.blocks);
     return sums;
+  }
+
+  // `tokens` counts from this warpgroup's first.
+  DEVICE Sums multiply_ragged_tile(int tokens) {
+    if (GROUPS == 1 || tokens > token_of_strip(STRIPS - 1)) return multiply_tile();
+    if (STRIPS > HALVES && tokens > 0) return multiply_tile<1>();
+#pragma unroll 1
+    for (int left = schedule.blocks; left > 0; left--, ring.advance()) {
+      ring.wait_until_full(), release(ring.empty());
+      if (!SUMS_EXACTLY) give_up_turns(0);
+    }
+    is_full = false;
+    return {};
   }
 };

@@ -6,20 +6,28 @@
 #pragma once
 #include "tile_loaders.cuh"
 
-// A warpgroup multiplies STRIPS strips of 64 tokens by all the rows.
-constexpr int STRIPS = TOKENS / 64 / GROUPS;
+// A warpgroup multiplies STRIPS strips of 64 tokens by all the rows or, where the rows come in two
+// HALVES, the same 64 tokens by each of those.
+constexpr int STRIPS = TOKENS / 64 / GROUPS * HALVES, STRIP_ROWS = ROWS / HALVES;
+static_assert(HALVES == 1 || STRIPS == 2);
 constexpr int W_SCALE_ROWS = W_SCALES ? ROWS / W_SCALES : ROWS;
+
+// From a warpgroup's first token, and from the tile's first row. In a grouped product the
+// warpgroups' strips alternate, so that a short tile is shared evenly.
+DEVICE int token_of_strip(int strip) { return strip / HALVES * (IS_GROUPED ? GROUPS : 1) * 64; }
+DEVICE int row_of_strip(int strip) { return strip % HALVES * STRIP_ROWS; }
+DEVICE int token_of_group(int group) { return group * (IS_GROUPED ? 1 : STRIPS) * 64; }
 
 // The first of a warp's 16 tokens in a strip. A thread has those at lane / 4, and 8 on.
 DEVICE int first_token(const Consumer& self, int strip) {
-  return (self.group * STRIPS + strip) * 64 + self.warp * 16;
+  return token_of_group(self.group) + token_of_strip(strip) + self.warp * 16;
 }
 
 // A thread's part of the tile. Element i of a strip belongs to the earlier or later of its two
 // tokens as i / 2 is even or odd, and to row i / 4 * 8 + lane % 4 * 2 + i % 2.
 struct Sums {
-  static constexpr int STRIP_FOURS = ROWS / 8, FOURS = STRIPS * STRIP_FOURS;
-  float value[STRIPS][ROWS / 2];
+  static constexpr int STRIP_FOURS = STRIP_ROWS / 8, FOURS = STRIPS * STRIP_FOURS;
+  float value[STRIPS][STRIP_ROWS / 2];
 
   DEVICE float4 worth(int four) const {
     const float* v = value[four / STRIP_FOURS] + four % STRIP_FOURS * 4;
@@ -27,7 +35,7 @@ struct Sums {
   }
 };
 
-using Piece = Part[ROWS / 2];  // what wgmma makes of one strip
+using Piece = Part[STRIP_ROWS / 2];  // what wgmma makes of one strip
 
 // From an array in shared memory, the entries of a thread's two tokens, or of its four rows in 16.
 DEVICE float2 read_token_pair(u32 entries, const Consumer& self, int strip) {
@@ -54,14 +62,14 @@ struct BlockScales {
   static constexpr bool READS_LATE = W_SCALE_ROWS == 1;
   static constexpr int HELD = READS_LATE ? 0 : W_SCALES;
 
-  float2 x[STRIPS];
+  float2 x[STRIPS / HALVES];
   float w[HELD + 4];
   u32 at;
 
   DEVICE void read(const Consumer& self) {
     at = self.ring.scales();
 #pragma unroll
-    for (int strip = 0; strip < STRIPS; strip++)
+    for (int strip = 0; strip < STRIPS / HALVES; strip++)
       x[strip] = X_SCALES ? read_token_pair(at, self, strip) : make_float2(1, 1);
     if (HELD == 1) w[0] = __uint_as_float(load_shared4(at + W_OFFSET));
 #pragma unroll
@@ -74,13 +82,14 @@ struct BlockScales {
   // The promotion: one instruction an element, unless rows have scales of their own.
   DEVICE void add(Sums& sums, const Piece& part, const Consumer& self, int strip) const {
 #pragma unroll
-    for (int row = 0; row < ROWS; row += 16) {
+    for (int within = 0; within < STRIP_ROWS; within += 16) {
+      const int row = row_of_strip(strip) + within;
       const float4 own = READS_LATE ? read_row_four(at + W_OFFSET, self, row / 16) : float4{};
 #pragma unroll
       for (int i = 0; i < 8; i++) {
         const float w_scale = READS_LATE ? of_row(own, i) : HELD ? w[row / W_SCALE_ROWS] : 1;
-        float& sum = sums.value[strip][row / 2 + i];
-        sum = fmaf(part[row / 2 + i], of_token(x[strip], i) * w_scale, sum);
+        float& sum = sums.value[strip][within / 2 + i];
+        sum = fmaf(part[within / 2 + i], of_token(x[strip / HALVES], i) * w_scale, sum);
       }
     }
   }
@@ -100,7 +109,7 @@ struct Factors {
   static DEVICE void load(const Product& p, u32 to, Tile tile, int split) {
 #pragma unroll 1
     for (int i = lane_index(); i < TOKENS && !X_SCALES; i += 32)
-      copy_to_shared(to + X_OFFSET + i * 4, p.x_scales.of(tile.token + i));
+      copy_to_shared(to + X_OFFSET + i * 4, p.x_scales.of(p.source_of(tile.token + i)));
 #pragma unroll 1
     for (int i = lane_index(); i < ROWS; i += 32) {
       if (!W_SCALES) copy_to_shared(to + W_OFFSET + i * 4, p.w_scales.of(tile.row + i));
@@ -120,8 +129,8 @@ struct Factors {
       const float4 bias = read_row_four(at, self, sixteen);
       const float4 w = W_SCALES ? float4{1, 1, 1, 1} : read_row_four(at + W_OFFSET, self, sixteen);
 #pragma unroll
-      for (int i = 0; i < STRIPS * 8; i++) {
-        float& sum = sums.value[i / 8][sixteen * 8 + i % 8];
+      for (int i = 0; i < STRIPS / HALVES * 8; i++) {
+        float& sum = sums.value[i / 8 + sixteen * 16 / STRIP_ROWS][sixteen * 16 % STRIP_ROWS / 2 + i % 8];
         sum = fmaf(sum, of_token(x[i / 8], i) * of_row(w, i), of_row(bias, i));
       }
     }

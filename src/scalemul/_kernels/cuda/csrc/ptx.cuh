@@ -13,7 +13,25 @@ struct alignas(16) Bytes16 {
   u32 word[4];
 };
 
+template <bool FIRST, class A, class B>
+struct Choice { using Type = B; };
+template <class A, class B>
+struct Choice<true, A, B> { using Type = A; };
+template <bool FIRST, class A, class B>
+using Either = typename Choice<FIRST, A, B>::Type;
+
 DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Unlike fminf and fmaxf, these pass a NaN on.
+DEVICE float smaller_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float larger_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 
 // The shuffle tells the compiler that the value is the same across the warp.
 DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
@@ -82,6 +100,8 @@ DEVICE float load_float(const float* address) {
   return v;
 }
 
+DEVICE int load_int(const int* address) { return __float_as_int(load_float((const float*)address)); }
+
 DEVICE u16 load_u16(const u16* address) {
   u16 v;
   asm volatile("ld.global.u16 %0, [%1];" : "=h"(v) : "l"(address));
@@ -117,6 +137,13 @@ template <int COUNT = 1>
 DEVICE void copy_to_shared(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(COUNT * 4)
                : "memory");
+}
+
+// 16 bytes past L1, or zeros without reading.
+DEVICE void copy_or_zero(u32 to, const void* from, bool is_inside) {
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0;\n"
+               "cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(to), "l"(from),
+               "r"(u32{is_inside}) : "memory");
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -1,8 +1,12 @@
 // What the tiled kernels have in common: their arguments, their start, and the warps' roles.
 //
-// `Parts` gives SCALE_LOADERS, multiply(), and assist() for each warp after the tile loader.
+// `Parts` gives SCALE_LOADERS, multiply(), and assist() for each warp after the tile loader. In a
+// grouped product it also says how many of those ASSISTANTS follow the queue of tiles.
 #pragma once
 #include "tile_loaders.cuh"
+#if IS_GROUPED
+#include "ragged_loaders.cuh"
+#endif
 
 // A lane's registers after the trade, in steps of 8. The block has those that it started with.
 constexpr int STARTING_REGISTERS = 512 / BLOCKS_PER_SM / (GROUPS + 1) / 8 * 8;
@@ -14,11 +18,12 @@ DEVICE void run_tiles(const Product& p, const Tiling& tiling, const TensorMap& x
                       const TensorMap& w_map, const TensorMap& y_map) {
   extern __shared__ __align__(1024) u8 shared[];
   const Ring ring(__cvta_generic_to_shared(shared), tiling);
-  const Schedule schedule(tiling);
+  const Schedule schedule(tiling, ring.queue());
   const int warp = warp_index();
 
   if (threadIdx.x == MULTIPLIER_THREADS) tma::prefetch_map(x_map), tma::prefetch_map(w_map);
   if (threadIdx.x == 32 && tiling.streamed) tma::prefetch_map(y_map);
+  if constexpr (IS_GROUPED) schedule.queue.init_barriers(MULTIPLIER_WARPS + Parts::ASSISTANTS);
   ring.init_barriers(tiling.sharers, Parts::SCALE_LOADERS);
   __syncthreads();
   if (tiling.sharers > 1) cluster::meet();
@@ -34,9 +39,13 @@ DEVICE void run_tiles(const Product& p, const Tiling& tiling, const TensorMap& x
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEW_REGISTERS));
     if (const int nth = warp - MULTIPLIER_WARPS - 1; nth >= 0)
       Parts::assist(p, schedule, ring, y_map, nth);
+#if IS_GROUPED
+    if (warp == MULTIPLIER_WARPS) RaggedLoader{p, schedule, ring, x_map, w_map}.run();
+#else
     if (warp != MULTIPLIER_WARPS || !elect_one_lane()) return;
     if (tiling.sharers == 1) load_tiles<false>(p, schedule, ring, x_map, w_map);
     else load_tiles<true>(p, schedule, ring, x_map, w_map);
+#endif
   }
 }
 

@@ -30,7 +30,7 @@ DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
       if (W_IS_TILED) tma::load_tiled(ring.w(), w_map, byte, tile.row, ring.full(), w_policy);
       else tma::load(ring.w(), w_map, byte, tile.row, ring.full(), w_policy);
 #pragma unroll
-      for (int slab = 0; slab < STAGE_K / SLAB_K; slab++) {
+      for (int slab = 0; slab < SLABS; slab++) {
         const u32 to = ring.x() + slab * SLAB_BYTES + own_tokens * 128;
         const int column = k + slab * SLAB_K, token = tile.token + own_tokens;
         if (SHARED_X) tma::multicast(to, x_map, column, token, ring.full(), sharing_ranks);
@@ -43,11 +43,12 @@ DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
   for (int i = 0; SHARED_X && i < ring.stages; i++, ring.advance()) ring.wait_until_empty();
 }
 
-// These are run by one warp, before the previous kernel has ended.
+// These are run by one warp, before the previous kernel has ended. A grouped product does not
+// know its first tile by then.
 DEVICE void prefetch_first_weights(const Product& p, const Schedule& schedule) {
   const Tile tile = schedule.first_tile;
   const int lane = lane_index();
-  if (tile.token > 0) return;
+  if (IS_GROUPED || tile.token > 0) return;
   if (lane < ROWS / 16) p.prefetch_bias(tile.row + lane * 16);
   const int from = (schedule.first_block * SCALE_BLOCK - p.k_offset) / W_PER_BYTE;
   const int to = from + min(p.prefetch_k, schedule.blocks * SCALE_BLOCK / W_PER_BYTE);
@@ -57,6 +58,7 @@ DEVICE void prefetch_first_weights(const Product& p, const Schedule& schedule) {
 // With its FP32 scales, each of which `scale_rows` rows share.
 DEVICE void prefetch_first_tile(const Product& p, const Schedule& schedule, int scale_rows) {
   constexpr int PER_SECTOR = 8;  // scales in the least that L2 fetches
+  if (IS_GROUPED) return;
   const Tile tile = schedule.first_tile;
   const int lane = lane_index(), rows = scale_rows == 1 ? ROWS : 2;
   const int sectors = p.w_scales.k_stride ? ceil_div(schedule.blocks, PER_SECTOR) : 1;
@@ -68,44 +70,74 @@ DEVICE void prefetch_first_tile(const Product& p, const Schedule& schedule, int 
   prefetch_first_weights(p, schedule);
 }
 
-// Copies COUNT scales into each stage, at `offset` among its scales: those of every STEP-th row of
-// a tile, and of the block AHEAD of the stage's if there is one. Run by one warp.
-template <int COUNT, int STEP = 1, int AHEAD = 0>
-struct ScaleCopier {
-  static constexpr int LANES = COUNT < 32 ? COUNT : 32;
+// The two operands, as a ScaleCopier sees them in a tile's part of the product.
+struct OfTokens {
+  static constexpr bool IS_IN_ORDER = !IS_GATHERED;
+  static DEVICE const Scales& scales(const Product& p) { return p.x_scales; }
+  static DEVICE int first(Tile tile) { return tile.token; }
+  static DEVICE const float* of(const Product& p, Tile tile, int nth, int block) {
+    return p.x_scales.of(IS_GATHERED ? p.source_of(nth) : tile.token + nth, block);
+  }
+};
 
-  const Scales& scales;
+struct OfWeights {
+  static constexpr bool IS_IN_ORDER = !GATE_SIDE;
+  static DEVICE const Scales& scales(const Product& p) { return p.w_scales; }
+  static DEVICE int first(Tile tile) { return tile.row; }
+  static DEVICE const float* of(const Product& p, Tile tile, int nth, int block) {
+    return p.w_scales.of(tile.row + nth, block);
+  }
+};
+
+struct NoRider {
+  static constexpr bool NEEDS_ALL_LANES = false;
+  NoRider() = default;
+  DEVICE NoRider(const Product&, const Ring&, int) {}
+  DEVICE void start(Tile) {}
+  DEVICE void copy(const Ring&) {}
+};
+
+// Copies COUNT scales into each stage, at `offset` among its scales: those of every STEP-th row of
+// a tile, and of the block AHEAD of the stage's if there is one. Run by one warp, which also
+// makes the Rider's copies.
+template <class Side, int COUNT, int STEP = 1, int AHEAD = 0, class Rider = NoRider>
+struct ScaleCopier {
+  static constexpr int LANES = COUNT < 32 && !Rider::NEEDS_ALL_LANES ? COUNT : 32;
+
+  const Product& p;
   const Schedule& schedule;
   Ring ring;
   const int offset;
+  Rider rider;
 
-  // `start` is the member of Tile that counts this operand's rows.
-  DEVICE void run(int Tile::*start) {
+  DEVICE void run() {
     if (lane_index() >= LANES) return;
     wait_for_previous_kernel();
     schedule.for_each_tile([&](Tile tile) {
-      if (COUNT >= 128 && lie_in_fours(tile.*start)) copy_tile<4>(tile.*start);
-      else copy_tile<1>(tile.*start);
+      const auto& own = part_for(p, tile);
+      rider.start(tile);
+      if (COUNT >= 128 && lie_in_fours(Side::scales(own), Side::first(tile))) copy_tile<4>(own, tile);
+      else copy_tile<1>(own, tile);
     });
     wait_for_copies();
   }
 
   // As quantize lays them out.
-  DEVICE bool lie_in_fours(int row) const {
-    return STEP == 1 && scales.row_stride == 1 && scales.row_shift == 0 &&
+  DEVICE bool lie_in_fours(const Scales& scales, int row) const {
+    return Side::IS_IN_ORDER && STEP == 1 && scales.row_stride == 1 && scales.row_shift == 0 &&
            row + COUNT <= scales.rows && ((u64)scales.of(row) | scales.k_stride * 4) % 16 == 0;
   }
 
   template <int WIDTH>
-  DEVICE void copy_tile(int row) {
+  DEVICE void copy_tile(const Product& part, Tile tile) {
     constexpr int SPAN = 32 * WIDTH, COPIES = (COUNT + SPAN - 1) / SPAN;
     const int own = lane_index() * WIDTH;
     const int block = schedule.first_block + min(AHEAD, schedule.blocks - 1);
-    const float* from[COPIES];
+    const float* from[COPIES + !COPIES];
 #pragma unroll
     for (int i = 0; i < COPIES; i++)
       from[i] = WIDTH > 1 && i ? from[0] + i * SPAN  // which costs no register
-                               : scales.of(row + (i * SPAN + own) * STEP, block);
+                               : Side::of(part, tile, (i * SPAN + own) * STEP, block);
 #pragma unroll 1
     for (int left = schedule.blocks; left > 0; left--) {
 #pragma unroll
@@ -117,9 +149,10 @@ struct ScaleCopier {
           if (i * SPAN + LANES * WIDTH > COUNT && i * SPAN + own >= COUNT) break;
           copy_to_shared<WIDTH>(to, from[i]);
         }
+        rider.copy(ring);
         barrier::arrive_after_copies(ring.full());
       }
-      const i64 step = AHEAD && left <= AHEAD + 1 ? 0 : scales.k_stride;
+      const i64 step = AHEAD && left <= AHEAD + 1 ? 0 : Side::scales(p).k_stride;
 #pragma unroll
       for (int i = 0; i < COPIES; i++)
         from[i] = WIDTH > 1 && i ? from[0] + i * SPAN : from[i] + step;

@@ -2,6 +2,8 @@
 //
 //   | stage 0: x, w | stage 1: x, w | ... | output staging | factors | stages' scales | barriers |
 //
+// A grouped product's queue of tiles and its tokens' places come after that.
+//
 // A stage is full once its bytes and scales have landed, and empty once every multiplying warp that
 // the same loads feed has finished with it. config.cuh gives the sizes; see tile_memory.py.
 #pragma once
@@ -12,7 +14,7 @@ constexpr int MULTIPLIER_WARPS = GROUPS * 4, MULTIPLIER_THREADS = GROUPS * 128;
 constexpr int STAGES_PER_BLOCK = SCALE_BLOCK / STAGE_K;
 constexpr int SLAB_BYTES = TOKENS * 128;  // x lies in slabs as wide as the swizzle
 constexpr int SLAB_K = 128 / X_BYTES;
-constexpr int STAGE_X_BYTES = STAGE_K / SLAB_K * SLAB_BYTES;
+constexpr int SLABS = STAGE_K / SLAB_K, STAGE_X_BYTES = SLABS * SLAB_BYTES;
 constexpr int STAGE_ROW_BYTES = STAGE_K / W_PER_BYTE;
 constexpr int STAGE_BYTES = STAGE_X_BYTES + ROWS * STAGE_ROW_BYTES;
 
@@ -51,6 +53,8 @@ struct Ring {
   DEVICE u32 factors() const { return first_scales - FACTOR_BYTES; }  // these three for tiled8.cu
   DEVICE u32 ready() const { return delivered() + 8; }
   DEVICE u32 done() const { return delivered() + 16; }
+  DEVICE TileQueue queue() const { return {delivered() + 32}; }
+  DEVICE u32 token_places() const { return queue().base + TileQueue::BYTES; }
 
   DEVICE void wait_until_full() const { barrier::wait(full(), lap); }
   DEVICE void wait_until_empty() const { barrier::wait(empty(), lap ^ 1); }  // passes on lap 0
@@ -84,6 +88,8 @@ struct Consumer {
   }
 
   DEVICE void release(u32 empty) const {
-    if (lane < schedule.tiling.sharers) barrier::arrive_in_cluster(empty + to_sharer);
+    if constexpr (IS_GROUPED) {
+      if (lane == 0) barrier::arrive(empty);
+    } else if (lane < schedule.tiling.sharers) barrier::arrive_in_cluster(empty + to_sharer);
   }
 };

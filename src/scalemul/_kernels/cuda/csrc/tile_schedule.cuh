@@ -1,6 +1,7 @@
 // Which tiles, and which part of K, a block of a tiled kernel computes.
 #pragma once
 #include "product.cuh"
+#include "tile_queue.cuh"
 
 // Packed by tile_launch.py, which also does the divisions: here each would delay the first load.
 struct Tiling {
@@ -13,10 +14,14 @@ struct Tiling {
   int token_tiles, row_groups;    // a row group is a tile for each sharer
   int split_blocks, long_splits;  // scale blocks to a split, and how many splits have one more
   int last_token;                 // where the last token tile starts
-};
 
-struct Tile {
-  int token, row;
+  // Which token tile, of `count`, and which row group come `index`th.
+  DEVICE int2 place_of(u32 index, int count) const {
+    const u32 per_band = band * row_groups, within = index % per_band;
+    const int band_start = index / per_band * band;
+    const u32 height = min(band, count - band_start);
+    return make_int2(band_start + within % height, within / height);
+  }
 };
 
 // The grid is (clusters, blocks of a cluster). Clusters take tiles in turn, in this order, so that
@@ -30,13 +35,20 @@ struct Tile {
 //
 // The last token tile ends where x does, to spare TMA rows that do not exist. It repeats some of
 // the tile before it, and both write the same bits there.
+//
+// A grouped product's tiles come through the queue instead; see ragged_loaders.cuh.
 struct Schedule {
   const Tiling& tiling;
   int split, sharer;        // this block's place in its cluster
   int first_block, blocks;  // its scale blocks along K: at least one
   Tile first_tile;
+  TileQueue queue;
 
-  DEVICE Schedule(const Tiling& tiling) : tiling(tiling) {
+  DEVICE Schedule(const Tiling& tiling, TileQueue queue) : tiling(tiling), queue(queue) {
+    if constexpr (IS_GROUPED) {
+      split = sharer = first_block = 0, blocks = tiling.split_blocks;
+      return;
+    }
     split = blockIdx.y >> tiling.sharers - 1, sharer = blockIdx.y & tiling.sharers - 1;
     first_block = split * tiling.split_blocks + min(split, tiling.long_splits);
     blocks = tiling.split_blocks + (split < tiling.long_splits);
@@ -48,19 +60,31 @@ struct Schedule {
   DEVICE int tile_count() const { return tiling.token_tiles * tiling.row_groups; }
 
   DEVICE Tile tile(u32 index) const {
-    const u32 per_band = tiling.band * tiling.row_groups, within = index % per_band;
-    const int band_start = index / per_band * tiling.band;
-    const u32 height = min(tiling.band, tiling.token_tiles - band_start);
-    return {min(int(band_start + within % height) * TOKENS, tiling.last_token),
-            int(within / height * tiling.sharers + sharer) * ROWS};
+    const int2 place = tiling.place_of(index, tiling.token_tiles);
+    return {min(place.x * TOKENS, tiling.last_token), (place.y * tiling.sharers + sharer) * ROWS};
   }
 
+  // Returns the last that it met.
   template <class Work>
-  DEVICE void for_each_tile(Work work) const {
-    Tile current = first_tile;
-    for (int index = blockIdx.x;; current = tile(index)) {
-      work(current);
-      if ((index += gridDim.x) >= tile_count()) break;
+  DEVICE Tile for_each_tile(Work work) const {
+    if constexpr (IS_GROUPED) {
+      for (u32 nth = 0;; nth++) {
+        const Tile current = queue.pop(nth);
+        if (!current.tokens) return current;
+        work(current);
+      }
+    } else {
+      Tile current = first_tile;
+      for (int index = blockIdx.x;; current = tile(index)) {
+        work(current);
+        if ((index += gridDim.x) >= tile_count()) return current;
+      }
     }
   }
 };
+
+// The product as a tile sees it. In a grouped one, the tile's tokens count from 0.
+DEVICE Either<IS_GROUPED, Product, const Product&> part_for(const Product& p, Tile tile) {
+  if constexpr (IS_GROUPED) return p.part(tile.group, tile.token, tile.tokens);
+  else return p;
+}

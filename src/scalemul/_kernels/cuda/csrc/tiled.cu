@@ -6,7 +6,7 @@
 //   tile loader  --x, w--->  ring in   -->  warpgroup 0:  widen | multiply | widen | ...
 //   scale loader --steps-->  shared    -->  warpgroup 1:        | widen | multiply | ...
 //
-// config.cuh gives the types Codes, Scaling and Multiplier, the WGMMA instruction of this width,
+// config.cuh gives the types Codes, Scaling and Multiplier, multiply_async of this width,
 // and the constants that tiles.py describes.
 #include "tile_kernel.cuh"
 #include "widening_epilogue.cuh"
@@ -24,12 +24,12 @@ struct Widening {
   static DEVICE void multiply(const Product& p, const Consumer& place, const TensorMap& y_map) {
     Multiplier self{place};
     const Schedule& schedule = self.schedule;
-    StreamedEpilogue streamed{p, y_map};
-    Accumulators acc;
+    StreamedEpilogue streamed{y_map};
+    Accumulators<TOKENS> acc;
     schedule.for_each_tile([&](Tile tile) {
-      acc = self.multiply_tile(p, tile);
+      acc = self.multiply_tile<TOKENS>(p, tile);
       if constexpr (sizeof(typename Output::Bits) == 2)
-        if (schedule.tiling.streamed) streamed.store<Output>(self, acc, tile);
+        if (schedule.tiling.streamed) streamed.store<Output>(p, self, acc, tile);
     });
     if (schedule.tiling.streamed) tma::wait_for_stores<0>();  // shared memory must outlive them
     else GatheredEpilogue{p, self, schedule.first_tile}.store(acc);

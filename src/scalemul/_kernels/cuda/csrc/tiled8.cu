@@ -7,7 +7,7 @@
 //   scale loaders  --scales-->  shared   -->  warpgroup 1:           | multiply | promote  | ...
 //   tile finisher  <--factors, finished tiles-->
 //
-// config.cuh gives Part, the type of wgmma's sums, the WGMMA instruction of this width, and the
+// config.cuh gives Part, the type of wgmma's sums, multiply_async of this width, and the
 // constants that tiles8.py describes.
 #include "promoting_epilogue.cuh"
 #include "promoting_multiplier.cuh"
@@ -15,16 +15,16 @@
 
 template <class Output>
 struct Promoting {
-  using XCopier = ScaleCopier<X_SCALES>;
-  using WCopier = ScaleCopier<W_SCALES, W_SCALE_ROWS>;
+  using XCopier = ScaleCopier<OfTokens, X_SCALES>;
+  using WCopier = ScaleCopier<OfWeights, W_SCALES, W_SCALE_ROWS>;
   static constexpr int SCALE_LOADERS = XCopier::LANES + WCopier::LANES;
 
   static DEVICE void assist(const Product& p, const Schedule& schedule, Ring ring,
                             const TensorMap& y_map, int warp) {
     if constexpr (X_SCALES > 0)
-      if (warp == 0) XCopier{p.x_scales, schedule, ring, 0}.run(&Tile::token);
+      if (warp == 0) XCopier{p, schedule, ring, 0}.run();
     if constexpr (W_SCALES > 0)
-      if (warp == 1) WCopier{p.w_scales, schedule, ring, BlockScales::W_OFFSET}.run(&Tile::row);
+      if (warp == 1) WCopier{p, schedule, ring, BlockScales::W_OFFSET}.run();
     if (warp == 2) finish_tiles(p, schedule, ring, y_map);
   }
 
@@ -43,7 +43,7 @@ struct Promoting {
       barrier::wait(ring.done(), lap), lap ^= 1;
       const bool is_last = (index += gridDim.x) >= schedule.tile_count();
       if (IS_STREAMED && elect_one_lane())
-        StreamedEpilogue::drain(y_map, ring.staging, tile, is_last ? 0 : schedule.blocks);
+        StreamedEpilogue::drain(y_map, ring.staging, tile, TOKENS, is_last ? 0 : schedule.blocks);
       __syncwarp();
     });
   }

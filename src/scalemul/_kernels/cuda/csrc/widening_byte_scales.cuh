@@ -19,11 +19,12 @@ struct ByBytes {
   static DEVICE void load(const Product& p, const Schedule& schedule, Ring ring) {
     const int first = schedule.first_block * SCALE_BLOCK, length = schedule.blocks * SCALE_BLOCK;
     const int early = min(p.prefetch_k, length / W_PER_BYTE) * W_PER_BYTE;
-    Source::prefetch(p, schedule.first_tile.row, ROWS, first, first + early);
+    if (!IS_GROUPED) Source::prefetch(p, schedule.first_tile.row, ROWS, first, first + early);
     prefetch_first_weights(p, schedule);
     if (lane_index() >= LOADERS) return;
-    wait_for_previous_kernel();
-    schedule.for_each_tile([&](Tile tile) { copy_tile(p, schedule, ring, tile.row); });
+    p.wait_for_routing();
+    schedule.for_each_tile(
+        [&](Tile tile) { copy_tile(part_for(p, tile), schedule, ring, tile.row); });
     wait_for_copies();
   }
 
@@ -83,7 +84,8 @@ struct ByBytes {
     return load_shared_bytes<Source::BYTES>(self.ring.scales() + own);
   }
 
-  DEVICE auto factors(const StageCodes& codes, float4* aside) {
+  template <int FOURS>
+  DEVICE auto factors(const StageCodes& codes, float4 (&aside)[FOURS]) {
     const u32 bytes = own_bytes();
     if (!W_IS_PREPARED) span += SPANS, fetch();
     auto own = Scale::factors(bytes, offsets);
@@ -101,7 +103,8 @@ struct ByBytes {
   }
 
   // The strays among the warp's `nth` blocks of this stage. Most are blocks of zeros.
-  DEVICE void set_aside(const StageCodes& codes, int nth, u32 bytes, float4* aside) {
+  template <int FOURS>
+  DEVICE void set_aside(const StageCodes& codes, int nth, u32 bytes, float4 (&aside)[FOURS]) {
     float scale[2];
     bool matters = false;
 #pragma unroll
@@ -118,7 +121,7 @@ struct ByBytes {
     const int token = self.lane % 8, chunk = nth % 2 * 4 + self.lane / 8;
     const u32 x = self.ring.x() + nth / 2 * SLAB_BYTES + token * 128 + (chunk ^ token) * 16;
 #pragma unroll 1
-    for (int i = 0; i < Accumulators::FOURS; i++) {
+    for (int i = 0; i < FOURS; i++) {
       u32 b[4];
       float v[4] = {};
       load_fragments(b, x + i * 8 * 128);
@@ -132,7 +135,8 @@ struct ByBytes {
     has_aside = true;
   }
 
-  DEVICE void finish(Accumulators& acc, const float4* aside) const {
+  template <int WIDTH>
+  DEVICE void finish(Accumulators<WIDTH>& acc, const float4* aside) const {
     const int lower = short(offsets), higher = int(offsets - lower) >> 16;
     acc.unit[0] = Scale::unit(lower), acc.unit[1] = Scale::unit(higher);
     const bool would_underflow = fminf(acc.unit[0], acc.unit[1]) * p.x_unit < 0x1p-126f;

@@ -1,5 +1,6 @@
 // Two ways for a tile of the widening kernel to leave. The accumulators hold y transposed.
 #pragma once
+#include "ragged_stores.cuh"
 #include "tile_split_sums.cuh"
 #include "widening_scales.cuh"
 
@@ -8,12 +9,12 @@
 struct StreamedEpilogue {
   static constexpr int STORE_BYTES = STORE_TOKENS * 128;
 
-  const Product& p;
   const TensorMap& y_map;
   int buffer = 0;
 
-  template <class Output>
-  DEVICE void store(const Consumer& self, const Accumulators& acc, Tile tile) {
+  template <class Output, int WIDTH>
+  DEVICE void store(const Product& p, const Consumer& self, const Accumulators<WIDTH>& acc,
+                    Tile tile) {
     const bool leader = self.warp == 0 && self.lane == 0;
     const int own_token = self.lane / 16 * 8 + self.lane % 8;
     const int own_chunk = self.warp * 2 + self.lane / 8 % 2;
@@ -21,11 +22,11 @@ struct StreamedEpilogue {
     const int row = tile.row + own_row(self);
     const float bias[2] = {p.bias_of(row), p.bias_of(row + 8)};
 #pragma unroll
-    for (int first = 0; first < TOKENS; first += STORE_TOKENS) {
+    for (int first = 0; first < WIDTH; first += STORE_TOKENS) {
       const u32 staging = self.ring.staging + (self.group * STORE_BUFFERS + buffer) * STORE_BYTES;
       buffer = buffer + 1 == STORE_BUFFERS ? 0 : buffer + 1;
 #pragma unroll
-      for (int token = 0; token < STORE_TOKENS; token += 16) {
+      for (int token = 0; token < STORE_TOKENS && first + token < WIDTH; token += 16) {
         u32 pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -39,7 +40,13 @@ struct StreamedEpilogue {
       // The one barrier says both that this buffer is written and that the next is free.
       if (leader) tma::wait_for_stores<STORE_BUFFERS - 2>();
       sync_threads(OWN_GROUP + self.group, 128);
-      if (leader) tma::store(y_map, tile.row + self.group * 64, tile.token + first, staging);
+      const int column = tile.row + self.group * 64;
+      if (IS_GROUPED && first + STORE_TOKENS > p.m) {
+        if (leader) tma::store_nothing();
+        store_lines(p, staging, column, first, p.m - first, threadIdx.x % 128, 128);
+        break;
+      }
+      if (leader) tma::store(y_map, column, tile.token + first, staging);
     }
   }
 };
@@ -58,7 +65,7 @@ struct GatheredEpilogue {
   const bool odd_quad = self.lane / 4 % 2;
   const int row = tile.row + own_row(self) + odd_quad * 7;
 
-  DEVICE void store(const Accumulators& acc) const {
+  DEVICE void store(const Accumulators<TOKENS>& acc) const {
     const float2 bias = p.bias_pair(row);
     SplitSums{self, ceil_div(tokens, 8)}.gather(acc, [&](Batch& sums, int four) {
 #pragma unroll

@@ -7,9 +7,10 @@
 
 constexpr int STEPS = SCALE_BLOCK / 16;  // one wgmma each
 
-DEVICE void multiply_step(Accumulators& acc, const u32 (&weights)[4], u32 x, int step) {
+template <int WIDTH>
+DEVICE void multiply_step(Accumulators<WIDTH>& acc, const u32 (&weights)[4], u32 x, int step) {
   const int offset = step / 4 * SLAB_BYTES + step % 4 * 32;
-  WGMMA(acc.value, weights, wgmma::Descriptor::swizzled(x).bits() + offset / 16, true);
+  multiply_async(acc.value, weights, wgmma::Descriptor::swizzled(x).bits() + offset / 16, true);
 }
 
 // For scales that leave the accumulators alone, so that wgmma need never stop. Half a block's
@@ -17,13 +18,18 @@ DEVICE void multiply_step(Accumulators& acc, const u32 (&weights)[4], u32 x, int
 //
 //   registers A   widen 0 | wgmma 0 | widen 2 | wgmma 2 |
 //   registers B           | widen 1 | wgmma 1 | widen 3 |
+//
+// ptxas reserves B's registers for the whole kernel if they are in use as the loop turns. Where there
+// are many widths, those under UNBROKEN_WIDTH therefore finish each block before the next.
 template <class Scaling>
 struct OverlappingMultiplier : Consumer {
   static constexpr int HALF = STEPS / 2;
 
-  DEVICE Accumulators multiply_tile(const Product& p, Tile tile) {
-    Accumulators acc = {};
-    float4 aside[Accumulators::FOURS];  // in local memory, and seldom touched
+  template <int WIDTH>
+  DEVICE Accumulators<WIDTH> multiply_tile(const Product& p, Tile tile) {
+    constexpr bool IS_UNBROKEN = WIDTH >= UNBROKEN_WIDTH;
+    Accumulators<WIDTH> acc = {};
+    float4 aside[WIDTH / 8];  // in local memory, and seldom touched
     Scaling scaling(p, *this, tile);
     StageCodes codes(*this);
     decltype(scaling.factors(codes, aside)) factors;
@@ -46,12 +52,15 @@ struct OverlappingMultiplier : Consumer {
 #pragma unroll
         for (int i = 0; i < HALF; i++) multiply_step(acc, weights[half][i], ring.x(), first + i);
         wgmma::commit();
-        wgmma::wait<1>();
-        if (first == 0 && (half || spent)) release(spent);
+        if (IS_UNBROKEN || (half && first == 0)) {
+          wgmma::wait<1>();
+          if (first == 0 && (half || spent)) release(spent);
+        }
         if (first + HALF == STAGE_STEPS) spent = ring.empty(), ring.advance();
       }
+      if (!IS_UNBROKEN) wgmma::wait<0>(), release(spent);
     }
-    wgmma::wait<0>(), release(spent);
+    if (IS_UNBROKEN) wgmma::wait<0>(), release(spent);
     wgmma::pin(acc.value);
     scaling.finish(acc, aside);
     return acc;
@@ -65,7 +74,8 @@ struct PausingMultiplier : Consumer {
 
   using Weights = u32[STEPS][4];
 
-  DEVICE void start(Accumulators& acc, Weights& weights, const u32 (&x)[STAGES_PER_BLOCK]) const {
+  template <int WIDTH>
+  DEVICE void start(Accumulators<WIDTH>& acc, Weights& weights, const u32 (&x)[STAGES_PER_BLOCK]) const {
     wgmma::pin(weights), wgmma::pin(acc.value);
     wait_for_turn();
     wgmma::begin();
@@ -77,14 +87,16 @@ struct PausingMultiplier : Consumer {
     pass_turn();
   }
 
-  DEVICE void finish(Accumulators& acc, const u32 (&empty)[STAGES_PER_BLOCK]) const {
+  template <int WIDTH>
+  DEVICE void finish(Accumulators<WIDTH>& acc, const u32 (&empty)[STAGES_PER_BLOCK]) const {
     if (STAGES_PER_BLOCK == 2) wgmma::wait<1>(), release(empty[0]);
     wgmma::wait<0>(), release(empty[STAGES_PER_BLOCK - 1]);
     wgmma::pin(acc.value);
   }
 
   // Multiplies one run of the scale chain, and counts its blocks off `left`.
-  DEVICE void multiply_run(Accumulators& acc, Scaling& scaling, int& left) {
+  template <int WIDTH>
+  DEVICE void multiply_run(Accumulators<WIDTH>& acc, Scaling& scaling, int& left) {
     StageCodes codes(*this);
     typename Scaling::Entry scale;
     Weights weights;
@@ -117,15 +129,16 @@ struct PausingMultiplier : Consumer {
     scaling.end_run(acc);
   }
 
-  DEVICE Accumulators multiply_tile(const Product& p, Tile tile) {
-    Accumulators acc = {};
+  template <int WIDTH>
+  DEVICE Accumulators<WIDTH> multiply_tile(const Product& p, Tile tile) {
+    Accumulators<WIDTH> acc = {};
     Scaling scaling(p, *this, tile);
-    float4 earlier_runs[Accumulators::FOURS];  // in local memory, and seldom touched
+    float4 earlier_runs[WIDTH / 8];  // in local memory, and seldom touched
     for (int left = schedule.blocks, runs = 0;; runs++) {
       multiply_run(acc, scaling, left);
       if (left == 0 && runs == 0) return acc;
 #pragma unroll
-      for (int i = 0; i < Accumulators::FOURS; i++) {
+      for (int i = 0; i < WIDTH / 8; i++) {
         const float4 sum = runs ? acc.worth(i) + load_local(earlier_runs[i]) : acc.worth(i);
         store_local(earlier_runs[i], sum);
         float* v = acc.value + i * 4;

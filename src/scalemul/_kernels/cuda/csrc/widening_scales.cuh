@@ -11,8 +11,9 @@
 
 // A thread's part of the tile. Element i belongs to the lower or higher of its two rows as i / 2 is
 // even or odd, and to token i / 4 * 8 + lane % 4 * 2 + i % 2. It counts in its row's unit.
+template <int WIDTH>
 struct Accumulators {
-  static constexpr int FOURS = TOKENS / 8;
+  static constexpr int FOURS = WIDTH / 8;
   float value[FOURS * 4];
   float unit[2];
 
@@ -47,9 +48,9 @@ struct ByBlock {
     const int lane = lane_index(), warp = lane % MULTIPLIER_WARPS;
     const i64 k_stride = p.w_scales.k_stride;
     prefetch_first_tile(p, schedule, 128);
-    wait_for_previous_kernel();
+    p.wait_for_routing();
     schedule.for_each_tile([&](Tile tile) {
-      const float* at = p.w_scales.of(tile.row + warp * 16, schedule.first_block);
+      const float* at = part_for(p, tile).w_scales.of(tile.row + warp * 16, schedule.first_block);
       ScaleChain chain(load_float(at));
       float next = schedule.blocks > 1 ? load_float(at += k_stride) : 0;
 #pragma unroll 1
@@ -75,25 +76,27 @@ struct ByBlock {
     return ScaleStep::load(self.ring.scales() + (self.group * 4 + self.warp) * ScaleStep::BYTES);
   }
 
-  DEVICE bool enter(Accumulators& acc, Entry step) {
+  template <int WIDTH>
+  DEVICE bool enter(Accumulators<WIDTH>& acc, Entry step) {
     acc.carry(step.carry, step.carry);
     unit = step.unit;
     return step.ends_run;
   }
 
-  DEVICE void end_run(Accumulators& acc) const { acc.unit[0] = acc.unit[1] = unit; }
+  template <int WIDTH>
+  DEVICE void end_run(Accumulators<WIDTH>& acc) const { acc.unit[0] = acc.unit[1] = unit; }
 };
 
 // 1x128 groups. That is too many chains for the loader, so it only brings each row's next scale.
 // A quad's even lanes follow its lower row and its odd lanes the higher, and a warp's runs end
 // together.
 struct ByGroup {
-  static constexpr int LOADERS = ScaleCopier<ROWS>::LANES;
+  static constexpr int LOADERS = ScaleCopier<OfWeights, ROWS>::LANES;
   using Entry = float;
 
   static DEVICE void load(const Product& p, const Schedule& schedule, Ring ring) {
     prefetch_first_tile(p, schedule, 1);
-    ScaleCopier<ROWS, 1, 1>{p.w_scales, schedule, ring, 0}.run(&Tile::row);
+    ScaleCopier<OfWeights, ROWS, 1, 1>{p, schedule, ring, 0}.run();
   }
 
   ScaleChain chain;
@@ -111,14 +114,16 @@ struct ByGroup {
 
   static DEVICE float of_row(float value, int row) { return __shfl_sync(~0u, value, row, 4); }
 
-  DEVICE bool enter(Accumulators& acc, Entry next) {
+  template <int WIDTH>
+  DEVICE bool enter(Accumulators<WIDTH>& acc, Entry next) {
     const ScaleStep step = chain.advance(next, __any_sync(~0u, chain.cannot_reach(next)));
     acc.carry(of_row(step.carry, 0), of_row(step.carry, 1));
     unit = step.unit;
     return step.ends_run;
   }
 
-  DEVICE void end_run(Accumulators& acc) const {
+  template <int WIDTH>
+  DEVICE void end_run(Accumulators<WIDTH>& acc) const {
     acc.unit[0] = of_row(unit, 0), acc.unit[1] = of_row(unit, 1);
   }
 };
@@ -140,10 +145,13 @@ struct ByRow {
   }
 
   static DEVICE Entry read(const Consumer&) { return {}; }
-  DEVICE bool enter(Accumulators&, Entry) { return false; }
-  DEVICE void end_run(Accumulators& acc) const { acc.unit[0] = unit[0], acc.unit[1] = unit[1]; }
+  template <int WIDTH>
+  DEVICE bool enter(Accumulators<WIDTH>&, Entry) { return false; }
+  template <int WIDTH>
+  DEVICE void end_run(Accumulators<WIDTH>& acc) const { acc.unit[0] = unit[0], acc.unit[1] = unit[1]; }
 
   template <class StageCodes>
   DEVICE bool factors(const StageCodes&, float4*) const { return true; }
-  DEVICE void finish(Accumulators& acc, const float4*) const { end_run(acc); }
+  template <int WIDTH>
+  DEVICE void finish(Accumulators<WIDTH>& acc, const float4*) const { end_run(acc); }
 };

@@ -1,0 +1,152 @@
+// The warps that fill the ring in a grouped product: one deals out tiles and loads their weights,
+// and two may gather their tokens, which TMA cannot do.
+#pragma once
+#include "groups.cuh"
+#include "tile_ring.cuh"
+
+// Tiles are numbered group by group, and within one as tile_schedule.cuh draws it. They differ in
+// cost, so where there is a counter a block takes whichever is next.
+struct Dealer {
+  const Product& p;
+  const Tiling& tiling;
+  GroupWalk walk;
+  u32 index = blockIdx.x;
+  bool is_alone;  // no other tile reads the weights of the last one found
+
+  DEVICE Tile find() {
+    const Group group = walk.find(p, index / tiling.row_groups);
+    if (group.index < 0) return {group.token};
+    const int count = tiles_in(group.tokens);
+    const int2 place = tiling.place_of(index - group.first_tile * tiling.row_groups, count);
+    // Even cuts, since a narrow tile costs more for each token.
+    const int width = ceil_div(ceil_div(group.tokens, count), GRAIN) * GRAIN;
+    is_alone = count == 1;
+    return {group.token + place.x * width, place.y * ROWS,
+            min(width, group.tokens - place.x * width), group.index};
+  }
+
+  DEVICE void advance() {
+    if (!p.stack.counter) return void(index += gridDim.x);
+    if (lane_index() == 0) index = gridDim.x + atomicAdd(p.stack.counter, 1);
+    index = __shfl_sync(~0u, index, 0);
+  }
+};
+
+struct RaggedLoader {
+  static constexpr int LEAD = 4;  // stages before a tile's end at which the next is announced
+
+  const Product& p;
+  const Schedule& schedule;
+  Ring ring;
+  const TensorMap &x_map, &w_map;
+
+  // Run by one warp.
+  DEVICE void run() {
+    if (X_IS_COPIED) p.wait_for_routing();
+    else wait_for_previous_kernel();
+    let_next_kernel_start();
+    const int stages = schedule.blocks * STAGES_PER_BLOCK;
+    const int early = max(min(stages, ring.stages), stages - LEAD);
+    Dealer dealer{p, schedule.tiling};
+    Tile tile = announce(0, dealer.find());
+    for (u32 nth = 1; tile.tokens; nth++) {
+      const u64 policy = eviction_policy(dealer.is_alone);
+      load(tile, 0, early, policy);
+      dealer.advance();
+      const Tile next = announce(nth, dealer.find());
+      load(tile, early, stages, policy);
+      tile = next;
+    }
+  }
+
+  DEVICE Tile announce(u32 nth, Tile tile) const {
+    if (elect_one_lane()) schedule.queue.push(nth, tile);
+    __syncwarp();
+    return tile;
+  }
+
+  DEVICE void load(Tile tile, int from, int to, u64 policy) {
+    const int boxes = X_IS_COPIED ? 0 : ceil_div(tile.tokens, X_BOX);
+    const int x_bytes = boxes * schedule.tiling.loaded_tokens * X_BYTES * STAGE_K;
+#pragma unroll 1
+    for (int stage = from; stage < to; stage++, ring.advance()) {
+      ring.wait_until_empty();
+      if (elect_one_lane()) {
+        const int k = stage * STAGE_K - p.k_offset;
+        barrier::arrive_expecting(ring.full(), x_bytes + ROWS * STAGE_ROW_BYTES);
+        load_weights(tile, k >> W_PER_BYTE - 1, policy);
+#pragma unroll
+        for (int i = 0; i < ceil_div(TOKENS, X_BOX) * SLABS; i++)
+          if (const int box = i / SLABS, slab = i % SLABS; box < boxes)
+            tma::load(ring.x() + slab * SLAB_BYTES + box * X_BOX * 128, x_map, k + slab * SLAB_K,
+                      tile.token + box * X_BOX, ring.full());
+      }
+      __syncwarp();
+    }
+  }
+
+  // ragged_maps.py gives the dimensions.
+  DEVICE void load_weights(Tile tile, int byte, u64 policy) const {
+    const int row = GATE_SIDE ? tile.row / 2 : tile.row;
+    const int4 at = W_IS_TILED        ? make_int4(0, 0, row >> 4, byte >> 4)
+                    : GATE_SIDE == 16 ? make_int4(byte, 0, 0, row >> 4)
+                                      : make_int4(byte, row, 0, 0);
+    tma::load_from_stack(ring.w(), w_map, at, tile.group, ring.full(), policy);
+  }
+};
+
+// Rides on a ScaleCopier. Eight lanes copy a token's 128 bytes, in TMA's swizzle, so the two warps
+// cover eight tokens in a pass. Where each token lies in x waits in shared memory, four passes to a
+// load. The lines past a tile's last token keep whatever they held: their results are never stored.
+struct TokenGatherer {
+  static constexpr int WARPS = 2, BATCHES = TOKENS / 32;
+  static constexpr bool NEEDS_ALL_LANES = true;
+
+  const Product& p;
+  const int line;  // of a pass's eight
+  const u32 places;
+  int tokens, column;
+
+  DEVICE TokenGatherer(const Product& p, const Ring& ring, int warp)
+      : p(p), line(warp * 4 + lane_index() / 8), places(ring.token_places() + line * 16) {}
+
+  DEVICE void start(Tile tile) {
+    const Product own = p.part(tile.group, tile.token, tile.tokens);
+    __syncwarp();
+#pragma unroll
+    for (int first = 0; first < TOKENS / 8; first += 8)
+      if (const int pass = first + lane_index() % 8; pass < TOKENS / 8) {
+        const u32 sixteens = u32(own.source_of(pass * 8 + line)) * u32(p.x_stride * X_BYTES / 16);
+        store_shared4(places + pass / 4 * 128 + pass % 4 * 4, __uint_as_float(sixteens));
+      }
+    __syncwarp();
+    tokens = tile.tokens, column = lane_index() % 8 * (16 / X_BYTES) - p.k_offset;
+  }
+
+  DEVICE void copy(const Ring& ring) {
+    const u32 to = ring.x() + line * 128 + (lane_index() % 8 ^ line) * 16;
+#pragma unroll
+    for (int batch = 0; batch < BATCHES; batch++) {
+      if (tokens < batch * 32 + 32) {
+        if (tokens > batch * 32) copy_batch(to, batch, tokens - batch * 32 - line);
+        break;
+      }
+      copy_batch(to, batch, 32);
+    }
+    column += STAGE_K;
+  }
+
+  DEVICE void copy_batch(u32 to, int batch, int left) const {
+    const Bytes16 sixteens = load_shared_bytes16(places + batch * 128);
+#pragma unroll
+    for (int slab = 0; slab < SLABS; slab++) {
+      const int own = column + slab * SLAB_K;
+      const u8* from = p.x + i64{own} * X_BYTES;
+#pragma unroll
+      for (int pass = 0; pass < 4; pass++)
+        if (pass * 8 < left)
+          copy_or_zero(to + slab * SLAB_BYTES + (batch * 4 + pass) * 8 * 128,
+                       from + u64{sixteens.word[pass]} * 16, u32(own) < u32(p.k));
+    }
+  }
+};
