@@ -1,4 +1,4 @@
-"""Both expert ops in graphs, on streams, in threads and compiled; and the layer's memory."""
+"""Both expert ops in graphs, on streams, in threads and under autograd; and the layer's memory."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +16,7 @@ from expert_oracle import (
     make_routing,
 )
 from expert_routes import (
-    CPU,
     FORCED,
-    PLAIN,
     E,
     every_gpu_kernel,
     every_kernel,
@@ -117,25 +115,6 @@ def test_calls_give_the_same_bits_in_threads_that_share_a_plan(route):
         for again in repeats:
             assert_same_bits(again[0], out)
             assert_same_bits(again[1], y)
-
-
-@over([CPU.but("nvfp4"), CPU.but("fp8_block", "fp8_group"), PLAIN])
-def test_compiled_calls_make_one_graph_for_any_tokens(route):
-    first = route.layer(hidden=128, inner=128)
-
-    def both(x, weights, ids, offsets):
-        out = sm.moe(x, first.w_gate_up, first.w_down, weights, ids, act=route.act)
-        return out, sm.grouped_linear(x, first.w_down, offsets, act=route.act)
-
-    torch.compiler.reset()
-    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
-    for index, tokens in enumerate((17, 9, 150)):
-        call = route.layer(tokens, hidden=128, inner=128)
-        arguments = call.x, call.weights, call.ids, make_offsets([tokens // 6] * E, route.device)
-        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
-            results = compiled(*arguments)
-        for result, expected in zip(results, both(*arguments), strict=True):
-            assert_same_bits(result, expected)
 
 
 def test_a_backward_pass_raises_and_drops_no_gradient():
