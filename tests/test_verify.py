@@ -96,7 +96,8 @@ def spec_with(**fields):
 @pytest.fixture
 def verify(capsys):
     def run(line="--kernel planted", device="cpu"):
-        code = main(["verify", "--device", device, *line.split()])
+        scope = [] if "--op" in line else ["--op", "matmul"]
+        code = main(["verify", "--device", device, *scope, *line.split()])
         out, err = capsys.readouterr()
         result = SimpleNamespace(code=code, out=out, err=err)
         if "--json" in line:
@@ -497,7 +498,7 @@ def test_the_quantizers_of_every_named_format_pass(verify):
 
 
 def chosen_for(kernel, target="sm_90", **scope):
-    scope = Scope(kernels=[kernel], **scope)
+    scope = Scope(kernels=[kernel], ops=["matmul"], **scope)
     ((spec, claim),) = claims_in(scope).items()
     return claim, depths_for(spec, claim, scope, sm.Target(target))
 
@@ -741,7 +742,7 @@ def test_a_format_name_covers_both_e4m3_elements_and_filters_add_up(verify):
     ("line", "valid"),
     [
         ("--kernel nope", ["planted", "cuda_tiled", "reference"]),
-        ("--op nope", ["matmul", "quantize"]),
+        ("--op nope", ["matmul", "moe", "route", "quantize"]),
         ("--a nope", ["bf16", "fp8_group"]),
         ("--format nope", ["bf16", "fp8_block", "e5m2fnuz"]),
         ("--instruction nope", ["wgmma", "mfma"]),

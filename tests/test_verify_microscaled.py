@@ -12,7 +12,7 @@ from scalemul._cli import main
 from scalemul._formats.tensor_format import MICROSCALED_FORMATS
 from scalemul._selection import registry, restoring
 from scalemul._tools.verify import schedule
-from scalemul._tools.verify.cases import Depth, cases_for
+from scalemul._tools.verify.cases import Depth, product_cases
 from scalemul._tools.verify.claims import Scope, claims_in, depths_for
 from scalemul._tools.verify.codes import code_values
 from scalemul._tools.verify.inputs import inputs_for
@@ -101,7 +101,7 @@ def verify(capsys, monkeypatch):
         monkeypatch.setattr(
             schedule, "cases_for", lambda *call: [c for c in every(*call) if c.name in names]
         )
-        main(["verify", "--device", device, "--json", *line.split()])
+        main(["verify", "--device", device, "--op", "matmul", "--json", *line.split()])
         (report,) = json.loads(capsys.readouterr().out)["kernels"]
         return report
 
@@ -227,7 +227,7 @@ def test_a_planted_fault_is_caught_and_its_sound_twin_passes(verify, fault):
 
 def operands(a, b, name):
     signature = sm.format_signature(a=a, b=b)
-    (case,) = (c for c in cases_for(signature, Depth.CORE, False, False, {}) if c.name == name)
+    (case,) = (c for c in product_cases(signature, Depth.CORE, False) if c.name == name)
     case = next(resized(case, signature))
     return operands_of(inputs_for(signature, case), signature, case).arguments()[:2]
 
@@ -296,7 +296,7 @@ def test_the_hardest_scale_bytes_pass_on_a_gpu(verify, kernel, a, passed):
 
 
 def test_an_h100_checks_the_block_scaled_kernel_though_it_is_not_the_default():
-    (spec,) = claims_in(Scope(kernels=["triton_scaled"]))
+    (spec,) = claims_in(Scope(kernels=["triton_scaled"], ops=["matmul"]))
     h100, signature = sm.Target("sm_90"), sm.format_signature(a="mxfp8", b="mxfp4")
     entries = list(schedule.schedule(spec, {signature: Depth.VALUES}, h100, None))
     assert {type(entry) for entry in entries} == {schedule.Check}
@@ -306,7 +306,7 @@ def test_an_h100_checks_the_block_scaled_kernel_though_it_is_not_the_default():
 
 def sample(**options):
     pytest.importorskip("triton")
-    scope, h100 = Scope(**options), sm.Target("sm_90")
+    scope, h100 = Scope(ops=["matmul"], **options), sm.Target("sm_90")
     claims = claims_in(scope).items()
     return {
         spec: depths_for(spec, claim, scope, h100)

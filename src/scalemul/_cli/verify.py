@@ -2,6 +2,7 @@
 
 import argparse
 
+from scalemul._selection.problem import OP_ROLES
 from scalemul._targets.instruction import FAMILIES
 
 
@@ -17,8 +18,9 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     )
     parser.set_defaults(run=_run)
     add = parser.add_argument
-    add("--kernel", action="append", metavar="NAME", help="only this kernel; repeatable")
-    add("--op", action="append", help="only this op, matmul or quantize; repeatable")
+    add("--kernel", action="append", metavar="NAME", help="only this kernel, of any op; repeatable")
+    ops = ", ".join(OP_ROLES)
+    add("--op", action="append", help=f"only this op: {ops} or quantize; repeatable")
     add(
         "--format",
         action="append",

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from scalemul._selection import plugins, registry
+from scalemul._selection.expert_problems import MOE
 from scalemul._selection.spec import KernelSpec
 from scalemul._tools.bench.settings import free_bytes, on_device
 
@@ -25,8 +26,9 @@ Call = tuple[Callable[..., object], tuple[Any, ...]]
 
 
 def gains_by_it(spec: KernelSpec) -> bool:
-    """A plugin is loaded in one process only."""
-    return "triton" in spec.traits.get("versions", {}) and registry.plugin_of(spec) is None
+    """Any `moe` may sort or quantize in Triton. A plugin is loaded in one process only."""
+    uses_triton = spec.op == MOE or "triton" in spec.traits.get("versions", {})
+    return uses_triton and registry.plugin_of(spec) is None
 
 
 def process_count(calls: int, device: torch.device) -> int:

@@ -5,7 +5,7 @@ only where that is their point.
 """
 
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -138,25 +138,13 @@ _PACKABLE_VIEWS: dict[str, tuple[View, ...]] = {
 }
 
 
-def cases_for(
-    signature: FormatSignature,
-    depth: Depth,
-    on_gpu: bool,
-    reads_tiles: bool,
-    packings: Mapping[str, Depth],
-) -> list[Case]:
-    """In the standard layout, and then in each of `packings` to its own depth."""
-    cases = _standard_cases(signature, depth, on_gpu)
-    has_tiles = reads_tiles and not is_microscaled(signature["b"])
-    return [case for case in cases if has_tiles or not case.is_tiled] + [
-        replace(case, name=f"{packing}, {case.name}", packing=packing)
-        for packing, own in packings.items()
-        for case in _standard_cases(signature, own, on_gpu)
-        if _can_be_packed(case, packing)
-    ]
+def packed(cases: Iterable[Case], packing: str) -> list[Case]:
+    """Those that can be had in that layout."""
+    possible = (case for case in cases if _can_be_packed(case, packing))
+    return [replace(case, name=f"{packing}, {case.name}", packing=packing) for case in possible]
 
 
-def _standard_cases(signature: FormatSignature, depth: Depth, on_gpu: bool) -> list[Case]:
+def product_cases(signature: FormatSignature, depth: Depth, on_gpu: bool) -> list[Case]:
     cases = [*_BRIEF, *_microscaled_cases(signature, depth)]
     if depth >= Depth.VALUES:
         cases.append(_ZEROS)
@@ -164,16 +152,19 @@ def _standard_cases(signature: FormatSignature, depth: Depth, on_gpu: bool) -> l
         cases += _CORE
     if depth >= Depth.THOROUGH:
         cases += [*_FURTHER, *_cases_by_dtype(usual_dtype(signature)), *[_WAVES] * on_gpu]
-    scaled = {role for role, format in signature.roles if format.scale}
-    return [case for case in cases if _applies(case, scaled)]
+    return [case for case in cases if applies(case, signature)]
 
 
 def packed_roles(packing: str, signature: FormatSignature) -> list[str]:
     """The operands that a case gives that layout: all that can have it."""
     if packing == SWIZZLED:
         return [role for role, format in signature.roles if is_microscaled(format)]
-    weight = signature["b"]
-    return ["b"] if packing == PREPARED and weight.scale and fits_tiles(weight, 256, 256) else []
+    weights = (format for role, format in signature.roles if role == "b" and format.scale)
+    return ["b" for weight in weights if packing == PREPARED and fits_tiles(weight, 256, 256)]
+
+
+def packing_of(role: str, case: Case, signature: FormatSignature) -> str:
+    return case.packing if role in packed_roles(case.packing, signature) else STANDARD
 
 
 def _can_be_packed(case: Case, packing: str) -> bool:
@@ -187,7 +178,7 @@ def _can_be_packed(case: Case, packing: str) -> bool:
 def _microscaled_cases(signature: FormatSignature, depth: Depth) -> Iterator[Case]:
     roles = [role for role, format in signature.roles if is_microscaled(format)]
     kinds = {format.scale.element if format.scale else "dense" for _, format in signature.roles}
-    roomy = replace(_BLOCKS, out_dtype=_roomy(usual_dtype(signature)))
+    roomy = replace(_BLOCKS, out_dtype=roomy_dtype(usual_dtype(signature)))
     cases = [(roomy, values) for role in roles for values in _EVERY_SCALE[role]]
     if roles and depth >= Depth.VALUES:
         cases.append((_BLOCKS, "NaN scale bytes"))
@@ -210,7 +201,7 @@ def _microscaled_cases(signature: FormatSignature, depth: Depth) -> Iterator[Cas
     yield from (replace(case, name=values, values=values) for case, values in cases)
 
 
-def _roomy(dtype: torch.dtype) -> torch.dtype:
+def roomy_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 else dtype
 
 
@@ -227,9 +218,12 @@ def _cases_by_dtype(own: torch.dtype) -> Iterator[Case]:
         if dtype != own:
             yield Case(f"{name} bias", 13, 192, 592, bias_dtype=dtype)
             yield Case(f"{name} output", 13, 192, 592, out_dtype=dtype)
-    yield Case("extreme scales", 13, 528, 592, values="extreme scales", out_dtype=_roomy(own))
+    yield Case("extreme scales", 13, 528, 592, values="extreme scales", out_dtype=roomy_dtype(own))
 
 
-def _applies(case: Case, scaled: set[str]) -> bool:
+def applies(case: Case, signature: FormatSignature) -> bool:
+    scaled = {role for role, format in signature.roles if format.scale}
+    if case.is_tiled and is_microscaled(signature["b"]):
+        return False
     is_about_scales = case.values == "extreme scales" or case.scale_view is not None
     return bool(scaled) if is_about_scales else scaled >= set(case.scaled)

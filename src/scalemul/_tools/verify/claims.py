@@ -9,13 +9,17 @@ from scalemul._errors import FormatError, NoKernelFoundError
 from scalemul._formats.signature import FormatSignature, SignatureGrids, format_signature
 from scalemul._formats.tensor_format import TensorFormat, formats_named, is_microscaled
 from scalemul._selection import registry
+from scalemul._selection.expert_problems import GROUPED, GROUPED_K, MOE
 from scalemul._selection.plan import Plan, consider
-from scalemul._selection.problem import OP_ROLES, described_problem
+from scalemul._selection.problem import OP_ROLES
+from scalemul._selection.route_problem import ROUTE
 from scalemul._selection.spec import TUNED, KernelSpec
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
 from scalemul._tools import coverage
+from scalemul._tools.coverage import FormatTest
 from scalemul._tools.verify.cases import Depth
+from scalemul._tools.verify.suites import DESCRIBED
 
 QUANTIZE = "quantize"  # an op to `--op`, though selection has no part in it
 THOROUGH_SIGNATURES = 16  # a kernel with no more gets every case on each
@@ -47,9 +51,44 @@ _MAIN_PAIRS = {
 }
 # A tuned kernel compiles once for all sizes, so from that band up more cases cost little.
 _DEEPER_IF_TUNED = {("bf16", "nvfp4"): Depth.THOROUGH, ("fp16", "mxfp8"): Depth.CORE}
+# The expert ops share their arithmetic with matmul, so these are their whole default sample.
+_EXPERT_PAIRS = {
+    GROUPED: {
+        ("bf16", "fp8_block"): Depth.THOROUGH,
+        ("fp8_group", "fp8_block"): Depth.CORE,
+        ("bf16", "mxfp4"): Depth.CORE,
+        ("bf16", "bf16"): Depth.BRIEF,
+        ("bf16", "nvfp4"): Depth.BRIEF,
+        ("bf16", "mxfp8"): Depth.BRIEF,
+        ("fp16", "int8_row"): Depth.BRIEF,
+        ("fp8_tensor", "fp8_tensor"): Depth.BRIEF,
+        ("int8_row", "int8_row"): Depth.BRIEF,
+        ("mxfp8", "mxfp8"): Depth.BRIEF,
+        ("nvfp4", "nvfp4"): Depth.BRIEF,
+    },
+    GROUPED_K: {
+        ("fp8_group", "fp8_group"): Depth.THOROUGH,
+        ("bf16", "bf16"): Depth.CORE,
+        ("fp16", "int8_row"): Depth.BRIEF,
+        ("fp8_tensor", "fp8_tensor"): Depth.BRIEF,
+        ("mxfp8", "mxfp8"): Depth.BRIEF,
+        ("nvfp4", "nvfp4"): Depth.BRIEF,
+    },
+    MOE: {
+        ("bf16", "fp8_block"): Depth.THOROUGH,
+        ("fp8_group", "fp8_block"): Depth.CORE,
+        ("bf16", "mxfp4"): Depth.CORE,
+        ("bf16", "bf16"): Depth.BRIEF,
+        ("fp16", "nvfp4"): Depth.BRIEF,
+        ("int8_row", "int8_row"): Depth.BRIEF,
+        ("nvfp4", "nvfp4"): Depth.BRIEF,
+    },
+}
+_LOGITS = {"bf16": Depth.THOROUGH, "fp32": Depth.CORE}
 _TRIAL_SIZES = ((256, 256), (8, 256), (4096, 4096))  # M, and N and K
 
-Claims = dict[KernelSpec, SignatureGrids]
+Claim = SignatureGrids | list[FormatSignature]  # those of `route` have only `a`
+Claims = dict[KernelSpec, Claim]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,40 +110,69 @@ class Scope:
 
 
 def claims_in(scope: Scope) -> Claims:
+    ops = [*OP_ROLES, QUANTIZE]
     for op in scope.ops:
-        if op not in (ops := [*OP_ROLES, QUANTIZE]):
+        if op not in ops:
             raise FormatError(f"op is {op!r}; expected one of {', '.join(ops)}")
-    either, a, b = map(_test_for, (scope.formats, scope.a, scope.b))
+    specs = [spec for spec in registry.all_kernels() if not scope.ops or spec.op in scope.ops]
+    names = dict.fromkeys(spec.name for spec in registry.all_kernels())
+    for name in scope.kernels:
+        if name not in names:
+            raise NoKernelFoundError(f"kernel is {name!r}; expected one of {', '.join(names)}")
+    tests = [_test_for(formats) for formats in (scope.formats, scope.a, scope.b)]
     return {
-        spec: coverage.with_any(coverage.narrowed(coverage.as_grids(spec.signatures), a, b), either)
-        for spec in _kernels_named(scope.kernels)
-        if not scope.ops or spec.op in scope.ops
+        spec: _claim(spec, scope, *tests)
+        for spec in sorted(specs, key=lambda spec: ops.index(spec.op))
+        if not scope.kernels or spec.name in scope.kernels
     }
 
 
+def _claim(
+    spec: KernelSpec, scope: Scope, either: FormatTest, a: FormatTest, b: FormatTest
+) -> Claim:
+    if spec.op == ROUTE:  # which has no weight, and multiplies nothing
+        own = () if scope.b or scope.instruction else spec.signatures
+        return sorted((each for each in own if a(each["a"]) and either(each["a"])), key=str)
+    return coverage.with_any(coverage.narrowed(coverage.as_grids(spec.signatures), a, b), either)
+
+
+def kept_count(claim: Claim, scope: Scope) -> int:
+    if isinstance(claim, list):
+        return sum(scope.keeps(each["a"]) for each in claim)
+    return len(coverage.with_any(claim, scope.keeps))
+
+
 def depths_for(
-    spec: KernelSpec, claim: SignatureGrids, scope: Scope, target: Target
+    spec: KernelSpec, claim: Claim, scope: Scope, target: Target
 ) -> dict[FormatSignature, Depth]:
     """The signatures to check. Most get few cases, since each further one may cost a compile."""
-    depths = _depths(spec, claim, scope, target).items()
     return {
-        each: depth for each, depth in depths if scope.keeps(each["a"]) or scope.keeps(each["b"])
+        signature: depth
+        for signature, depth in _depths(spec, claim, scope, target).items()
+        if any(scope.keeps(format) for _, format in signature.roles)
     }
 
 
 def _depths(
-    spec: KernelSpec, claim: SignatureGrids, scope: Scope, target: Target
+    spec: KernelSpec, claim: Claim, scope: Scope, target: Target
 ) -> dict[FormatSignature, Depth]:
-    is_asked = scope.kernels or scope.formats or scope.a or scope.b or registry.plugin_of(spec)
+    is_wide = scope.formats or scope.a or scope.b or registry.plugin_of(spec)
+    is_asked = is_wide or scope.kernels
+    if isinstance(claim, list):
+        least = Depth.THOROUGH if is_asked or scope.exhaustive else Depth.BRIEF
+        return {each: max(least, _LOGITS.get(each["a"].name, least)) for each in claim}
     if scope.exhaustive or len(claim) <= (THOROUGH_SIGNATURES if is_asked else THOROUGH_UNASKED):
         return dict.fromkeys(claim, Depth.THOROUGH)
-    pairs = _MAIN_PAIRS | (_DEEPER_IF_TUNED if spec.priority >= TUNED else {})
+    deeper = _DEEPER_IF_TUNED if spec.priority >= TUNED else {}
+    pairs = _EXPERT_PAIRS.get(spec.op, _MAIN_PAIRS | deeper)
     main = {
         format_signature(a=format_on(a, target), b=format_on(b, target)): depth
         for (a, b), depth in pairs.items()
     }
     is_usable = functools.partial(_takes, spec, target, scope.instruction)
-    chosen = coverage.covering(claim, main, is_usable)
+    chosen = [each for each in main if each in claim and is_usable(each)]
+    if spec.op == "matmul" or is_wide or not chosen:
+        chosen = coverage.covering(claim, main, is_usable)
     usable = list(filter(is_usable, chosen))
     if not usable:  # the cases come in more sizes and layouts than were tried
         usable = chosen = coverage.covering(claim, main)
@@ -124,21 +192,13 @@ def _takes(
 ) -> bool:
     """On whole operands of a round size."""
     call: dict[str, Any] = {"instruction": instruction, **dict(signature.roles)}
-    problems = (described_problem(spec.op, target, m=m, n=n, k=n, **call) for m, n in _TRIAL_SIZES)
+    problems = (DESCRIBED[spec.op](target, m=m, n=n, k=n, **call) for m, n in _TRIAL_SIZES)
     try:
         return any(isinstance(consider(spec, problem), Plan) for problem in problems)
     except Exception:  # its cases will raise the same, and be reported
         return True
 
 
-def _test_for(names: Sequence[str]) -> coverage.FormatTest:
+def _test_for(names: Sequence[str]) -> FormatTest:
     wanted = {format for name in names for format in formats_named(name)}
     return lambda format: not wanted or format in wanted
-
-
-def _kernels_named(names: Sequence[str]) -> list[KernelSpec]:
-    specs = {spec.name: spec for spec in registry.kernels_for("matmul")}
-    for name in names:
-        if name not in specs:
-            raise NoKernelFoundError(f"kernel is {name!r}; expected one of {', '.join(specs)}")
-    return [spec for name, spec in specs.items() if not names or name in names]

@@ -16,6 +16,8 @@ from scalemul._tools.verify.matrix import Matrix
 
 SHARD_MARGIN = 16  # rows or columns of the whole operand that follow a shard
 ACTIVATION_GAIN = 4  # which makes quantized activations about as large as dense ones
+BIAS_SIZE = 4  # about that of the sums
+STACK_GAINS = (1, 0.5, 2)
 
 
 @dataclass(frozen=True)
@@ -28,41 +30,51 @@ class Inputs:
 def blank_inputs(signature: FormatSignature, case: Case) -> Inputs:
     """The shapes and dtypes, with no values yet."""
     return Inputs(
-        _blank(signature["a"], (case.m, case.k), case.a_start),
-        _blank(signature["b"], (case.n, case.k), case.b_start),
+        blank(signature["a"], (case.m, case.k), case.a_start),
+        blank(signature["b"], (case.n, case.k), case.b_start),
         None if case.bias_dtype is None else torch.empty(case.n, dtype=case.bias_dtype),
     )
 
 
-def _blank(format: TensorFormat, sizes: tuple[int, int], starts: tuple[int, int]) -> Matrix:
-    shape = [
-        size + (start and start + SHARD_MARGIN) for size, start in zip(sizes, starts, strict=True)
-    ]
+def blank(format: TensorFormat, sizes: tuple[int, ...], starts: tuple[int, int] = (0, 0)) -> Matrix:
+    stack, margins = sizes[:-2], (start and start + SHARD_MARGIN for start in starts)
+    shape = [size + margin for size, margin in zip(sizes[-2:], margins, strict=True)]
     if format.scale is None:
-        return Matrix(format, torch.empty(shape, dtype=format.dtype), None)
-    scale = torch.empty(*map(ceil_div, shape, block_of(format)), dtype=torch.float32)
-    global_scale = torch.empty((), dtype=torch.float32) if has_global_scale(format) else None
-    return Matrix(format, torch.empty(shape, dtype=torch.uint8), scale, global_scale)
+        return Matrix(format, torch.empty(*stack, *shape, dtype=format.dtype), None)
+    scale = torch.empty(*stack, *map(ceil_div, shape, block_of(format)), dtype=torch.float32)
+    global_scale = torch.empty(stack, dtype=torch.float32) if has_global_scale(format) else None
+    return Matrix(format, torch.empty(*stack, *shape, dtype=torch.uint8), scale, global_scale)
 
 
 def inputs_for(signature: FormatSignature, case: Case) -> Inputs:
     inputs, generator = blank_inputs(signature, case), Generator().manual_seed(0)
     a, b = inputs.a, inputs.b
-    _draw(a, ACTIVATION_GAIN, case, generator)
-    _draw(b, 1, case, generator)
+    draw(a, ACTIVATION_GAIN, case, generator)
+    draw(b, 1, case, generator)
     if inputs.bias is not None:
-        inputs.bias.normal_(std=4, generator=generator)  # about the size of the sums
-    _HARD_VALUES[case.values](a, b)
-    for matrix in (a, b):
-        if matrix.scale is not None and matrix.scale_element in ("e8m0", "e4m3"):
-            matrix.scale.copy_(held_as(matrix.scale, matrix.scale_element))
+        inputs.bias.normal_(std=BIAS_SIZE, generator=generator)
+    HARD_VALUES[case.values](a, b)
+    round_scales(a, b)
     if case.views[0] == "expanded":
         scale = None if a.scale is None else a.scale[:1].expand_as(a.scale)
         return replace(inputs, a=replace(a, data=a.data[:1].expand_as(a.data), scale=scale))
     return inputs
 
 
-def _draw(matrix: Matrix, gain: float, case: Case, generator: Generator) -> None:
+def round_scales(*matrices: Matrix) -> None:
+    """To what their bytes can hold."""
+    for matrix in matrices:
+        if matrix.scale is not None and matrix.scale_element in ("e8m0", "e4m3"):
+            matrix.scale.copy_(held_as(matrix.scale, matrix.scale_element))
+
+
+def draw_stack(stack: Matrix, gain: float, case: Case, generator: Generator) -> None:
+    """Neighbouring matrices differ in size, and so in every scale, the global one too."""
+    for index, matrix in enumerate(stack.matrices):
+        draw(matrix, gain * STACK_GAINS[index % len(STACK_GAINS)], case, generator)
+
+
+def draw(matrix: Matrix, gain: float, case: Case, generator: Generator) -> None:
     """Codes up to the largest, under scales that keep every result within FP16.
 
     Neighbouring scales differ by about 4 or 8 times, and only e8m0's are powers of two. The last
@@ -136,7 +148,7 @@ def _not_finite(a: Matrix, b: Matrix) -> None:
         a.data[blocks % 5 == 2, 0] = worst_code(a.format.element)
 
 
-_HARD_VALUES: dict[Values, Callable[[Matrix, Matrix], None]] = {
+HARD_VALUES: dict[Values, Callable[[Matrix, Matrix], None]] = {
     "random": lambda a, b: None,
     "positive": lambda a, b: None,
     "every code of a": _every_code,

@@ -5,13 +5,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from scalemul._formats.tensor_format import TensorFormat, block_of
-from scalemul._tools.verify.codes import code_of_one
+from scalemul._formats.microscaling import scale_values
+from scalemul._formats.tensor_format import DENSE_FORMATS, TensorFormat, block_of
+from scalemul._qtensor import QTensor
+from scalemul._tools.verify.codes import code_of_one, worst_code
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A whole operand, before any shard is cut. With a `scale`, `data` holds codes as bytes."""
+    """A whole operand, before any shard is cut. With a `scale`, `data` holds codes as bytes.
+
+    It may be a stack, whose values are drawn and changed through its `matrices`.
+    """
 
     format: TensorFormat
     data: Tensor
@@ -21,6 +26,16 @@ class Matrix:
     @property
     def scale_element(self) -> str | None:
         return self.format.scale.element if self.format.scale else None
+
+    @property
+    def matrices(self) -> list["Matrix"]:
+        """Of a stack, as views."""
+        return [
+            Matrix(
+                self.format, self.data[index], _at(self.scale, index), _at(self.global_scale, index)
+            )
+            for index in range(len(self.data))
+        ]
 
     def block_indices(self) -> tuple[Tensor, Tensor]:
         """Of each scale, down and across."""
@@ -46,3 +61,25 @@ class Matrix:
         one = gain if self.scale is None else code_of_one(self.format.element)
         self.data.zero_()[picks, 41 * picks % k] = one
         self.fill_scales(gain)
+
+    def spoil(self, where: Tensor) -> None:
+        """Puts NaN there or, with scales, in each block that lies wholly there."""
+        if self.scale is None:
+            self.data[where.expand_as(self.data)] = torch.nan
+            return
+        blocks = self.spread(torch.arange(self.scale.numel()).view(self.scale.shape))
+        is_spoilt = torch.ones(self.scale.numel(), dtype=torch.bool)
+        is_spoilt[blocks[~where.expand_as(blocks)]] = False
+        self.scale[is_spoilt.view(self.scale.shape)] = torch.nan
+        self.data[is_spoilt[blocks]] = worst_code(self.format.element)
+
+
+def matrix_of(operand: Tensor | QTensor) -> Matrix:
+    if isinstance(operand, Tensor):
+        return Matrix(DENSE_FORMATS[operand.dtype], operand, None)
+    codes = operand._codes(*(slice(0, size) for size in operand.shape)).view(torch.uint8)
+    return Matrix(operand.format, codes, scale_values(operand.scale), operand.global_scale)
+
+
+def _at(part: Tensor | None, index: int) -> Tensor | None:
+    return None if part is None else part[index]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from scalemul._errors import ScalemulError
 from scalemul._formats.fp8 import FP8_ELEMENTS
-from scalemul._formats.tensor_format import block_of, is_microscaled
+from scalemul._formats.tensor_format import TensorFormat, block_of, is_microscaled
 from scalemul._tools.verify.cases import Case
 from scalemul._tools.verify.codes import code_values
 from scalemul._tools.verify.inputs import Inputs
@@ -22,25 +22,17 @@ class KernelFaultError(ScalemulError):
     """A kernel broke its contract."""
 
 
-class Oracle:
-    """The float64 product of the exactly dequantized inputs, on the CPU."""
+class Bounds:
+    """A float64 result, and how far from it the contract lets a kernel be."""
 
-    def __init__(self, inputs: Inputs, case: Case, on_gpu: bool) -> None:
-        a = _values(inputs.a, case.a_start, case.m, case.k)
-        b = _values(inputs.b, case.b_start, case.n, case.k)
-        bias = b.new_zeros(()) if inputs.bias is None else inputs.bias.double()
-        self._finite_rows, finite_columns = (t.isfinite().all(1, keepdim=True) for t in (a, b))
-        self.finite = self._finite_rows & finite_columns.T
-        self._needs_nan = case.values == "NaN scale bytes"
-        a, b = a.where(self._finite_rows, 0), b.where(finite_columns, 0)
-        self._exact = a @ b.T + bias
-        # How large each sum would typically be, whatever cancels in it. Rounding grows with this.
-        self._spread = (a.square() @ b.square().T + bias.square()).sqrt()
-        formats = inputs.a.format, inputs.b.format
-        self._has_bf16 = torch.bfloat16 in (*(each.dtype for each in formats), case.bias_dtype)
-        is_fp8 = (each.element in FP8_ELEMENTS and not is_microscaled(each) for each in formats)
-        sums_in_fp8 = on_gpu and all(is_fp8)
-        self._summing = FP8_SUMMING * (a.abs() @ b.abs().T) if sums_in_fp8 else 0
+    finite: Tensor  # where it is; elsewhere `_exact` holds any finite number
+    _finite_rows: Tensor  # those without a NaN or an Inf from `a`
+    _exact: Tensor
+    # How large each sum would typically be, whatever cancels in it. Rounding grows with this.
+    _spread: Tensor
+    _summing: Tensor | float  # what FP8 tensor cores may lose besides
+    _has_bf16: bool
+    _needs_nan = False
 
     def check(self, result: Tensor) -> float:
         """Returns the relative Frobenius error, as a share of what the contract allows."""
@@ -75,6 +67,33 @@ class Oracle:
                 f"{float(result[at]):.6g}; expected {float(self._exact[at]):.6g} within "
                 f"{float(bound[at]):.2g}"
             )
+
+
+class Oracle(Bounds):
+    """The float64 product of the exactly dequantized inputs, on the CPU."""
+
+    def __init__(self, inputs: Inputs, case: Case, on_gpu: bool) -> None:
+        a = _values(inputs.a, case.a_start, case.m, case.k)
+        b = _values(inputs.b, case.b_start, case.n, case.k)
+        bias = b.new_zeros(()) if inputs.bias is None else inputs.bias.double()
+        self._finite_rows, finite_columns = (t.isfinite().all(1, keepdim=True) for t in (a, b))
+        self.finite = self._finite_rows & finite_columns.T
+        self._needs_nan = case.values == "NaN scale bytes"
+        a, b = a.where(self._finite_rows, 0), b.where(finite_columns, 0)
+        self._exact = a @ b.T + bias
+        self._spread = (a.square() @ b.square().T + bias.square()).sqrt()
+        formats = inputs.a.format, inputs.b.format
+        self._has_bf16 = torch.bfloat16 in (*(each.dtype for each in formats), case.bias_dtype)
+        is_coarse = on_gpu and sums_in_fp8(*formats)
+        self._summing = FP8_SUMMING * (a.abs() @ b.abs().T) if is_coarse else 0
+
+
+def sums_in_fp8(*formats: TensorFormat) -> bool:
+    return all(each.element in FP8_ELEMENTS and not is_microscaled(each) for each in formats)
+
+
+def values_of(matrix: Matrix) -> Tensor:
+    return _values(matrix, (0, 0), *matrix.data.shape)
 
 
 def first_of(mask: Tensor) -> tuple[int, ...]:

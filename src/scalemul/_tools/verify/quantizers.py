@@ -26,8 +26,8 @@ from scalemul._tools.bench.case import describe
 from scalemul._tools.verify.cases import View
 from scalemul._tools.verify.claims import QUANTIZE, Scope
 from scalemul._tools.verify.guarded import guarded
-from scalemul._tools.verify.operands import AROUND_INPUTS
 from scalemul._tools.verify.oracle import KernelFaultError, first_of
+from scalemul._tools.verify.placed import AROUND_INPUTS
 
 ROWS, COLUMNS = 272, 336
 _OTHER_ELEMENTS = ("e5m2[1x128]", "e4m3fnuz[128x128]", "e5m2fnuz[row]")
@@ -87,7 +87,7 @@ def fault_in(format: TensorFormat, case: QuantizerCase, device: torch.device) ->
 
 def _check(format: TensorFormat, case: QuantizerCase, device: torch.device) -> None:
     values = _values(case.is_finite).to(case.dtype)
-    before = guarded(ROWS, COLUMNS, case.dtype, case.view)
+    before = guarded((ROWS, COLUMNS), case.dtype, case.view)
     before.buffer.fill_(AROUND_INPUTS)
     before.write(values)
     options, placed = _options(values, format, case), before.copied_to(device)

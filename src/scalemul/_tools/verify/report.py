@@ -15,7 +15,7 @@ Status = Literal["passed", "failed", "unfinished", "not run"]
 
 
 class Outcome(NamedTuple):
-    kernel: str
+    spec: KernelSpec
     signature: FormatSignature
     case: Case | None  # None stands for them all
     status: Literal["passed", "failed", "skipped"]
@@ -112,10 +112,15 @@ def kernel_report(
     )
 
 
+def label_of(kernel: KernelReport) -> str:
+    """Kernels of different ops may share a name."""
+    return kernel["name"] + f" for {kernel['op']}" * (kernel["op"] != "matmul")
+
+
 def faults_of(report: Report, named: Sequence[str]) -> list[str]:
     kernels = report["kernels"]
     faults = [
-        f"{each['name']} failed {each['failed']} of {each['failed'] + each['passed']} checks"
+        f"{label_of(each)} failed {each['failed']} of {each['failed'] + each['passed']} checks"
         for each in kernels
         if each["failed"]
     ]
@@ -130,7 +135,14 @@ def faults_of(report: Report, named: Sequence[str]) -> list[str]:
     faults += [f"{name} was not checked" for name in dict.fromkeys(named) if name not in checked]
     if not report["instruction"]:  # which rules out some signatures on purpose
         faults += [
-            f"{each['name']} was checked on {each['signatures_checked']} of its "
+            f"{label_of(each)} was not checked"
+            for each in kernels
+            if each["name"] in checked.intersection(named)
+            and each["signatures_chosen"]
+            and each["status"] == "not run"
+        ]
+        faults += [
+            f"{label_of(each)} was checked on {each['signatures_checked']} of its "
             f"{each['signatures']} signatures"
             for each in kernels
             if each["name"] in named

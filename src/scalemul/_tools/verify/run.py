@@ -12,17 +12,19 @@ from tqdm import tqdm
 
 from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tensor_format import TensorFormat
+from scalemul._kernels.quantize.bound import bind_activations
 from scalemul._selection import registry
+from scalemul._selection.expert_problems import MoeProblem
 from scalemul._selection.overrides import kernel_override
 from scalemul._selection.plan import build_launch
+from scalemul._selection.problem import Layout, Problem
 from scalemul._selection.traits import unmet_on
 from scalemul._targets import as_target
-from scalemul._tools import coverage
 from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.report import device_name, library_versions
 from scalemul._tools.verify import ahead, quantizers
 from scalemul._tools.verify.cases import Case
-from scalemul._tools.verify.claims import Scope, claims_in, depths_for
+from scalemul._tools.verify.claims import Scope, claims_in, depths_for, kept_count
 from scalemul._tools.verify.oracle import KernelFaultError
 from scalemul._tools.verify.precision import sums_in_fp32
 from scalemul._tools.verify.report import (
@@ -35,6 +37,7 @@ from scalemul._tools.verify.report import (
     kernel_report,
 )
 from scalemul._tools.verify.schedule import Check, schedule
+from scalemul._tools.verify.suites import SUITES
 from scalemul._tools.verify.trial import Trial
 
 TRIALS_AHEAD = 4
@@ -71,11 +74,11 @@ def check_all(scope: Scope, device: torch.device) -> Report:
         formats = list(filter(scope.keeps, quantizers.formats_in(scope, target)))
         results, report["stopped"] = _run(checks, _compile(checks, formats, device), device)
     outcomes += results
-    expected = Counter(entry.kernel for entry in scheduled)
+    expected = Counter(entry.spec for entry in scheduled)
     for spec, claim in claims.items():
-        own = [outcome for outcome in outcomes if outcome.kernel == spec.name]
-        is_finished = len(own) == expected[spec.name]
-        counts = len(coverage.with_any(claim, scope.keeps)), len(depths[spec])
+        own = [outcome for outcome in outcomes if outcome.spec is spec]
+        is_finished = len(own) == expected[spec]
+        counts = kept_count(claim, scope), len(depths[spec])
         report["kernels"].append(kernel_report(spec, *counts, own, obstacles[spec], is_finished))
     if formats and not report["stopped"]:
         report["quantizers"] = _check_quantizers(formats, device)
@@ -108,22 +111,23 @@ def _compile(
     """Returns the failure of each check whose kernel does not build."""
     # Neighbours share compiled code, so in their own order most threads would wait for one.
     mixed = random.Random(0).sample(checks, len(checks))
-    slow = {spec.name for spec in registry.all_kernels() if ahead.gains_by_it(spec)}
-    mixed.sort(key=lambda check: check.kernel in slow)
-    elsewhere = [check for check in mixed if check.kernel in slow]
+    slow = set(filter(ahead.gains_by_it, registry.all_kernels()))
+    firsts = set({(check.spec, check.problem): check for check in mixed}.values())
+    mixed.sort(key=lambda check: (check not in firsts, check.spec in slow))
+    elsewhere = [check for check in mixed if check.spec in slow]
     calls: list[ahead.Call] = [
         (quantizers.fault_in, (format, case, device))
         for format, case in itertools.product(quantized, quantizers.CASES)
         if elsewhere
     ]
     turns = {check: turn for turn, check in enumerate(elsewhere, len(calls))}
-    calls += ((build_launch, (check.problem, check.kernel, device)) for check in elsewhere)
+    calls += ((_build, (check.problem, check.spec.name, device)) for check in elsewhere)
 
     def build(check: Check) -> Outcome | None:
         if check in turns:
             wait_for(turns[check])
         try:
-            build_launch(check.problem, check.kernel, device)
+            _build(check.problem, check.spec.name, device)
         except Exception as error:
             return check.failed(error)
         return None
@@ -131,6 +135,13 @@ def _compile(
     with ahead.rehearsed(calls, device) as wait_for, ThreadPoolExecutor() as pool:
         built = _progress(pool.map(build, mixed), "compiling", len(mixed))
         return {check: failure for failure, check in zip(built, mixed, strict=True) if failure}
+
+
+def _build(problem: Problem, kernel: str, device: torch.device) -> None:
+    build_launch(problem, kernel, device)
+    if isinstance(problem, MoeProblem) and problem.act is not None:  # and the quantizer of x
+        shape, layout = (problem.m, problem.k), Layout((problem.k, 1))
+        bind_activations(shape, layout, problem.inner_dtype, problem.act, device)
 
 
 def _run(
@@ -146,7 +157,8 @@ def _run(
         for check, trial in progress:
             outcomes.append(unbuilt.get(check) or _outcome(check, trial, device))
             if outcomes[-1].status == "failed" and (fault := _lasting_fault(device)):
-                return outcomes, f"{device} is unusable after a check of {check.kernel}: {fault}"
+                kernel = f"{check.spec.name} for {check.spec.op}"
+                return outcomes, f"{device} is unusable after a check of {kernel}: {fault}"
     return outcomes, None
 
 
@@ -166,10 +178,13 @@ def _with_trials(
     checks: Sequence[Check], device: torch.device, pool: ThreadPoolExecutor
 ) -> Iterator[tuple[Check, Trial]]:
     """Drawing and the oracle take longer than a kernel, so the next few are made meanwhile."""
-    sharing: dict[tuple[FormatSignature, Case], list[Check]] = defaultdict(list)
+    sharing: dict[tuple[str, FormatSignature, Case], list[Check]] = defaultdict(list)
     for check in checks:
-        sharing[check.problem.signature, check.case].append(check)
-    coming = (pool.submit(Trial, *key, device.type != "cpu") for key in sharing)
+        sharing[check.spec.op, check.problem.signature, check.case].append(check)
+    coming = (
+        pool.submit(SUITES[op].trial, signature, case, device.type != "cpu")
+        for op, signature, case in sharing
+    )
     started = deque(itertools.islice(coming, TRIALS_AHEAD))
     for group in sharing.values():
         trial = started.popleft().result()
@@ -184,12 +199,12 @@ def _progress(items: Iterable[object], stage: str, total: int) -> tqdm:
 
 def _outcome(check: Check, trial: Trial, device: torch.device) -> Outcome:
     try:
-        error = trial.check(check.kernel, check.problem.instruction, device)
+        error = trial.check(check.spec.name, check.problem.instruction, device)
     except KernelFaultError as fault:
         return check.failed(str(fault))
     except Exception as raised:
         return check.failed(raised)
-    return Outcome(check.kernel, check.problem.signature, check.case, "passed", error=error)
+    return Outcome(check.spec, check.problem.signature, check.case, "passed", error=error)
 
 
 def _lasting_fault(device: torch.device) -> str | None:

@@ -33,6 +33,8 @@ def resized(case: Case, signature: FormatSignature) -> Iterator[Case]:
 
 def _storable(case: Case, signature: FormatSignature) -> Case:
     """In whole bytes of 4-bit codes, and whole tiles of a prepared weight."""
+    if len(signature.roles) == 1:  # it is no product
+        return case
     (a_rows, a_k), (b_rows, b_k) = _in_a_byte(signature["a"]), _in_a_byte(signature["b"])
     k_step = max(a_k, b_k)
     if case.packing == PREPARED:

@@ -15,8 +15,8 @@ def stored_data(matrix: Matrix) -> Tensor:
         return matrix.data
     codes = matrix.data
     if long_axis(matrix.format) == -1:
-        return codes[:, 0::2] + 16 * codes[:, 1::2]
-    return codes[0::2] + 16 * codes[1::2]
+        return codes[..., 0::2] + 16 * codes[..., 1::2]
+    return codes[..., 0::2, :] + 16 * codes[..., 1::2, :]
 
 
 def stored_scale(matrix: Matrix) -> Tensor:
@@ -30,9 +30,11 @@ def stored_scale(matrix: Matrix) -> Tensor:
 def swizzled_scale(matrix: Matrix) -> Tensor:
     """In tiles of 128x4, whose columns count along the blocks."""
     scale = stored_scale(matrix)
-    linear = (scale if long_axis(matrix.format) == -1 else scale.T).view(torch.uint8)
-    down, across = ceil_div(linear.shape[0], 128), ceil_div(linear.shape[1], 4)
-    r, c = torch.arange(linear.shape[0])[:, None], torch.arange(linear.shape[1])
-    tiles = linear.new_zeros(512 * down * across)
-    tiles[512 * (r // 128 * across + c // 4) + 16 * (r % 32) + 4 * (r % 128 // 32) + c % 4] = linear
-    return tiles.view(128 * down, 4 * across).view(scale.dtype)
+    linear = (scale if long_axis(matrix.format) == -1 else scale.mT).view(torch.uint8)
+    *stack, rows, columns = linear.shape
+    down, across = ceil_div(rows, 128), ceil_div(columns, 4)
+    r, c = torch.arange(rows)[:, None], torch.arange(columns)
+    places = 512 * (r // 128 * across + c // 4) + 16 * (r % 32) + 4 * (r % 128 // 32) + c % 4
+    tiles = linear.new_zeros(*stack, 512 * down * across)
+    tiles[..., places] = linear
+    return tiles.view(*stack, 128 * down, 4 * across).view(scale.dtype)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from scalemul._tools.bench.tables import aligned
-from scalemul._tools.verify.report import KernelReport, QuantizerReport, Report, Skip
+from scalemul._tools.verify.report import KernelReport, QuantizerReport, Report, Skip, label_of
 
 MAX_LINES = 10  # of one kernel's failures, and of its skips
 MAX_NAMES = 4
@@ -18,8 +18,8 @@ def as_text(report: Report) -> str:
         _table(kernels) if kernels else "",
         _sampling_note(kernels),
         _quantizer_section(quantizers) if quantizers else "",
-        *(_section(f"{kernel['name']} skipped", _skip_lines(kernel)) for kernel in kernels),
-        *(_section(f"{kernel['name']} failed", _failure_lines(kernel)) for kernel in kernels),
+        *(_section(f"{label_of(kernel)} skipped", _skip_lines(kernel)) for kernel in kernels),
+        *(_section(f"{label_of(kernel)} failed", _failure_lines(kernel)) for kernel in kernels),
         *(
             f"The plugin {name!r} is broken: {why}"
             for name, why in report["broken_plugins"].items()
@@ -42,7 +42,7 @@ def _table(kernels: Sequence[KernelReport]) -> str:
 
 def _row(kernel: KernelReport) -> list[str]:
     return [
-        kernel["name"],
+        label_of(kernel),
         f"{kernel['signatures_checked']} of {kernel['signatures']}",
         *map(str, (kernel["passed"], kernel["failed"], kernel["skipped"])),
         "-" if kernel["worst_error"] is None else f"{kernel['worst_error']:.2f}",
@@ -51,7 +51,8 @@ def _row(kernel: KernelReport) -> list[str]:
 
 
 def _sampling_note(kernels: Sequence[KernelReport]) -> str:
-    names = [each["name"] for each in kernels if 0 < each["signatures_chosen"] < each["signatures"]]
+    sampled = (each for each in kernels if 0 < each["signatures_chosen"] < each["signatures"])
+    names = dict.fromkeys(each["name"] for each in sampled)
     advice = "Name others with --a and --b, or check every one with --all."
     note = f"Only a sample of the signatures was checked for {', '.join(names)}.\n{advice}"
     return note if names else ""
@@ -94,7 +95,7 @@ def _listed(names: Sequence[str]) -> str:
 
 def _failure_lines(kernel: KernelReport) -> list[str]:
     line = "{kernel} ({signature}), {case}, M={m} N={n} K={k}: {reason}"
-    return [line.format(kernel=kernel["name"], **failure) for failure in kernel["failures"]]
+    return [line.format(kernel=label_of(kernel), **failure) for failure in kernel["failures"]]
 
 
 def _section(title: str, lines: Sequence[str]) -> str:

@@ -1,43 +1,48 @@
 """One case on one signature: call a kernel twice, and look at everything that it could touch."""
 
-import torch
+from typing import Any, Protocol
 
-from scalemul._formats.signature import FormatSignature
-from scalemul._ops.matmul import linear
-from scalemul._tools.verify.cases import Case
+import torch
+from torch import Tensor
+
 from scalemul._tools.verify.guarded import Guarded
-from scalemul._tools.verify.inputs import inputs_for
-from scalemul._tools.verify.operands import UNWRITTEN, Operands, operands_of
-from scalemul._tools.verify.oracle import KernelFaultError, Oracle, first_of
+from scalemul._tools.verify.oracle import KernelFaultError, first_of
+from scalemul._tools.verify.placed import UNWRITTEN, Placed
+
+
+class Judge(Protocol):
+    finite: Tensor  # where the right result is
+
+    def check(self, *results: Any, **_: Any) -> float: ...
 
 
 class Trial:
     """Kernels share its inputs and its oracle, but each runs on a copy of its own."""
 
-    def __init__(self, signature: FormatSignature, case: Case, on_gpu: bool) -> None:
-        inputs = inputs_for(signature, case)
-        self._operands = operands_of(inputs, signature, case)
-        self._oracle = Oracle(inputs, case, on_gpu)
+    def __init__(self, operands: Placed, oracle: Judge) -> None:
+        self._operands, self._oracle = operands, oracle
 
     def check(self, kernel: str, instruction: str | None, device: torch.device) -> float:
         """Returns the error as a share of what the contract allows, or raises the first fault."""
         operands = self._operands.copied_to(device)
         first = self._call(operands, kernel, instruction)
-        self._check_written(first)
-        share = self._oracle.check(first.matrix)
-        second = self._call(operands, kernel, instruction)
-        if changed := int((first.buffer != second.buffer).sum()):
+        for out in first:
+            self._check_written(out)
+        share = self._oracle.check(*(out.matrix for out in first))
+        pairs = zip(first, self._call(operands, kernel, instruction), strict=True)
+        if changed := sum(int((one.buffer != two.buffer).sum()) for one, two in pairs):
             raise KernelFaultError(f"a second call gave other bits in {changed} values")
         return share
 
-    def _call(self, operands: Operands, kernel: str, instruction: str | None) -> Guarded:
+    def _call(self, operands: Placed, kernel: str, instruction: str | None) -> list[Guarded]:
         """Looks for stray writes after each call, since a second one can undo the first's."""
-        out = _output(operands, kernel, instruction)
-        _check_guards(out)
+        outs = _outputs(operands, kernel, instruction)
+        for out in outs:
+            _check_guards(out)
         self._check_unchanged(operands)
-        return out
+        return outs
 
-    def _check_unchanged(self, operands: Operands) -> None:
+    def _check_unchanged(self, operands: Placed) -> None:
         for name, before in self._operands.inputs.items():
             if not torch.equal(operands.inputs[name].buffer.cpu(), before.buffer):
                 raise KernelFaultError(f"it wrote in or around its input `{name}`")
@@ -49,11 +54,12 @@ class Trial:
             raise KernelFaultError(f"it left {count} values unwritten, from out{first} on")
 
 
-def _output(operands: Operands, kernel: str, instruction: str | None) -> Guarded:
-    """Copying it to the CPU waits for the kernel, so a fault on the device is raised here."""
-    operands.out.buffer.fill_(UNWRITTEN)
-    linear(*operands.arguments(), out=operands.out.matrix, kernel=kernel, instruction=instruction)
-    return operands.out.copied_to("cpu")
+def _outputs(operands: Placed, kernel: str, instruction: str | None) -> list[Guarded]:
+    """Copying them to the CPU waits for the kernel, so a fault on the device is raised here."""
+    for out in operands.outs:
+        out.buffer.fill_(UNWRITTEN)
+    operands.call(kernel, instruction)
+    return [out.copied_to("cpu") for out in operands.outs]
 
 
 def _check_guards(out: Guarded) -> None:

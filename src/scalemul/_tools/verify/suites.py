@@ -1,0 +1,67 @@
+"""What differs from op to op: its cases, and how one becomes a problem and a trial."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from scalemul._formats.signature import FormatSignature
+from scalemul._selection.described_experts import described_grouped, described_moe
+from scalemul._selection.expert_problems import GROUPED, GROUPED_K, MOE
+from scalemul._selection.problem import Problem, described_problem
+from scalemul._selection.route_problem import ROUTE
+from scalemul._targets import Target
+from scalemul._tools.verify import cases, operands
+from scalemul._tools.verify.cases import Case, Depth
+from scalemul._tools.verify.experts import grouped, layer, route
+from scalemul._tools.verify.experts.grouped_cases import column_cases, row_cases
+from scalemul._tools.verify.experts.layer_cases import layer_cases
+from scalemul._tools.verify.experts.route_cases import route_cases
+from scalemul._tools.verify.inputs import inputs_for
+from scalemul._tools.verify.oracle import Oracle
+from scalemul._tools.verify.trial import Trial
+
+
+class Suite(NamedTuple):
+    cases: Callable[[FormatSignature, Depth, bool], list[Case]]  # in the standard layout
+    problem: Callable[[FormatSignature, Any, Target, str | None], Problem]
+    trial: Callable[[FormatSignature, Any, bool], Trial]
+
+
+def _product_trial(signature: FormatSignature, case: Case, on_gpu: bool) -> Trial:
+    inputs = inputs_for(signature, case)
+    return Trial(operands.operands_of(inputs, signature, case), Oracle(inputs, case, on_gpu))
+
+
+SUITES = {
+    "matmul": Suite(cases.product_cases, operands.problem_for, _product_trial),
+    GROUPED: Suite(row_cases, grouped.problem_for, grouped.trial),
+    GROUPED_K: Suite(column_cases, grouped.problem_for, grouped.trial),
+    MOE: Suite(layer_cases, layer.problem_for, layer.trial),
+    ROUTE: Suite(route_cases, route.problem_for, route.trial),
+}
+
+# The problem of an op with two operands, from a target, formats and sizes.
+DESCRIBED: dict[str, Callable[..., Problem]] = {
+    "matmul": functools.partial(described_problem, "matmul"),
+    GROUPED: functools.partial(described_grouped, GROUPED, groups=4),
+    GROUPED_K: functools.partial(described_grouped, GROUPED_K, groups=4),
+    MOE: functools.partial(described_moe, groups=4, top_k=2),
+}
+
+
+def cases_for(
+    op: str,
+    signature: FormatSignature,
+    depth: Depth,
+    on_gpu: bool,
+    reads_tiles: bool,
+    packings: Mapping[str, Depth],
+) -> list[Case]:
+    """In the standard layout, and then in each of `packings` to its own depth."""
+    standard = SUITES[op].cases
+    found = [
+        each for each in standard(signature, depth, on_gpu) if reads_tiles or not each.is_tiled
+    ]
+    for packing, own in packings.items():
+        found += cases.packed(standard(signature, own, on_gpu), packing)
+    return found
