@@ -169,6 +169,8 @@ def _job_of_call(call: Any, device: torch.device | str | None) -> _Job:
             "select_kernel's arguments"
         )
     arguments = {"op": "matmul", **call}
+    if not isinstance(op := arguments["op"], str) or op != "matmul":
+        raise FormatError(f"op is {op!r}; expected matmul, the only op that warmup compiles")
     check_kernel_type(kernel := arguments.pop("kernel", None))
     operands = (value.device for value in call.values() if isinstance(value, Operand))
     where = _device(arguments.pop("target", None) or device or next(operands, None))

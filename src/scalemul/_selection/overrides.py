@@ -37,7 +37,7 @@ def kernel_override(kernel: str | None) -> AbstractContextManager[None]:
     A call that the kernel cannot take is refused with its reason. None restores the free choice.
     """
     check_kernel_type(kernel)
-    names = dict.fromkeys(spec.name for spec in registry.all_kernels())
+    names = registry.kernel_names()
     if kernel not in (None, *names):
         raise NoKernelFoundError(f"kernel is {kernel!r}; expected one of {', '.join(names)}")
     return _Override(kernel)

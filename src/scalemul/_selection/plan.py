@@ -52,7 +52,8 @@ def candidates_for(op: str, kernel: str | None) -> list[KernelSpec]:
     if not candidates:
         names = ", ".join(spec.name for spec in specs)
         asker = override_behind(kernel) or "kernel"
-        raise NoKernelFoundError(f"{asker} is {kernel!r}; expected one of {names}")
+        lack = f", which {op} lacks" * (kernel in registry.kernel_names())
+        raise NoKernelFoundError(f"{asker} is {kernel!r}{lack}; expected one of {names}")
     return candidates
 
 

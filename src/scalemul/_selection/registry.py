@@ -106,6 +106,11 @@ def kernels_for(op: str) -> list[KernelSpec]:
     return [spec for spec in all_kernels() if spec.op == op]
 
 
+def kernel_names() -> list[str]:
+    """Of every op, each once."""
+    return list(dict.fromkeys(spec.name for spec in all_kernels()))
+
+
 def plugin_of(spec: KernelSpec) -> str | None:
     return _state.plugin_of.get(spec._key)
 

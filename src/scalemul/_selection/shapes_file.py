@@ -164,8 +164,10 @@ def _problem(header: Cells, cells: Cells, target: Target) -> Problem:
     row = {name: cell for name, cell in zip(header, cells, strict=False) if cell}
     _check_version(row)  # first, since a newer file may have columns that this release lacks
     _check_columns(header, cells)
+    if (op := row.get("op", "matmul")) != "matmul":  # the columns can describe no other
+        raise FormatError(f"op is {reprlib.repr(op)}; expected matmul, the only op of a shapes file")
     return described_problem(
-        row.get("op", "matmul"),
+        op,
         target,
         a=row.get("a", "bf16"),
         b=row.get("b", "fp8_block"),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from scalemul._errors import NoKernelFoundError
 from scalemul._formats.tensor_format import is_microscaled
+from scalemul._selection import registry
 from scalemul._selection.plan import Plan, candidates_for, plan_for
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import band_of
@@ -33,7 +34,12 @@ class Support:
 
 def support_for(problems: Sequence[Problem], kernel: str | None) -> Support:
     """For the first of `problems` that a kernel takes."""
-    candidates_for(problems[0].op, kernel)  # a wrong name is an error, not a no
+    try:
+        candidates_for(problems[0].op, kernel)
+    except NoKernelFoundError as refusal:
+        if kernel not in registry.kernel_names():
+            raise  # a wrong name is an error, not a no
+        return Support(reason=str(refusal))
     for problem in problems:
         try:
             plan = plan_for(problem, kernel)
