@@ -38,7 +38,9 @@ def test_the_support_page_is_the_commands_output(run):
 
 
 def test_support_gives_a_reason_for_every_no(run):
-    table = run("support --target sm_120 --cuda 12.6 --kernel cuda_decode --a bf16 fp16")
+    table = run(
+        "support --op matmul --target sm_120 --cuda 12.6 --kernel cuda_decode --a bf16 fp16"
+    )
     assert [row[3:] for row in rows_of(table)] == [
         ["forward", "no (1)", "no (2)"],
         ["not forward", "no (3)", "no (2)"],
@@ -51,7 +53,7 @@ def test_support_gives_a_reason_for_every_no(run):
 
 
 def test_without_triton_the_table_shows_the_slow_path(run):
-    rows = rows_of(run("support --target gfx950 --triton 0"))
+    rows = rows_of(run("support --op matmul --target gfx950 --triton 0"))
     rows = [row for row in rows if " x " not in row[2]]
     assert {row[-1] for row in rows} == {"torch_mm, native", "reference, emulated"}
 
@@ -76,7 +78,7 @@ def test_support_as_json_has_each_weight_format_and_layout(run):
 
 
 def test_support_answers_for_named_formats_in_each_cards_own_e4m3(run):
-    table = run("support --target gfx942 --a fp8_group int8[32x64] --b fp8_row")
+    table = run("support --op matmul --target gfx942 --a fp8_group int8[32x64] --b fp8_row")
     assert [row[:4] for row in rows_of(table)] == [
         ["e4m3fnuz", "e4m3fnuz", "group x row", "any"],
         ["int8", "e4m3fnuz", "32x64 x row", "any"],
@@ -84,7 +86,7 @@ def test_support_answers_for_named_formats_in_each_cards_own_e4m3(run):
 
 
 def test_support_answers_for_microscaled_formats_beside_any_other(run):
-    table = run("support --target sm_80 --a e2m1[32x1:e8m0] fp8_row --b nvfp4")
+    table = run("support --op matmul --target sm_80 --a e2m1[32x1:e8m0] fp8_row --b nvfp4")
     assert [row[:4] for row in rows_of(table)] == [
         ["e4m3", "nvfp4", "row", "any"],
         ["e2m1[32x1:e8m0]", "nvfp4", "", "any"],
@@ -199,7 +201,7 @@ def test_kernels_filters(run, filters, names):
 
 
 def test_kernels_writes_the_largest_claim_in_a_few_rows_and_as_json_in_full(run):
-    (reference,) = run("kernels --target cpu --dtype int8 --json")["kernels"]
+    (reference,) = run("kernels --op matmul --target cpu --dtype int8 --json")["kernels"]
     dense, scaled = "bf16, fp16, fp32", "e4m3, e5m2, e4m3fnuz, e5m2fnuz, int8 [any]"
     kinds = dense, scaled, "mxfp8, mxfp8_e5m2, mxfp4, nvfp4 [any]"
     assert reference["summary"] == [

@@ -259,7 +259,7 @@ def test_a_bias_and_an_out_count_in_the_choice():
     assert sm.explain("matmul", a=x, b=dense.T, bias=torch.zeros(N)).kernel == "reference"
     choice = sm.explain("matmul", target="sm_90", a=x, b=w.T, out=x.new_empty(N, 4).T)
     assert choice.rejected["cuda_decode"].startswith("out has a stride of 4")
-    with pytest.raises(sm.FormatError, match="bias or out is given beside formats"):
+    with pytest.raises(sm.FormatError, match="bias is given beside formats"):
         explain(bias=torch.zeros(N))
 
 

@@ -4,15 +4,18 @@ import argparse
 
 from scalemul._cli.arguments import LAYOUT_HELP, count
 from scalemul._cli.target_arguments import TARGET_HELP, add_versions, described_target
-from scalemul._ops.queries import ROUND_SIZE
+from scalemul._ops.queries import QUERIES, ROUND_SIZE
+from scalemul._ops.query_experts import EXPERTS, TOP_K
+from scalemul._selection.expert_problems import ACTIVATIONS, GROUPED_K
 from scalemul._targets.instruction import FAMILIES
 from scalemul._tools.query.explain import explain
+from scalemul._tools.query.names import USUAL_FORMATS
 
 _DEFAULT = " (default: %(default)s)"
 _SIZES = {
-    "m": ("tokens: the rows of a", 1),
-    "n": ("outputs: the rows of the weight", ROUND_SIZE),
-    "k": ("inputs: the length of each sum", ROUND_SIZE),
+    "m": "tokens: the rows of a (default: 1)",
+    "n": f"outputs: the rows of a weight; moe's intermediate size (default: {ROUND_SIZE})",
+    "k": f"inputs: the length of each sum; moe's hidden size (default: {ROUND_SIZE})",
 }
 
 
@@ -26,22 +29,33 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         epilog="example: scalemul explain --target sm_120 -m 64 -n 7168 -k 2048",
         allow_abbrev=False,  # --k is a size, so --ke should not be a kernel
     )
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=_run, m=1)
     add = parser.add_argument
-    add("op", nargs="?", default="matmul", metavar="OP", help="the operation" + _DEFAULT)
+    add(
+        "op",
+        nargs="?",
+        default="matmul",
+        metavar="OP",
+        help=f"one of {', '.join(QUERIES)}" + _DEFAULT,
+    )
     add("--target", help=f"{TARGET_HELP} (default: this machine)")
-    for size, (meaning, default) in _SIZES.items():
-        add(f"-{size}", f"--{size}", type=count, default=default, help=meaning + _DEFAULT)
-    add("--a", default="bf16", metavar="FORMAT", help="the format of the activations" + _DEFAULT)
+    for size, meaning in _SIZES.items():
+        add(f"-{size}", f"--{size}", type=count, help=meaning)
+    add(
+        "--experts", type=count, metavar="COUNT", help=f"the groups or experts (default: {EXPERTS})"
+    )
+    add("--top-k", type=count, metavar="COUNT", help=f"the experts of a token (default: {TOP_K})")
+    add("--activation", help=f"for moe, one of {', '.join(ACTIVATIONS)} (default: swiglu)")
+    a, b = USUAL_FORMATS.values()
+    add("--a", metavar="FORMAT", help=f"the format of the activations or logits (default: {a})")
     add(
         "--b",
         "--format",
-        default="fp8_block",
         metavar="FORMAT",
-        help="the format of the weight, such as bf16 or e5m2[64x64]" + _DEFAULT,
+        help=f"the format of the weight, such as bf16 or e5m2[64x64] (default: {b})",
     )
     add("--act", metavar="FORMAT", help="quantize the activations first: a format, or auto")
-    add("--layout", default="forward", help=LAYOUT_HELP + _DEFAULT)
+    add("--layout", help=f"{LAYOUT_HELP} (default: forward; weight_gradient for {GROUPED_K})")
     add(
         "--out-dtype", metavar="DTYPE", help="such as float32 (default: a dense operand's, or bf16)"
     )
@@ -67,6 +81,9 @@ def _run(arguments: argparse.Namespace) -> int:
         m=arguments.m,
         n=arguments.n,
         k=arguments.k,
+        experts=arguments.experts,
+        top_k=arguments.top_k,
+        activation=arguments.activation,
         a=arguments.a,
         b=arguments.b,
         act=arguments.act,

@@ -10,8 +10,8 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser(
         "kernels",
         help="list the kernels, those of plugins too",
-        description="Lists the registered kernels, best first, and any plugin that was skipped. "
-        "A kernel is listed if one of its signatures passes every filter.",
+        description="Lists each op's registered kernels, best first, and any plugin that was "
+        "skipped. A kernel is listed if one of its signatures passes every filter.",
         epilog="example: scalemul kernels --format fp8_block --target gfx942",
     )
     parser.set_defaults(run=_run)

@@ -24,7 +24,7 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         nargs="+",
         help=f"{TARGET_HELP}; repeatable (default: every listed GPU, and cpu)",
     )
-    add("--op", help="only this op, such as matmul")
+    add("--op", help="only this op, such as moe, with all its usual pairs and layouts")
     add("--kernel", metavar="NAME", help="only what this kernel claims, and whether it takes it")
     for role, operand in (("a", "activations (else bf16)"), ("b", "weights (else fp8_block)")):
         meaning = f"ask about these formats of {operand}, and not the usual pairs"

@@ -11,9 +11,6 @@ from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import (
     TensorFormat,
     check_even,
-    is_microscaled,
-    long_axis,
-    transposed,
 )
 from scalemul._ops.matmul_problem import (
     Operand,
@@ -28,7 +25,7 @@ from scalemul._ops.matmul_problem import (
 )
 from scalemul._qtensor import QTensor, check_tensor
 from scalemul._qtensor.grid import with_fixed_sides
-from scalemul._selection.described_experts import MAX_ROWS
+from scalemul._selection.described_experts import MAX_ROWS, inner_format
 from scalemul._selection.expert_problems import ACTIVATIONS, MOE, Activation, MoeProblem
 from scalemul._selection.problem import Layout
 from scalemul._targets import Target
@@ -76,7 +73,7 @@ def check_moe(
     if first != second:
         raise FormatError(f"w_down is {second}; expected {first}, as w_gate_up is")
     if isinstance(x, QTensor):
-        check_even(w_down.shape, inner_format(x), "the input of w_down")
+        check_even(w_down.shape, inner_format(x.format), "the input of w_down")
     return result_dtype(x, w_gate_up, out, out_dtype, tuple(x.shape))
 
 
@@ -183,12 +180,6 @@ def _is_int(value: object) -> bool:
     return isinstance(value, int | torch.SymInt) and not isinstance(value, bool)
 
 
-def inner_format(x: QTensor) -> TensorFormat:
-    """What the input of `w_down` is quantized to: x's own format, with byte scales along K."""
-    format = with_fixed_sides(x.format)
-    return transposed(format) if is_microscaled(format) and long_axis(format) == -2 else format
-
-
 def moe_problem_of(
     operands: MoeOperands,
     out: Tensor | None,
@@ -220,7 +211,7 @@ def moe_problem_of(
         down=layout_of(w_down),
         inner_dtype=x.dtype if isinstance(x, Tensor) else out_dtype,
         activation=activation or Activation(),
-        act=None if isinstance(x, Tensor) else inner_format(x),
+        act=None if isinstance(x, Tensor) else inner_format(x.format),
         down_bias_dtype=None if down_bias is None else down_bias.dtype,
         first_expert=first_expert,
         ids_dtype=ids.dtype,

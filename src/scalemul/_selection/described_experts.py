@@ -7,7 +7,16 @@ from typing import Any
 import torch
 
 from scalemul._errors import FormatError
-from scalemul._formats.tensor_format import FormatLike, check_even, stored_shape
+from scalemul._formats.tensor_format import (
+    FormatLike,
+    TensorFormat,
+    check_even,
+    is_microscaled,
+    long_axis,
+    stored_shape,
+    transposed,
+)
+from scalemul._qtensor.grid import with_fixed_sides
 from scalemul._selection.expert_problems import (
     ACTIVATIONS,
     GROUPED,
@@ -53,6 +62,9 @@ def described_grouped(
         layout = "forward" if op == GROUPED else "weight_gradient"
     call = {"out_dtype": out_dtype, "bias_dtype": bias_dtype, "instruction": instruction}
     one = _one_product(op, target, layout, a=a, b=b, m=m, n=n, k=k, **call)
+    name, length = ("m", one.m) if op == GROUPED else ("k", one.k)
+    if length > MAX_ROWS:
+        raise FormatError(f"{name} is {length}; expected at most {MAX_ROWS}, as offsets are int32")
     if op == GROUPED:
         one = replace(one, b=_stack_of_b(one, count))
     else:
@@ -94,8 +106,14 @@ def described_moe(
         down=_stack_of_b(second, count),
         inner_dtype=x.dtype if x.scale is None else first.out_dtype,
         activation=Activation(activation),
-        act=None if x.scale is None else x,
+        act=None if x.scale is None else inner_format(x),
     )
+
+
+def inner_format(x: TensorFormat) -> TensorFormat:
+    """What the input of `w_down` is quantized to: x's own format, with byte scales along K."""
+    format = with_fixed_sides(x)
+    return transposed(format) if is_microscaled(format) and long_axis(format) == -2 else format
 
 
 def _one_product(op: str, target: Target, layout: str, **call: Any) -> Problem:

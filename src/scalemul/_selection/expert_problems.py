@@ -71,6 +71,13 @@ class MoeProblem(Problem):
     def slots(self) -> int:
         return self.m * self.top_k
 
+    @property
+    def summed(self) -> dict[str, int]:
+        return {"K": self.k, "N": self.n}
+
+    def format_of(self, operand: str) -> TensorFormat:
+        return self.signature["b" if operand == "down" else operand]
+
     def __str__(self) -> str:
         layer = f"top {self.top_k} of {self.groups} experts, hidden {self.k}, intermediate {self.n}"
         return f"{self.op}({self.signature}), M={self.m}, {layer}, on {self.target}"

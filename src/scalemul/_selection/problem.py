@@ -22,9 +22,11 @@ from scalemul._qtensor.repacked import fits_tiles
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
 
-OP_ROLES: dict[str, tuple[str, ...]] = dict.fromkeys(
-    ("matmul", "grouped_linear", "grouped_linear_k", "moe"), ("a", "b")
-) | {"route": ("a",)}
+# The roles of each op's signatures. A new op adds itself before it makes its first KernelSpec.
+OP_ROLES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("matmul", "grouped_linear", "grouped_linear_k", "moe"), ("a", "b")),
+    "route": ("a",),
+}
 MAX_ALIGNMENT = 16
 MAX_SIZE = 2**63 - 1
 
@@ -85,6 +87,15 @@ class Problem:
     out_dtype: torch.dtype
     bias_dtype: torch.dtype | None = None
     instruction: str | None = None  # the family that the caller asks for
+
+    @property
+    def summed(self) -> dict[str, int]:
+        """The length of each sum, by its name."""
+        return {"K": self.k}
+
+    def format_of(self, operand: str) -> TensorFormat:
+        """Of one of OPERANDS."""
+        return self.signature[operand]
 
     def __str__(self) -> str:
         return f"{self.op}({self.signature}), M={self.m} N={self.n} K={self.k}, on {self.target}"

@@ -165,7 +165,9 @@ def _problem(header: Cells, cells: Cells, target: Target) -> Problem:
     _check_version(row)  # first, since a newer file may have columns that this release lacks
     _check_columns(header, cells)
     if (op := row.get("op", "matmul")) != "matmul":  # the columns can describe no other
-        raise FormatError(f"op is {reprlib.repr(op)}; expected matmul, the only op of a shapes file")
+        raise FormatError(
+            f"op is {reprlib.repr(op)}; expected matmul, the only op of a shapes file"
+        )
     return described_problem(
         op,
         target,

@@ -38,24 +38,26 @@ def _max_m(problem: Problem, most: int) -> Reasons:
 
 
 def _k_multiple(problem: Problem, multiple: int) -> Reasons:
-    if problem.k % multiple:
-        yield f"K is {problem.k}, and it needs a multiple of {multiple}"
+    for name, length in problem.summed.items():
+        if length % multiple:
+            yield f"{name} is {length}, and it needs a multiple of {multiple}"
 
 
 def _contiguous_rows(problem: Problem, is_needed: bool) -> Reasons:
-    for name in ("a", "b", "out") * is_needed:
+    for name in (*problem.OPERANDS, "out") * is_needed:
         if (stride := getattr(problem, name).strides[1]) != 1:
             yield f"{name} has a stride of {stride} along its rows, and it needs 1"
 
 
 def _alignment(problem: Problem, needed: int) -> Reasons:
-    for role, format in problem.signature.roles:
-        if (found := getattr(problem, role).row_alignment(format.dtype.itemsize)) < needed:
+    for role in problem.OPERANDS:
+        itemsize = problem.format_of(role).dtype.itemsize
+        if (found := getattr(problem, role).row_alignment(itemsize)) < needed:
             yield f"{role}'s rows are {found}-byte aligned; it needs {needed}"
 
 
 def _block_offset_multiple(problem: Problem, multiple: int) -> Reasons:
-    for role, _ in problem.signature.roles:
+    for role in problem.OPERANDS:
         offset = getattr(problem, role).block_offset
         if any(side % multiple for side in offset):
             yield f"{role} starts at {offset} in a scale block; it needs multiples of {multiple}"

@@ -35,6 +35,10 @@ def format_rank(format: TensorFormat) -> tuple[object, ...]:
     return is_microscaled(format), element, (format.scale.element == "e4m3", *block_of(format))
 
 
+def signature_rank(signature: FormatSignature) -> list[tuple[object, ...]]:
+    return [format_rank(format) for _, format in signature.roles]
+
+
 def as_grids(signatures: Collection[FormatSignature]) -> SignatureGrids:
     """In a plain set, the formats of `a` that go with the same ones of `b` form a grid."""
     if isinstance(signatures, SignatureGrids):

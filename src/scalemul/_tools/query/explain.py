@@ -10,17 +10,24 @@ from scalemul._formats.tensor_format import DENSE_ELEMENTS, spelled_out
 from scalemul._ops import queries
 from scalemul._selection import tuned_table
 from scalemul._selection.explanation import Explanation
-from scalemul._selection.problem import Problem
+from scalemul._selection.problem import OP_ROLES, Problem
 from scalemul._targets import Target
 from scalemul._tools.bench.chatter import stdout_to_stderr
-from scalemul._tools.query.names import dtype_name, dtype_named, signature_record, target_record
+from scalemul._tools.query.names import (
+    USUAL_FORMATS,
+    dtype_name,
+    dtype_named,
+    layouts_of,
+    signature_record,
+    target_record,
+)
 
 
 def explain(
     op: str,
     target: Target,
     *,
-    layout: str,
+    layout: str | None,
     out_dtype: str | None,
     kernel: str | None,
     expects_table: bool,
@@ -29,6 +36,9 @@ def explain(
 ) -> bool:
     """Prints the answer for a `call` as `sm.explain` takes it. True if a kernel takes it."""
     dtype = None if out_dtype is None else dtype_named(out_dtype, DENSE_ELEMENTS, "out-dtype")
+    usual = queries.usual_sizes(op) | {role: USUAL_FORMATS.get(role) for role in OP_ROLES[op]}
+    layout = layouts_of(op)[0] if layout is None else layout
+    call = usual | {name: value for name, value in call.items() if value is not None}
     call |= {"target": target, "layout": layout, "out_dtype": dtype}
     answer: Explanation | NoKernelFoundError
     try:
@@ -51,7 +61,7 @@ def explain(
     return isinstance(answer, Explanation)
 
 
-def _problem_record(problem: Problem, layout: str) -> dict[str, Any]:
+def _problem_record(problem: Problem, layout: str | None) -> dict[str, Any]:
     return {
         "op": problem.op,
         "target": target_record(problem.target),
@@ -59,6 +69,7 @@ def _problem_record(problem: Problem, layout: str) -> dict[str, Any]:
         "m": problem.m,
         "n": problem.n,
         "k": problem.k,
+        **queries.QUERIES[problem.op].details(problem),
         "layout": layout,
         "out_dtype": dtype_name(problem.out_dtype),
     }

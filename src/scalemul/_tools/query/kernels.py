@@ -1,13 +1,14 @@
 """`scalemul kernels`: the registered kernels that pass some filters."""
 
+import functools
 import itertools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from scalemul._formats.signature import SignatureGrids
+from scalemul._formats.signature import FormatSignature, SignatureGrids
 from scalemul._formats.tensor_format import (
     ELEMENTS,
     FP32_SCALED_FORMATS,
@@ -15,10 +16,10 @@ from scalemul._formats.tensor_format import (
     formats_named,
     spelled_out,
 )
-from scalemul._ops.queries import ROUND_SIZE, problem_asked
+from scalemul._ops.queries import ROUND_SIZE, sample_problem
 from scalemul._selection import registry
 from scalemul._selection.plan import Plan, consider
-from scalemul._selection.problem import LAYOUTS, fewest_tokens
+from scalemul._selection.problem import OP_ROLES
 from scalemul._selection.spec import KernelSpec, band_of
 from scalemul._selection.traits import unmet_on
 from scalemul._targets import Target, as_target
@@ -33,7 +34,13 @@ from scalemul._tools.query.grouping import (
     merged,
     shortest_list,
 )
-from scalemul._tools.query.names import dtype_named, ops_named
+from scalemul._tools.query.names import (
+    dtype_named,
+    has_pairs,
+    layouts_of,
+    ops_named,
+    signature_record,
+)
 
 # Only a problem can be put to a kernel's `rejects`, so these (M, N, K) stand for all.
 _SAMPLE_SIZES = tuple(itertools.product((1, 128, ROUND_SIZE), (128, ROUND_SIZE), (128, ROUND_SIZE)))
@@ -64,26 +71,44 @@ def _matching(
     storage = None if dtype is None else dtype_named(dtype, ELEMENTS, "dtype")
     card = None if target is None else as_target(target)
 
+    tests: list[coverage.FormatTest] = [
+        lambda each: formats is None or each in formats,
+        lambda each: storage in (None, each.dtype),
+    ]
+
     def passes(spec: KernelSpec) -> bool:
-        wanted = coverage.as_grids(spec.signatures)
-        wanted = coverage.with_any(wanted, lambda each: formats is None or each in formats)
-        wanted = coverage.with_any(wanted, lambda each: storage in (None, each.dtype))
+        wanted = _with_any(spec, tests)
         return bool(wanted) and (card is None or _can_run(spec, wanted, card))
 
-    return [spec for spec in registry.all_kernels() if spec.op in ops and passes(spec)]
+    return [spec for name in ops for spec in registry.kernels_for(name) if passes(spec)]
 
 
-def _can_run(spec: KernelSpec, wanted: SignatureGrids, target: Target) -> bool:
+def _with_any(
+    spec: KernelSpec, tests: Sequence[coverage.FormatTest]
+) -> Collection[FormatSignature]:
+    """Its signatures in which some format passes each test."""
+    if has_pairs(spec.op):
+        return functools.reduce(coverage.with_any, tests, coverage.as_grids(spec.signatures))
+    return [
+        signature
+        for signature in spec.signatures
+        if all(any(test(format) for _, format in signature.roles) for test in tests)
+    ]
+
+
+def _can_run(spec: KernelSpec, wanted: Collection[FormatSignature], target: Target) -> bool:
     if unmet_on(spec.traits, spec.op, target):
         return False
-    signatures = coverage.covering(wanted)
-    for (m, n, k), layout, signature in itertools.product(_SAMPLE_SIZES, LAYOUTS, signatures):
-        call: dict[str, Any] = {"m": max(m, fewest_tokens(signature["a"])), "n": n}
-        call |= {"k": math.lcm(k, spec.traits.get("k_multiple", 1)), **dict(signature.roles)}
-        problem = problem_asked(spec.op, target=target, layout=layout, **call)
-        if isinstance(consider(spec, problem), Plan):
-            return True
-    return False
+    signatures = coverage.covering(wanted) if isinstance(wanted, SignatureGrids) else wanted
+    multiple = spec.traits.get("k_multiple", 1)
+    sizes = [(m, n, math.lcm(k, multiple)) for m, n, k in _SAMPLE_SIZES]
+    sizes = list(dict.fromkeys(sizes + [(m, k, k) for m, _, k in sizes]))  # a layer sums over both
+    samples = itertools.product(sizes, layouts_of(spec.op), signatures)
+    problems = (
+        sample_problem(spec.op, target, signature, layout, m, n=n, k=k)
+        for (m, n, k), layout, signature in samples
+    )
+    return any(isinstance(consider(spec, problem), Plan) for problem in problems)
 
 
 def _record(spec: KernelSpec) -> dict[str, Any]:
@@ -95,12 +120,18 @@ def _record(spec: KernelSpec) -> dict[str, Any]:
         "plugin": registry.plugin_of(spec),
         "summary": _summary(spec),
         "traits": spec.traits,
-        "signatures": [
-            {"a": a, "b": b}
-            for grid in coverage.as_grids(spec.signatures).grids
-            for a, b in itertools.product(*(map(spelled_out, side) for side in grid))
-        ],
+        "signatures": _signature_records(spec),
     }
+
+
+def _signature_records(spec: KernelSpec) -> list[dict[str, str]]:
+    if not has_pairs(spec.op):
+        return [*map(signature_record, sorted(spec.signatures, key=coverage.signature_rank))]
+    return [
+        {"a": a, "b": b}
+        for grid in coverage.as_grids(spec.signatures).grids
+        for a, b in itertools.product(*(map(spelled_out, side) for side in grid))
+    ]
 
 
 def _entry(spec: KernelSpec) -> str:
@@ -115,10 +146,21 @@ def _entry(spec: KernelSpec) -> str:
 
 
 def _summary(spec: KernelSpec) -> list[str]:
+    if not has_pairs(spec.op):
+        return _summary_by_role(spec)
     rows = dict.fromkeys(_rows(coverage.as_grids(spec.signatures)))
     return [
         f"a: {_side_text(*row[:2])}; b: {_side_text(*row[2:])}"
         for row in merged(rows, axes=(3, 2, 1, 0))
+    ]
+
+
+def _summary_by_role(spec: KernelSpec) -> list[str]:
+    roles, records = OP_ROLES[spec.op], _signature_records(spec)
+    rows: dict[Row, None] = {tuple((record[role],) for role in roles): None for record in records}
+    return [
+        "; ".join(f"{role}: {', '.join(names)}" for role, names in zip(roles, row, strict=True))
+        for row in merged(rows, axes=reversed(range(len(roles))))
     ]
 
 

@@ -8,9 +8,12 @@ import torch
 from scalemul._errors import FormatError
 from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tensor_format import spelled_out
+from scalemul._ops.queries import QUERIES
 from scalemul._selection.problem import OP_ROLES, check_op
 from scalemul._targets import Target
 from scalemul._targets.target import LIBRARIES, dotted
+
+USUAL_FORMATS = {"a": "bf16", "b": "fp8_block"}  # for a role that a command line leaves out
 
 
 def ops_named(op: str | None) -> list[str]:
@@ -19,6 +22,16 @@ def ops_named(op: str | None) -> list[str]:
         return list(OP_ROLES)
     check_op(op)
     return [op]
+
+
+def layouts_of(op: str) -> tuple[str | None, ...]:
+    """Those that models run it in, the default first. None stands in if it has none."""
+    return QUERIES[op].layouts or (None,)
+
+
+def has_pairs(op: str) -> bool:
+    """Whether its signatures are an `a` and a `b`, which may be too many to list."""
+    return OP_ROLES[op] == ("a", "b")
 
 
 def dtype_named(name: str, elements: Mapping[str, torch.dtype], operand: str) -> torch.dtype:

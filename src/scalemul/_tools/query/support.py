@@ -2,19 +2,20 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from scalemul._formats.signature import FormatSignature
-from scalemul._ops.queries import ROUND_SIZE, problem_asked
+from scalemul._ops.queries import sample_problem
+from scalemul._selection import registry
 from scalemul._selection.plan import candidates_for
-from scalemul._selection.problem import LAYOUTS, fewest_tokens
-from scalemul._selection.support import Support, support_for
+from scalemul._selection.problem import OP_ROLES
+from scalemul._selection.support import support_for
 from scalemul._targets import Target
 from scalemul._tools.bench.chatter import stdout_to_stderr
-from scalemul._tools.query.names import ops_named, signature_record
-from scalemul._tools.query.support_rows import named_signatures, usual_signatures
-from scalemul._tools.query.support_table import TOKENS, Answers, tables
+from scalemul._tools.query.names import has_pairs, layouts_of, ops_named, signature_record
+from scalemul._tools.query.support_rows import main_signatures, named_signatures, usual_signatures
+from scalemul._tools.query.support_table import TOKENS, Answers, summaries, tables
 
 
 def support(
@@ -26,42 +27,52 @@ def support(
     b: Sequence[str],
     as_json: bool,
 ) -> None:
+    """With no op named, the first is shown in full, and the others in a summary."""
+    names = {role: formats for role, formats in (("a", a), ("b", b)) if formats}
     answers: dict[str, dict[Target, Answers]] = {}
     with stdout_to_stderr():  # plugins may print
-        for name in ops_named(op):
-            usual = usual_signatures(candidates_for(name, kernel), every_weight=as_json)
-            answers[name] = {
-                target: _answers(
-                    name, target, named_signatures(a, b, target) if a or b else usual, kernel
-                )
-                for target in targets
-            }
+        ops = ops_named(op) if op is not None else _ops_with(kernel, names)
+        for name in ops:
+            is_brief = name != ops[0] and not as_json
+            layouts = layouts_of(name)[: 1 if is_brief else None]
+            specs = candidates_for(name, kernel)
+            usual = [] if names or is_brief else usual_signatures(specs, every_weight=as_json)
+            answers[name] = {}
+            for target in targets:
+                asked = named_signatures(name, names, target) if names else usual
+                signatures = asked or main_signatures(specs, target)
+                answers[name][target] = _answers(name, target, signatures, layouts, kernel)
     if as_json:
         # There are thousands, so each gets one line.
         print("[", ",\n".join(map(json.dumps, _records(answers))), "]", sep="\n")
     else:
-        print("\n\n".join(tables(name, by_target) for name, by_target in answers.items()))
+        full = [tables(ops[0], answers.pop(ops[0]))] if has_pairs(ops[0]) else []
+        print("\n\n".join(full + summaries(answers)))
+
+
+def _ops_with(kernel: str | None, roles: Collection[str]) -> list[str]:
+    """Those that have the kernel and the roles. If none has, any one will word the refusal."""
+    ops = [op for op in ops_named(None) if set(roles) <= set(OP_ROLES[op])]
+    having = {spec.op for spec in registry.all_kernels() if kernel in (None, spec.name)}
+    return [op for op in ops if op in having] or ops[:1]
 
 
 def _answers(
-    op: str, target: Target, signatures: Sequence[FormatSignature], kernel: str | None
+    op: str,
+    target: Target,
+    signatures: Sequence[FormatSignature],
+    layouts: Sequence[str | None],
+    kernel: str | None,
 ) -> Answers:
+    """As `sm.supports` answers, but deaf to overrides, which say nothing about a card."""
     return {
         (signature, layout): tuple(
-            _ask(op, target, signature, layout, m, kernel) for m in TOKENS.values()
+            support_for([sample_problem(op, target, signature, layout, m)], kernel)
+            for m in TOKENS.values()
         )
         for signature in signatures
-        for layout in LAYOUTS
+        for layout in layouts
     }
-
-
-def _ask(
-    op: str, target: Target, signature: FormatSignature, layout: str, m: int, kernel: str | None
-) -> Support:
-    """As `sm.supports` answers, but deaf to overrides, which say nothing about a card."""
-    m = max(m, fewest_tokens(signature["a"]))
-    call: dict[str, Any] = {"m": m, "n": ROUND_SIZE, "k": ROUND_SIZE, **dict(signature.roles)}
-    return support_for([problem_asked(op, target=target, layout=layout, **call)], kernel)
 
 
 def _records(answers: dict[str, dict[Target, Answers]]) -> Iterator[dict[str, Any]]:

@@ -1,8 +1,9 @@
 """Which signatures `scalemul support` asks about. All of them would take minutes and say little."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from scalemul._errors import FormatError
 from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._formats.signature import FormatSignature, format_signature, format_signatures
 from scalemul._formats.tensor_format import (
@@ -12,10 +13,12 @@ from scalemul._formats.tensor_format import (
     is_microscaled,
     scaled_format,
 )
+from scalemul._selection.problem import OP_ROLES
 from scalemul._selection.spec import KernelSpec, band_of
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
 from scalemul._tools import coverage
+from scalemul._tools.query.names import USUAL_FORMATS, has_pairs
 
 # The granularities of `a` and `b` that inference and training multiply when both have scales.
 _SCALES = (("group", "block"), ("group", "group"), ("row", "row"), ("tensor", "tensor"))
@@ -27,10 +30,33 @@ _MICROSCALED_PAIRS = (
     ("nvfp4", "nvfp4"),
 )
 
+# What experts are stored in, each with the format that `act` would give their activations.
+_EXPERT_WEIGHTS = {
+    f"{element}_{weight}": f"{element}_{act}"
+    for element in ("fp8", "int8")
+    for weight, act in (("tensor", "row"), ("row", "row"), ("group", "group"), ("block", "group"))
+} | {"mxfp8": "mxfp8", "mxfp4": "mxfp8", "nvfp4": "nvfp4"}
+
 
 def usual_signatures(specs: Sequence[KernelSpec], every_weight: bool) -> list[FormatSignature]:
     """The standard ones that are claimed, and whatever it takes for each kernel to show."""
-    standard = list(_standard())
+    return _claimed(specs, list(_standard()), every_weight)
+
+
+def main_signatures(specs: Sequence[KernelSpec], target: Target) -> list[FormatSignature]:
+    """The same, of a few: each named weight, by BF16 and by activations of its own kind."""
+    pairs = [("bf16", b) for b in ("bf16", *_EXPERT_WEIGHTS)]
+    pairs += [(a, b) for b, a in _EXPERT_WEIGHTS.items()]
+    few = [format_signature(a=format_on(a, target), b=format_on(b, target)) for a, b in pairs]
+    return _claimed(specs, few, every_weight=False)
+
+
+def _claimed(
+    specs: Sequence[KernelSpec], standard: Sequence[FormatSignature], every_weight: bool
+) -> list[FormatSignature]:
+    if not has_pairs(specs[0].op):
+        claimed = {signature for spec in specs for signature in spec.signatures}
+        return sorted(claimed, key=coverage.signature_rank)
     found: dict[FormatSignature, None] = {}
     for spec in specs:
         claim = coverage.as_grids(spec.signatures)
@@ -44,15 +70,20 @@ def usual_signatures(specs: Sequence[KernelSpec], every_weight: bool) -> list[Fo
     return sorted(found, key=_rank)
 
 
-def named_signatures(a: Sequence[str], b: Sequence[str], target: Target) -> list[FormatSignature]:
-    """Every pair. A side with no name is as in `scalemul explain`."""
-    return sorted(
-        format_signatures(
-            a=[format_on(name, target, "a") for name in a or ["bf16"]],
-            b=[format_on(name, target, "b") for name in b or ["fp8_block"]],
-        ),
-        key=_rank,
-    )
+def named_signatures(
+    op: str, names: Mapping[str, Sequence[str]], target: Target
+) -> list[FormatSignature]:
+    """Every combination of the roles' `names`. A role with none is as in `scalemul explain`."""
+    if extra := [role for role in names if role not in OP_ROLES[op]]:
+        raise FormatError(
+            f"--{extra[0]} is given for {op}; expected only {', '.join(OP_ROLES[op])}"
+        )
+    formats = {
+        role: [format_on(name, target, role) for name in names.get(role) or [USUAL_FORMATS[role]]]
+        for role in OP_ROLES[op]
+    }
+    rank = _rank if has_pairs(op) else coverage.signature_rank
+    return sorted(format_signatures(**formats), key=rank)
 
 
 def _standard() -> Iterator[FormatSignature]:

@@ -4,11 +4,18 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from scalemul._formats.signature import FormatSignature
-from scalemul._formats.tensor_format import GRANULARITIES, TensorFormat, is_microscaled
+from scalemul._formats.tensor_format import (
+    GRANULARITIES,
+    NAMED_FORMATS,
+    TensorFormat,
+    is_microscaled,
+    spelled_out,
+)
 from scalemul._ops.queries import ROUND_SIZE
-from scalemul._selection.problem import LAYOUTS
+from scalemul._selection.problem import LAYOUTS, OP_ROLES
 from scalemul._selection.support import Support
 from scalemul._targets import Target
+from scalemul._targets.fp8_types import format_on
 from scalemul._tools.query.grouping import (
     NO_SCALES,
     Row,
@@ -17,12 +24,13 @@ from scalemul._tools.query.grouping import (
     merged,
     shortest_list,
 )
+from scalemul._tools.query.names import layouts_of
 
 TOKENS = {"few_tokens": 1, "many_tokens": ROUND_SIZE}
 _GRANULARITY_OF = {block: name for name, block in GRANULARITIES.items()}
 
 # For a signature and a layout, the answer at each of TOKENS.
-Answers = Mapping[tuple[FormatSignature, str], tuple[Support, ...]]
+Answers = Mapping[tuple[FormatSignature, str | None], tuple[Support, ...]]
 
 
 def tables(op: str, by_target: Mapping[Target, Answers]) -> str:
@@ -32,36 +40,79 @@ def tables(op: str, by_target: Mapping[Target, Answers]) -> str:
         for target, answers in by_target.items():
             own = {call: each for call, each in answers.items() if _has_micro(call[0]) == is_micro}
             if own:
-                names[title, _table(own)].append(target.name)
+                names[title, _table(op, own)].append(target.name)
     return "\n\n".join(
         f"## {title} on {', '.join(targets)}\n\n{table}"
         for (title, table), targets in names.items()
     )
 
 
+def summaries(by_op: Mapping[str, Mapping[Target, Answers]]) -> list[str]:
+    """For one layout of each op, a table of every target. Ops with the same answers share one."""
+    ops = defaultdict(list)
+    for op, by_target in by_op.items():
+        ops[_summary(op, by_target)].append(op)
+    return [f"## {', '.join(names)}\n\n{table}" for table, names in ops.items()]
+
+
+def _summary(op: str, by_target: Mapping[Target, Answers]) -> str:
+    roles, every = OP_ROLES[op], [target.name for target in by_target]
+    values: dict[Row, tuple[Support, ...]] = {
+        (*((_name_on(signature[role], target),) for role in roles), (target.name,)): tuple(
+            _unsigned(each, signature) for each in supports
+        )
+        for target, answers in by_target.items()
+        for (signature, _), supports in answers.items()
+    }
+    by_row = merged(values, axes=reversed(range(len(roles) + 1)))
+    formats = [row[:-1] for row in values]
+    rows = [
+        ([*map(", ".join, row[:-1]), shortest_list(row[-1], every)], by_row[row])
+        for row in sorted(by_row, key=lambda row: formats.index(tuple(s[:1] for s in row[:-1])))
+    ]
+    return _with_answers([*roles, "Targets"], rows)
+
+
+def _name_on(format: TensorFormat, target: Target) -> str:
+    """`fp8_block` stands for each card's own e4m3, so that the cards can share a row."""
+    named = (name for name in NAMED_FORMATS if format_on(name, target) == format)
+    return next(named, spelled_out(format))
+
+
 def _has_micro(signature: FormatSignature) -> bool:
     return any(is_microscaled(format) for _, format in signature.roles)
 
 
-def _table(answers: Answers) -> str:
+def _table(op: str, answers: Answers) -> str:
     values = {
-        _row_of(signature, layout): tuple(_unsigned(each, signature) for each in supports)
+        _row_of(signature, str(layout)): tuple(_unsigned(each, signature) for each in supports)
         for (signature, layout), supports in answers.items()
     }
-    reasons: list[str | None] = []
+    layouts = [*map(str, layouts_of(op))]
+    header = ["a", "b", "Scales", "Layout"]
     rows = [
-        [
-            *map(", ".join, row[:-1]),
-            shortest_list(row[-1], LAYOUTS),
-            *(_cell(answer, reasons) for answer in supports),
-        ]
+        ([*map(", ".join, row[:-1]), _layouts_text(row[-1], layouts)], supports)
         for row, supports in merged(values, axes=(3, 2, 1, 0)).items()
     ]
-    header = ["a", "b", "Scales", "Layout", *(f"M = {m}" for m in TOKENS.values())]
-    if all(_has_micro(signature) for signature, _ in answers) and not any(row[2] for row in rows):
-        header, *rows = ([*row[:2], *row[3:]] for row in (header, *rows))  # the names say it all
+    if all(_has_micro(each) for each, _ in answers) and not any(cells[2] for cells, _ in rows):
+        for cells in (header, *(cells for cells, _ in rows)):
+            del cells[2]  # the names say it all
+    return _with_answers(header, rows)
+
+
+def _layouts_text(members: Sequence[str], asked: Sequence[str]) -> str:
+    """Only what was put to every layout may be said of "any"."""
+    return shortest_list(members, asked) if set(asked) == set(LAYOUTS) else ", ".join(members)
+
+
+def _with_answers(
+    header: Sequence[str], rows: Sequence[tuple[Sequence[str], Sequence[Support]]]
+) -> str:
+    reasons: list[str | None] = []
+    lines = [[*cells, *(_cell(each, reasons) for each in supports)] for cells, supports in rows]
+    table = _markdown([*header, *(f"M = {m}" for m in TOKENS.values())], lines)
     notes = "\n".join(f"{number}. {reason}" for number, reason in enumerate(reasons, 1))
-    return f"{_markdown(header, rows)}\n\n{notes}".rstrip()
+    return f"{table}\n\n{notes}".rstrip()
 
 
 def _row_of(signature: FormatSignature, layout: str) -> Row:
