@@ -8,6 +8,9 @@ import torch
 
 import scalemul as sm
 from scalemul._cli import main
+from scalemul._ops.queries import QUERIES
+from scalemul._ops.query import Query
+from scalemul._selection.problem import OP_ROLES, Layout, Problem
 from scalemul._targets.table import GPUS
 
 E, M, N, K = 3, 10, 128, 256
@@ -265,6 +268,10 @@ def test_the_explain_command(run):
     assert answer.keys() >= run("explain --json").keys()
     asked = {"experts": 128, "top_k": 8, "activation": "geglu", "act": "e4m3[1x128]"}
     assert answer.items() >= (asked | {"kernel": "triton", "layout": "forward"}).items()
+    assert answer["config"].keys() == {"first", "second"}
+    assert (
+        answer["config"]["first"].keys() == run("explain --target gfx950 --json")["config"].keys()
+    )
     assert run("explain grouped_linear_k --b bf16 --json")["layout"] == "weight_gradient"
     answer = run("explain route --target sm_80 --experts 64 --json")
     assert (answer["signature"], answer["kernel"]) == ({"a": "bf16"}, "triton")
@@ -301,3 +308,19 @@ def test_the_kernels_command_lists_each_op_s_own(run):
     assert triton["summary"] == ["a: bf16, fp16, fp32"]
     assert triton["signatures"][0] == {"a": "bf16"}
     assert run("kernels --op route --format mxfp4").startswith("No kernel passes")
+
+
+def test_an_op_joins_by_its_roles_and_its_query(run, scratch_registry, monkeypatch):
+    def described(target, *, q, kv, m=None):
+        signature, whole = sm.format_signature(q=q, kv=kv), Layout((64, 1))
+        return Problem("attend", signature, target, m, 64, 64, whole, whole, whole, torch.float32)
+
+    monkeypatch.setitem(OP_ROLES, "attend", ("q", "kv"))
+    monkeypatch.setitem(QUERIES, "attend", Query(described, described, takes_act=False))
+    signatures = sm.format_signatures(q="bf16", kv=["bf16", "fp8_row"])
+    sm.register_kernel(name="mine", op="attend", signatures=signatures, traits={"max_m": 8})(print)
+    assert sm.supports("attend", target="sm_90", q="bf16", kv="fp8_row").native
+    assert "takes   q: bf16; kv: bf16, e4m3[row]" in run("kernels --op attend --target sm_90")
+    assert "| bf16, fp8_row | sm_90   | mine, native | no (1) " in run(
+        "support --op attend --target sm_90"
+    )

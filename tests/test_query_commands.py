@@ -186,7 +186,7 @@ def test_explain_says_when_a_named_card_has_no_tuned_table(capsys, tuned_folder)
 @pytest.mark.parametrize(
     ("filters", "names"),
     [
-        ("--op matmul", KERNELS),
+        ("", KERNELS),
         ("--format e5m2[64x64]", [*TRITON, "reference"]),
         ("--dtype float32", ["torch_mm", *TRITON, "reference"]),
         ("--dtype int8 --target sm_80", ["cuda_decode", *TRITON, "reference"]),
@@ -197,7 +197,8 @@ def test_explain_says_when_a_named_card_has_no_tuned_table(capsys, tuned_folder)
     ],
 )
 def test_kernels_filters(run, filters, names):
-    assert re.findall(r"^(\w+): matmul", run(f"kernels {filters}"), re.MULTILINE) == names
+    listing = run(f"kernels --op matmul {filters}")
+    assert re.findall(r"^(\w+): matmul", listing, re.MULTILINE) == names
 
 
 def test_kernels_writes_the_largest_claim_in_a_few_rows_and_as_json_in_full(run):

@@ -10,6 +10,7 @@ from scalemul._formats.tensor_format import DENSE_ELEMENTS, spelled_out
 from scalemul._ops import queries
 from scalemul._selection import tuned_table
 from scalemul._selection.explanation import Explanation
+from scalemul._selection.plan import Plan
 from scalemul._selection.problem import OP_ROLES, Problem
 from scalemul._targets import Target
 from scalemul._tools.bench.chatter import stdout_to_stderr
@@ -81,9 +82,17 @@ def _answer_record(answer: Explanation | NoKernelFoundError) -> dict[str, Any]:
     if isinstance(answer, Explanation):
         choice = {
             "kernel": answer.kernel,
-            "config": tuned_table.stored_form(answer.config),
+            "config": _config_record(answer.config),
             "instruction": answer.instruction and dataclasses.asdict(answer.instruction),
             "tuned": answer.tuned,
             "restored": list(answer.restored),
         }
     return choice | {"rejected": answer.rejected}
+
+
+def _config_record(config: Any) -> Any:
+    """A layer's configuration holds its products' plans, of which only their own is news."""
+    parts = vars(config).items() if hasattr(config, "__dict__") else ()
+    if plans := {name: part.config for name, part in parts if isinstance(part, Plan)}:
+        config = dict(parts) | plans
+    return tuned_table.stored_form(config)

@@ -27,6 +27,7 @@ from scalemul._tools.query.grouping import (
 from scalemul._tools.query.names import layouts_of
 
 TOKENS = {"few_tokens": 1, "many_tokens": ROUND_SIZE}
+_FEW_TARGETS = 4
 _GRANULARITY_OF = {block: name for name, block in GRANULARITIES.items()}
 
 # For a signature and a layout, the answer at each of TOKENS.
@@ -67,10 +68,15 @@ def _summary(op: str, by_target: Mapping[Target, Answers]) -> str:
     by_row = merged(values, axes=reversed(range(len(roles) + 1)))
     formats = [row[:-1] for row in values]
     rows = [
-        ([*map(", ".join, row[:-1]), shortest_list(row[-1], every)], by_row[row])
+        ([*map(", ".join, row[:-1]), _targets_text(row[-1], every)], by_row[row])
         for row in sorted(by_row, key=lambda row: formats.index(tuple(s[:1] for s in row[:-1])))
     ]
     return _with_answers([*roles, "Targets"], rows)
+
+
+def _targets_text(members: Sequence[str], asked: Sequence[str]) -> str:
+    """A few are named, since "any" and "not" would seem to speak of those that were not asked."""
+    return shortest_list(members, asked) if len(asked) > _FEW_TARGETS else ", ".join(members)
 
 
 def _name_on(format: TensorFormat, target: Target) -> str:
