@@ -4,8 +4,16 @@ import argparse
 import functools
 from pathlib import Path
 
-from scalemul._cli.arguments import add_format, count, shape
+from scalemul._cli.arguments import count, shape
 from scalemul._tools import bench
+from scalemul._tools.bench.experts.run import bench_experts
+from scalemul._tools.bench.experts.settings import (
+    DEFAULT_FORMAT,
+    EXPERT_SUITES,
+    ROUTINGS,
+    Sizes,
+    checked_expert_settings,
+)
 from scalemul._tools.bench.quantizers import STANDARD_SHAPE
 from scalemul._tools.bench.settings import LAYOUTS, PREPARED, STANDARD_SHAPES, STANDARD_TOKENS
 from scalemul._tools.bench.suites import GROUPS, QUANTIZERS, SUITES
@@ -23,7 +31,7 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     )
     parser.set_defaults(run=functools.partial(_run, parser))
     add = parser.add_argument
-    add_format(parser)
+    add("--format", help=f"the format of the weights (default: {DEFAULT_FORMAT})")
     add("--act", metavar="FORMAT", help="quantize X inside each call, to a format or `auto`")
     add("--product-only", action="store_true", help="quantize X to --act before the timing")
     add(
@@ -42,8 +50,25 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         action="extend",
         nargs="+",
         metavar="NAME",
-        help=f"run these in place of one format: {', '.join([*SUITES, *GROUPS])}; repeatable",
+        help=f"run these in place of one format: {', '.join([*SUITES, *GROUPS])}; repeatable. "
+        f"Or one of {', '.join(EXPERT_SUITES)}, alone",
     )
+    add(
+        "--layer",
+        type=_layer,
+        action="extend",
+        nargs="+",
+        metavar="ExTxHxI[:FORMAT]",
+        help="for an expert suite: experts x top-k x hidden x intermediate; repeatable",
+    )
+    add(
+        "--routing",
+        choices=ROUTINGS,
+        action="extend",
+        nargs="+",
+        help="for an expert suite: how tokens choose their experts",
+    )
+    add("--no-peers", action="store_true", help="leave Humming and DeepGEMM out of an expert suite")
     shapes = " ".join(f"{n}x{k}" for n, k in STANDARD_SHAPES)
     add(
         "--shape",
@@ -82,6 +107,10 @@ def add_to(commands: argparse._SubParsersAction) -> None:
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     suites = arguments.suite or ()
+    if any(name in EXPERT_SUITES for name in suites):
+        return _run_experts(parser, arguments)
+    if given := _given(arguments, "layer", "routing", "no_peers"):
+        parser.error(f"{given} needs --suite {' or '.join(EXPERT_SUITES)}")
     has_quantizers = any(QUANTIZERS in GROUPS.get(name, [name]) for name in suites)
     if arguments.quantizer_shape and not has_quantizers:
         parser.error(f"--quantizer-shape needs --suite {QUANTIZERS}")
@@ -94,16 +123,54 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         "save": arguments.save,
         "plot": arguments.plot,
     }
-    format, act, product_only = arguments.format, arguments.act, arguments.product_only
+    format = DEFAULT_FORMAT if arguments.format is None else arguments.format
+    act, product_only = arguments.act, arguments.product_only
     layout, against = arguments.layout, arguments.against or ()
     if not suites:
         options |= {"layout": layout or PREPARED, "against": against}
         bench.bench(format, *cases, act=act, product_only=product_only, **options)
     elif layout or against:
         parser.error("a suite names its own layouts and rivals; leave out --layout and --against")
-    elif act or product_only or format != parser.get_default("format"):
+    elif act or product_only or format != DEFAULT_FORMAT:
         parser.error("a suite names its own formats; leave out --format, --act and --product-only")
     else:
         matrix = arguments.quantizer_shape or STANDARD_SHAPE
         bench.bench_suites(suites, *cases, quantizer_shape=matrix, **options)
     return 0
+
+
+def _run_experts(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    suite, *others = dict.fromkeys(arguments.suite)
+    if others:
+        parser.error(f"{' and '.join(EXPERT_SUITES)} each run alone; leave out the other suites")
+    unused = "shape", "act", "product_only", "layout", "quantizer_shape", "plot"
+    if given := _given(arguments, *unused):
+        parser.error(f"--suite {suite} takes no {given}")
+    settings = checked_expert_settings(
+        suite,
+        layers=arguments.layer or (),
+        format=arguments.format,
+        tokens=arguments.tokens or (),
+        routings=arguments.routing or (),
+        kernels=arguments.kernel or (),
+        against=arguments.against or (),
+        with_peers=not arguments.no_peers,
+        device=arguments.device,
+    )
+    bench_experts(settings, jobs=arguments.jobs, as_json=arguments.json, save=arguments.save)
+    return 0
+
+
+def _given(arguments: argparse.Namespace, *names: str) -> str | None:
+    """The first of these options that is on the command line."""
+    return next(("--" + name.replace("_", "-") for name in names if getattr(arguments, name)), None)
+
+
+def _layer(text: str) -> tuple[Sizes, str | None]:
+    sizes, _, format = text.partition(":")
+    try:
+        experts, top_k, hidden, intermediate = map(count, sizes.lower().split("x"))
+    except (ValueError, argparse.ArgumentTypeError):
+        message = f"got {text!r}; expected four sizes of 1 or more, such as 32x4x2880x2880:mxfp4"
+        raise argparse.ArgumentTypeError(message) from None
+    return (experts, top_k, hidden, intermediate), format or None

@@ -9,6 +9,8 @@ from scalemul._errors import ScalemulError
 from scalemul._tools.bench.ahead import compile_ahead
 from scalemul._tools.bench.chart import check_chart_file, save_chart
 from scalemul._tools.bench.chatter import stdout_to_stderr
+from scalemul._tools.bench.experts.report import is_expert_report
+from scalemul._tools.bench.experts.tables import expert_tables
 from scalemul._tools.bench.lineup import line_up
 from scalemul._tools.bench.measure import measure_all
 from scalemul._tools.bench.quantizers import STANDARD_SHAPE, check_quantizer_memory
@@ -16,6 +18,7 @@ from scalemul._tools.bench.report import (
     check_report_file,
     our_faults,
     our_suite_faults,
+    raise_first,
     read_report,
     write_report,
 )
@@ -57,7 +60,7 @@ def bench(
     faults = our_faults(report)
     if plot and (report["summary"] or not faults):
         save_chart(report, plot)
-    _raise_first(faults)
+    raise_first(faults)
 
 
 def bench_suites(
@@ -90,12 +93,17 @@ def bench_suites(
         if plot:
             save_suite_chart(report, plot)
     finally:  # a fault is why there was nothing to draw
-        _raise_first(our_suite_faults(report))
+        raise_first(our_suite_faults(report))
 
 
 def redraw(saved: Path | str, plot: Path | str | None = None) -> None:
     """Prints the tables of a report from `--json` or `--save`, and draws its chart."""
     report: Any = read_report(Path(saved))
+    if is_expert_report(report):
+        if plot:
+            raise ScalemulError(f"{saved} is from an expert suite, which has no chart")
+        print(expert_tables(report))
+        return
     has_suites = "runs" in report
     print(suite_tables(report) if has_suites else tables(report))
     if plot:
@@ -108,8 +116,3 @@ def _check_files(save: Path | None, plot: Path | None) -> None:
         check_report_file(save)
     if plot:
         check_chart_file(plot)
-
-
-def _raise_first(faults: Sequence[str]) -> None:
-    if faults:
-        raise ScalemulError(faults[0] + f" (and {len(faults) - 1} more)" * (len(faults) > 1))

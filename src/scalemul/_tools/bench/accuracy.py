@@ -15,21 +15,18 @@ class WrongResultError(ScalemulError):
     """A contender's product is not the oracle's."""
 
 
-class Oracle:
-    """The exact product for evenly spread rows of `x`, the first and the last among them."""
+def sampled_rows(m: int, device: torch.device) -> Tensor:
+    """Evenly spread, with the first and the last among them."""
+    count = min(m, SAMPLED_ROWS)
+    return torch.arange(count, device=device) * (m - 1) // max(count - 1, 1)
 
-    def __init__(
-        self, x: QTensor | Tensor, w: QTensor | Tensor, bias: Tensor | None = None
-    ) -> None:
-        m, count = x.shape[0], min(x.shape[0], SAMPLED_ROWS)
-        self._shape = m, w.shape[0]
-        self._rows = torch.arange(count, device=x.device) * (m - 1) // max(count - 1, 1)
-        sample = (x if isinstance(x, Tensor) else x.dequantize(torch.float64))[self._rows].double()
-        parts = (w.narrow(0, rows.start, rows.stop - rows.start) for rows in row_slices(w.shape))
-        wide = (p.double() if isinstance(p, Tensor) else p.dequantize(torch.float64) for p in parts)
-        self._exact = torch.cat([sample @ part.T for part in wide], 1)
-        if bias is not None:
-            self._exact += bias
+
+class Sample:
+    """Holds a matrix of `m` rows to `exact`, which is what its `sampled_rows` should be."""
+
+    def __init__(self, m: int, exact: Tensor) -> None:
+        self._shape, self._exact = (m, exact.shape[1]), exact
+        self._rows = sampled_rows(m, exact.device)
 
     def check(self, y: Tensor, tolerance: float) -> float:
         """Returns the relative error, and leaves `y` full of NaN.
@@ -51,3 +48,20 @@ class Oracle:
         if strays := int((miss > tolerance * (2 * self._exact.abs() + 10 * typical)).sum()):
             raise WrongResultError(f"it is far off in {strays} of its elements")
         return error
+
+
+class Oracle(Sample):
+    """The exact product of `x` and `w`."""
+
+    def __init__(
+        self, x: QTensor | Tensor, w: QTensor | Tensor, bias: Tensor | None = None
+    ) -> None:
+        values = x if isinstance(x, Tensor) else x.dequantize(torch.float64)
+        sample = values[sampled_rows(x.shape[0], x.device)].double()
+        parts = (w.narrow(0, rows.start, rows.stop - rows.start) for rows in row_slices(w.shape))
+        exact = torch.cat([sample @ in_float64(part).T for part in parts], 1)
+        super().__init__(x.shape[0], exact if bias is None else exact + bias)
+
+
+def in_float64(t: QTensor | Tensor) -> Tensor:
+    return t.double() if isinstance(t, Tensor) else t.dequantize(torch.float64)

@@ -42,7 +42,7 @@ def compile_ahead(
     ]
     cases.sort(key=lambda case: case[1][::-1])  # different runs side by side share no kernels
     variants = VARIANTS if quantizer_shape else ()
-    processes = jobs or _process_count(len(cases) + len(variants), device)
+    processes = jobs or process_count(len(cases) + len(variants), device)
     if processes < 2:
         return
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
@@ -64,7 +64,7 @@ def compile_ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def _process_count(calls: int, device: torch.device) -> int:
+def process_count(calls: int, device: torch.device) -> int:
     if device.type != "cuda":
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -79,7 +79,7 @@ def time_case(
             result = failure(wrong)
         outcomes[runner.contender][runner.kernel] = result
 
-    results = {contender: _best(tried) for contender, tried in outcomes.items()}
+    results = {contender: best_of(tried) for contender, tried in outcomes.items()}
     if with_host:
         best = [r for r in runners if results[r.contender].get("kernel") == r.kernel]
         samplers = [
@@ -123,7 +123,7 @@ def _runners(
     return runners
 
 
-def _best(tried: dict[str, Result]) -> Result:
+def best_of(tried: dict[str, Result]) -> Result:
     best = min(tried.values(), key=lambda result: result.get("us", float("inf")))
     if len(tried) > 1:
         best["set_aside"] = {

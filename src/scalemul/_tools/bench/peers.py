@@ -42,7 +42,7 @@ class Peer(Contender):
 
 _E2M1, _E4M3 = {"dtype": "float4e2m1"}, {"dtype": "float8e4m3"}
 _MX_SCALES = {"group_size": 32, "scale_dtype": "float8e8m0"}
-_HUMMING_SCHEMAS: dict[str, dict[str, Any]] = {
+HUMMING_SCHEMAS: dict[str, dict[str, Any]] = {
     "fp8_block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "mxfp8": {**_E4M3, **_MX_SCALES},
     "mxfp4": {**_E2M1, **_MX_SCALES},
@@ -53,14 +53,14 @@ _HUMMING_SCHEMAS: dict[str, dict[str, Any]] = {
 class Humming(Peer):
     name, label = "humming", "Humming"
     module, package = "humming", "humming-kernels"
-    formats = tuple(_HUMMING_SCHEMAS)
+    formats = tuple(HUMMING_SCHEMAS)
 
     def load(self, w: QTensor, tokens: Sequence[int]) -> Any:
         from humming.layer import HummingLayer
 
-        schema = dict(_HUMMING_SCHEMAS[w.format.name])  # which Humming adds to
+        schema = dict(HUMMING_SCHEMAS[w.format.name])  # which Humming adds to
         layer = HummingLayer(*w.shape, schema, torch_dtype=torch.bfloat16).cuda(w.device)
-        layer.load_from_tensors(self._tensors(w))
+        layer.load_from_tensors(self.tensors(w))
         layer.transform()
         # Given a table of configurations, Humming compiles them side by side. That only saves
         # time: what fails here is compiled again by its first call, and reported there.
@@ -79,13 +79,13 @@ class Humming(Peer):
         return {name: functools.partial(call, json.dumps(c)) for name, c in configs.items()}
 
     @staticmethod
-    def _tensors(w: QTensor) -> dict[str, Tensor]:
+    def tensors(w: QTensor) -> dict[str, Tensor]:
         """The same codes and scales, under its names for them."""
         if not is_microscaled(w.format):
             return {"weight": w.data, "weight_scale_inv": w.scale}
         tensors = {"weight": w.data.view(torch.int32), "weight_scale": w.scale}
         if w.global_scale is not None:
-            tensors["weight_scale_2"] = w.global_scale.reshape(1)
+            tensors["weight_scale_2"] = w.global_scale.expand(w.shape[:-2]).reshape(-1)
         return tensors
 
     @staticmethod

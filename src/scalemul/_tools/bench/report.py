@@ -4,7 +4,7 @@ import importlib.metadata
 import json
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
@@ -30,6 +30,7 @@ class Result(TypedDict):
     tb_per_s: NotRequired[float]
     tflop_per_s: NotRequired[float]
     share_of_limit: NotRequired[float | None]
+    share_of_memory: NotRequired[float | None]  # in the expert suites: of weights read alone
     host_us: NotRequired[float]  # in the first case only
     ratios: NotRequired[dict[str, float]]  # ours only: each rival's time over this one
     set_aside: NotRequired[dict[str, float | str]]  # its other ways to run: their µs or fault
@@ -183,6 +184,11 @@ def our_suite_faults(report: SuiteReport) -> list[str]:
     ]
 
 
+def raise_first(faults: Sequence[str]) -> None:
+    if faults:
+        raise ScalemulError(faults[0] + f" (and {len(faults) - 1} more)" * (len(faults) > 1))
+
+
 def check_report_file(path: Path, role: str = "report") -> None:
     """Raises now what writing it would raise after the run."""
     problem = None
@@ -194,7 +200,7 @@ def check_report_file(path: Path, role: str = "report") -> None:
         raise ScalemulError(f"the {role} file is {str(path)!r}; expected {problem}")
 
 
-def write_report(report: Report | SuiteReport, path: Path) -> None:
+def write_report(report: Mapping[str, Any], path: Path) -> None:
     try:
         path.write_text(json.dumps(report, indent=1) + "\n")
     except OSError as error:

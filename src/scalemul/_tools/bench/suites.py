@@ -9,6 +9,7 @@ import torch
 from scalemul._errors import ScalemulError
 from scalemul._formats.tensor_format import NAMED_FORMATS, is_microscaled
 from scalemul._tools.bench.case import describe
+from scalemul._tools.bench.experts.settings import EXPERT_SUITES
 from scalemul._tools.bench.lineup import Lineup
 from scalemul._tools.bench.measure import measure_all
 from scalemul._tools.bench.quantizers import measure_quantizers
@@ -52,7 +53,8 @@ GROUPS = {"microscaled": ("fp4", "mx8", "pairs", "prepared", QUANTIZERS), ALL: t
 def checked_suites(names: Sequence[str]) -> list[str]:
     for name in names:
         if name not in (known := (*SUITES, *GROUPS)):
-            raise ScalemulError(f"suite is {name!r}; expected one of {', '.join(known)}")
+            expected = ", ".join((*known, *EXPERT_SUITES))
+            raise ScalemulError(f"suite is {name!r}; expected one of {expected}")
     return list(dict.fromkeys(suite for name in names for suite in GROUPS.get(name, [name])))
 
 

@@ -1,0 +1,1 @@
+"""The expert suites of `scalemul bench`: the whole layer, and its ops one by one."""

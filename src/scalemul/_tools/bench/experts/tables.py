@@ -1,0 +1,100 @@
+"""An expert suite's report as text. Columns have fixed widths, so a case prints when it ends."""
+
+from collections.abc import Iterator
+
+from scalemul._tools.bench.experts.figures import BANDS
+from scalemul._tools.bench.experts.report import (
+    FASTER_PEER,
+    ExpertBand,
+    ExpertCase,
+    ExpertReport,
+    named,
+    peers_of,
+)
+from scalemul._tools.bench.tables import CLOCKS, aligned, band_mean, figure
+
+_ROW = "  {:<6} {:>5} {:>6}  {:<24} {:<14} {:>7} {:>7} {:>5}  {:>7} {:>5}  {:>7} {:>5}  {}"
+_HEADER = "", "M", "active", "", "kernel", "µs", "weights", "limit", "PyTorch", "ratio"
+_PEER_HEADER = "peer", "ratio", "which"
+_LEGEND = (
+    "A ratio is the rival's µs over ours: above 1, scalemul is faster.\n"
+    "weights: the share of the memory limit on the active experts' bytes. limit: of the whole one."
+)
+
+
+def expert_tables(report: ExpertReport) -> str:
+    return "\n".join([*case_lines(report), *summary_lines(report)])
+
+
+def case_lines(report: ExpertReport) -> list[str]:
+    """Another case only adds lines at the end."""
+    libraries = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
+    lines = [
+        f"{report['device']}; {libraries}",
+        f"Timed by {CLOCKS[report['clock']]}. {_LEGEND}",
+        *(f"{label}: {reason}" for label, reason in report["absent"].items()),
+    ]
+    said = set()
+    for index, case in enumerate(report["cases"]):
+        if index == 0 or case["layer"] != report["cases"][index - 1]["layer"]:
+            peers = _PEER_HEADER if named(case, "peer") else ("",) * len(_PEER_HEADER)
+            lines += ["", f"Experts x top-k x hidden x intermediate: {case['layer']}"]
+            lines.append(_ROW.format(*_HEADER, *peers).rstrip())
+        lines += [_row(case, name) for name in named(case, "ours", "baseline")]
+        for note in _notes(case):
+            lines += [f"    {note}"] * ((case["layer"], note) not in said)
+            said.add((case["layer"], note))
+    return lines
+
+
+def _row(case: ExpertCase, name: str) -> str:
+    entries, results = case["contenders"], case["results"]
+    ours = results[name]
+    ratios = ours.get("ratios", {})
+    row = [case["routing"], case["tokens"], case["active_experts"], entries[name]["label"]]
+    row += [ours.get("kernel", ours["status"]), figure(ours.get("us"), ".1f")]
+    row += [figure(ours.get("share_of_memory"), ".0%"), figure(ours.get("share_of_limit"), ".0%")]
+    (pytorch,) = named(case, "pytorch")
+    row.append(figure(results[pytorch].get("us"), ".1f", results[pytorch]["status"]))
+    row.append(figure(ratios.get(pytorch), ".2f"))
+    if peers := peers_of(case, name):
+        peer = min(peers, key=lambda peer: results[peer].get("us", float("inf")))
+        theirs = results[peer]
+        row += [figure(theirs.get("us"), ".1f", theirs["status"])]
+        row += [figure(ratios.get(FASTER_PEER), ".2f")]
+        row += [f"{entries[peer]['label']} {theirs.get('kernel', '')}"]
+    return _ROW.format(*row, *[""] * len(_PEER_HEADER)).rstrip()
+
+
+def _notes(case: ExpertCase) -> Iterator[str]:
+    for name, result in case["results"].items():
+        label = case["contenders"][name]["label"]
+        if "reason" in result:
+            yield f"{label}: {result['reason']}"
+        for way, outcome in result.get("set_aside", {}).items():
+            if isinstance(outcome, str) and outcome != result.get("reason"):
+                yield f"{label} ({way}): {outcome}"
+
+
+def summary_lines(report: ExpertReport) -> list[str]:
+    lines = []
+    if report["summary"]:
+        rows = [["", "against", *(cell for band in BANDS for cell in (band, "worst case"))]]
+        for mean in report["summary"]:
+            rows.append([mean["ours"], mean["against"]])
+            for band in map(mean["bands"].get, BANDS):
+                worst = f"{band['worst']:.2f} at {band['worst_case']}" if band else ""
+                rows[-1] += [band_mean(band), worst]
+        lines += ["", "Geometric means of the ratios", aligned(rows, left=(0, 1, 3, 5))]
+    if shares := report["shares"]:
+        bands = list(dict.fromkeys(band for mean in shares for band in mean["bands"]))
+        rows = [[mean["ours"], *(_share(mean["bands"].get(b)) for b in bands)] for mean in shares]
+        title = "Share of the memory limit on the active experts' bytes: geometric mean (worst)"
+        lines += ["", title, aligned([["", *bands], *rows], left=(0,))]
+    if report["stopped"]:
+        lines += ["", f"The run stopped early: {report['stopped']}"]
+    return lines
+
+
+def _share(band: ExpertBand | None) -> str:
+    return f"{band['ratio']:.0%} ({band['worst']:.0%})" if band else "-"
