@@ -595,6 +595,13 @@ def test_the_default_sample_is_small_and_a_format_widens_it():
     assert Depth.THOROUGH in chosen().values()
 
 
+def test_a_default_run_on_an_h100_has_few_signatures_for_every_kernel():
+    pytest.importorskip("triton")
+    scope, h100 = Scope(ops=[MOE]), sm.Target("sm_90")
+    for spec, claim in claims_in(scope).items():
+        assert 0 < len(depths_for(spec, claim, scope, h100)) < 10, spec.name
+
+
 @pytest.mark.gpu
 def test_the_kernels_pass_on_wild_routing(verify):
     cases = "falling offsets", "wild offsets", "wild ids"

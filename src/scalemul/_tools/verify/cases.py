@@ -7,7 +7,7 @@ only where that is their point.
 import enum
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 
@@ -48,6 +48,8 @@ class Depth(enum.IntEnum):
 @dataclass(frozen=True)
 class Case:
     """One product to check. `free` holds the sizes that can change without losing its point."""
+
+    OTHER_TOKEN_COUNTS: ClassVar[tuple[int, ...]] = (8, 1, 256)  # for a kernel that declines m
 
     name: str
     m: int

@@ -1,7 +1,9 @@
 """Which kernels and signatures the filters leave, and how many cases each of those gets."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+import random
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,7 @@ from scalemul._selection.expert_problems import GROUPED, GROUPED_K, MOE
 from scalemul._selection.plan import Plan, consider
 from scalemul._selection.problem import OP_ROLES
 from scalemul._selection.route_problem import ROUTE
-from scalemul._selection.spec import TUNED, KernelSpec
+from scalemul._selection.spec import TUNED, KernelSpec, band_of
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
 from scalemul._tools import coverage
@@ -85,7 +87,8 @@ _EXPERT_PAIRS = {
     },
 }
 _LOGITS = {"bf16": Depth.THOROUGH, "fp32": Depth.CORE}
-_TRIAL_SIZES = ((256, 256), (8, 256), (4096, 4096))  # M, and N and K
+_DRAWS_FROM_A_GRID = 64
+_TRIAL_SIZES = ((256, 256), (8, 256), (4096, 4096), (1, 256))  # M, and N and K
 
 Claim = SignatureGrids | list[FormatSignature]  # those of `route` have only `a`
 Claims = dict[KernelSpec, Claim]
@@ -170,17 +173,32 @@ def _depths(
         for (a, b), depth in pairs.items()
     }
     is_usable = functools.partial(_takes, spec, target, scope.instruction)
-    chosen = [each for each in main if each in claim and is_usable(each)]
-    if spec.op == "matmul" or is_wide or not chosen:
+    is_narrow = spec.op != "matmul" and not is_wide
+    usable = chosen = _few_usable(claim, main, is_usable) if is_narrow else []
+    if not usable:
         chosen = coverage.covering(claim, main, is_usable)
-    usable = list(filter(is_usable, chosen))
+        usable = list(filter(is_usable, chosen))
     if not usable:  # the cases come in more sizes and layouts than were tried
         usable = chosen = coverage.covering(claim, main)
     depths = dict.fromkeys(claim if scope.every_signature else (), Depth.BRIEF)
     depths |= {signature: main.get(signature, Depth.BRIEF) for signature in chosen}
-    if all(depths[signature] < Depth.THOROUGH for signature in usable):
+    # The further portable kernels have the schedules and epilogues of `triton`.
+    is_spared = is_narrow and not is_asked and band_of(spec) == "portable"
+    if not is_spared and all(depths[signature] < Depth.THOROUGH for signature in usable):
         depths[max(usable, key=_scaled_roles)] = Depth.THOROUGH
     return depths
+
+
+def _few_usable(
+    claim: SignatureGrids, main: Iterable[FormatSignature], is_usable: coverage.SignatureTest
+) -> list[FormatSignature]:
+    """The main pairs or, failing those, two others from a fixed draw."""
+    if found := [each for each in main if each in claim and is_usable(each)]:
+        return found
+    pick = random.Random(0).choice
+    grids = [(list(a), list(b)) for a, b in claim.grids] * _DRAWS_FROM_A_GRID
+    drawn = dict.fromkeys(format_signature(a=pick(a), b=pick(b)) for a, b in grids)
+    return list(itertools.islice(filter(is_usable, drawn), 2))
 
 
 def _scaled_roles(signature: FormatSignature) -> int:

@@ -12,14 +12,13 @@ from scalemul._formats.tiles import TILE_SIDE
 from scalemul._qtensor import PREPARED
 from scalemul._tools.verify.cases import Case
 
-OTHER_TOKEN_COUNTS = (8, 1, 256)
 ROUND_SIZE, LARGE_SIZE = 256, 4096
 
 
 def resized(case: Case, signature: FormatSignature) -> Iterator[Case]:
     """The case itself, then the same at sizes that a choosier kernel may take."""
     others = {
-        "m": OTHER_TOKEN_COUNTS,
+        "m": case.OTHER_TOKEN_COUNTS,
         "n": [_rounded_up(case.n, ROUND_SIZE)],
         "k": [_rounded_up(case.k, ROUND_SIZE)],
     }

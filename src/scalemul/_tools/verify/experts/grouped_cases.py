@@ -16,6 +16,8 @@ INT32 = torch.iinfo(torch.int32)
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedCase(Case):
+    OTHER_TOKEN_COUNTS = (32, *Case.OTHER_TOKEN_COUNTS)  # 8 for each of 4 groups
+
     ends: tuple[int, ...]  # the offsets, where the ragged side is `length` long
     length: int
     cuts_k: bool = False

@@ -19,6 +19,8 @@ _SWIGLU = Activation("swiglu")
 class LayerCase(Case):
     """m tokens of k values, and experts that are n wide inside. `views[1]` is of both weights."""
 
+    OTHER_TOKEN_COUNTS = (13, *Case.OTHER_TOKEN_COUNTS)  # up to 8 rows for each expert
+
     experts: int = 5
     top_k: int = 3
     routing: Routing = "even"
@@ -59,6 +61,7 @@ def layer_cases(signature: FormatSignature, depth: Depth, on_gpu: bool) -> list[
             replace(clamped, name="clamped_swiglu"),
             replace(clamped, name="NaN through clamps", routing="local", values="not finite"),
             replace(base, name="one token", m=1, free="nk"),
+            replace(base, name="two tokens", m=2, n=32, free="nk", experts=48, routing="twice"),
         ]
     if depth >= Depth.CORE and takes_act:
         cases += [
@@ -81,6 +84,7 @@ def layer_cases(signature: FormatSignature, depth: Depth, on_gpu: bool) -> list[
             replace(strided, name="odd layouts", m=13, n=38, k=50, views=("step", "odd", "odd")),
             replace(wide, name="int64 ids", routing="local"),
             replace(base, name="top 8 of 40", m=130, n=32, k=160, experts=40, top_k=8),
+            replace(base, name="300 tokens", m=300, free="nk", routing="skewed"),
         ]
         if a.scale is None:
             cases.append(replace(base, name="fp32 output", out_dtype=torch.float32))

@@ -65,7 +65,7 @@ def inputs_for(signature: FormatSignature, case: LayerCase) -> LayerInputs:
     experts = local_ids(inputs.ids, case)
     inputs.weights[experts < 0] = torch.nan
     if case.values == "not finite":  # with no local expert, such a token still gives zeros
-        x[2::9, 0] = x[(experts < 0).all(1), 0] = torch.nan
+        x[::9, 0] = x[(experts < 0).all(1), 0] = torch.nan
     for expert in set(range(case.experts)) - set(experts.flatten().tolist()):
         _spoil(expert, inputs)
     format = inputs.x.format
@@ -113,9 +113,10 @@ def _ids(case: LayerCase, generator: Generator) -> Tensor:
     if case.routing == "twice":
         ids[::2, -1] = ids[::2, 0]
     if case.routing in ("local", "wild"):
-        # Cut to fewer bits, the last would be a local id.
-        wild = [-1, choices, limits.min, limits.max, 2 ** (limits.bits // 2) + FIRST_LOCAL]
-        ids[1::4, 0] = torch.tensor(wild)[torch.arange(len(ids[1::4])) % len(wild)]
+        # Cut to fewer bits, the first would be a local id. A lone token has one of each kind.
+        wild = [2 ** (limits.bits // 2) + FIRST_LOCAL, -1, choices, limits.min, limits.max]
+        ids[::4, 0] = torch.tensor(wild)[torch.arange(len(ids[::4])) % len(wild)]
+        ids[0, 1:] = torch.tensor([FIRST_LOCAL + 1, -1])
         ids[3::16] = -1
     return ids
 
