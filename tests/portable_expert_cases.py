@@ -6,11 +6,20 @@ from dataclasses import dataclass, replace
 import torch
 
 import scalemul as sm
-from expert_oracle import activated, assert_grouped, assert_grouped_k, expert_values, spans_of
+from expert_oracle import (
+    activated,
+    assert_grouped,
+    assert_grouped_k,
+    assert_moe,
+    expert_values,
+    make_moe,
+    spans_of,
+)
 from oracle import assert_same_bits, make_tensor, values_of
 from portable_cases import operand
 from scalemul._kernels.quantize import bound
 from scalemul._ops.grouped_problem import grouped_problem_of
+from scalemul._ops.moe_problem import MoeOperands, moe_problem_of
 from scalemul._qtensor import assemble
 from scalemul._selection.expert_problems import Activation
 from scalemul._selection.plan import plan_for
@@ -168,6 +177,21 @@ class Gated(Rows):
         assert ((h.double() - bent * factor).abs() <= doubt).all()
 
 
+@dataclass(frozen=True)
+class WholeLayer:
+    w: str
+    is_redone = False
+
+    def check(self, target, device):
+        sizes = {"experts": 3, "hidden": 48, "inner": 16}
+        call = make_moe(self.w, 5, device, **sizes, dtype=torch.float16, biased=True)
+        operands = MoeOperands(*(getattr(call, name) for name in MoeOperands._fields))
+        out = torch.full_like(call.x, math.nan)
+        plan = plan_for(moe_problem_of(operands, out, out.dtype, target), "triton")
+        plan.spec.build(plan.problem, plan.config, out.device)(*operands, out)
+        assert_moe(out, call)
+
+
 _WILD = (7, -3, 2, 30, 2**31 - 1, 9)
 _TINY = {"n": 10, "k": 12}
 _FEW = {"offsets": (3, 3, 21), "m": 22, "is_redone": True, **_TINY}
@@ -197,4 +221,5 @@ CASES = [
     Gated("mxfp4", "nvfp4", n=38, k=40, act="mxfp4"),
     Gated("mxfp8", "mxfp8", act="mxfp8", **_SCALED),
     Gated("bf16 ^113", "mxfp4 ^-113", activation="clamped_swiglu", **_FEW),
+    WholeLayer("fp8_block"),
 ]

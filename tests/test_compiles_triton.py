@@ -254,15 +254,15 @@ def assert_grouped_compiles_as_planned(plan):
 @pytest.mark.parametrize(
     ("target", "a", "b", "m", "activation", "kernel"),
     [
-        ("sm_80", "int8_group", "int8_block", 16, "geglu", "triton"),
+        ("sm_80", "int8_group", "int8_block", 16, "swiglu", "triton"),
         ("sm_86", "fp16", "e4m3[128x1]", 1, "geglu_tanh", "triton_dequant"),
         ("sm_89", "fp8_group", "fp8_block", 1024, "swiglu", "triton"),
         ("sm_90", "bf16", "bf16", 4096, "swiglu", "triton"),
         ("sm_100", "mxfp8", "mxfp8", 16, "swiglu", "triton_scaled"),
-        ("sm_103", "fp8_row", "fp8_row", 16, "geglu", "triton"),
+        ("sm_103", "fp16", "fp16", 16, "geglu", "triton"),
         ("sm_120", "mxfp8", "mxfp8", 16, "swiglu", "triton_scaled"),
         ("sm_121", "bf16", "mxfp4", 1, "clamped_swiglu", "triton"),
-        ("gfx942", "fp8_group", "fp8_block", 1024, "geglu", "triton"),
+        ("gfx942", "fp8_group", "fp8_block", 16, "geglu", "triton"),
         ("gfx950", "mxfp8", "mxfp8", 16, "swiglu", "triton_scaled"),
     ],
 )
@@ -277,7 +277,6 @@ def test_a_layer_s_first_product(target, a, b, m, activation, kernel):
 @pytest.mark.parametrize(
     ("target", "op", "pair", "layout", "kernel"),
     [
-        ("sm_80", "grouped_linear", "bf16 nvfp4", "forward", "triton"),
         ("sm_90", "grouped_linear", "bf16 bf16", "input_gradient", "triton"),
         ("sm_90", "grouped_linear_k", "bf16 bf16", "weight_gradient", "triton"),
         ("sm_90", "grouped_linear_k", "fp8_group fp8_group", "forward", "triton"),

@@ -72,9 +72,11 @@ def choose(problem: Problem) -> PortableConfig:
         is_short = ragged.likely_tiles(problem, 16, 32) <= target.processors
         is_short &= problem.instruction not in ("wgmma", "tcgen05")
         rows, warps, stages, programs_per_sm = (32, 2, 5, 4) if is_short else (64, 4, 4, 8)
-    is_large = tokens == 128 or (tokens == 64 and problem.op != "matmul")
-    is_large &= ragged.likely_tiles(problem, tokens, 128) >= target.processors
-    if is_large and _has_one_set_of_sums(problem):  # x is read, and folded, less often
+    # Where one set of sums will do, a taller tile reads x, and folds it, less often.
+    is_wide = (
+        tokens >= 64 if _is_grouped_16_bit(problem) else tokens == 128 and _only_folds(problem)
+    )
+    if is_wide and ragged.likely_tiles(problem, tokens, 128) >= target.processors:
         rows, warps = 128, 8
         if tokens == 128 and "mma" in target.features and not _has_newer_than_mma(problem):
             warps, stages, tile_k = 4, 4, 32  # each warp folds all that it multiplies for itself
@@ -137,10 +139,10 @@ def _is_fp32(problem: Problem) -> bool:
     return arithmetic.dot_elements(problem, arithmetic.MIN_TILE_K)[0] == "fp32"
 
 
-def _has_one_set_of_sums(problem: Problem) -> bool:
-    """Plain 16-bit products count only if grouped: the others go to cuBLAS."""
-    is_dense = all(format.scale is None for _, format in problem.signature.roles)
-    return _only_folds(problem) or (is_dense and problem.op != "matmul")
+def _is_grouped_16_bit(problem: Problem) -> bool:
+    """A plain 16-bit product goes to cuBLAS."""
+    is_16_bit = all(format.dtype.itemsize == 2 for _, format in problem.signature.roles)
+    return is_16_bit and problem.op != "matmul"
 
 
 def _only_folds(problem: Problem) -> bool:
