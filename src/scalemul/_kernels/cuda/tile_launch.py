@@ -67,7 +67,7 @@ def source_for(name: str, problem: Problem, tile: Any, *lines: str) -> Source:
 
 
 def wgmma_function(instruction: Instruction, a_in_registers: bool) -> str:
-    """multiply_async(d, a, b, adds). It names each accumulator, so its text depends on the width."""
+    """multiply_async(d, a, b, adds). It names each accumulator, so each width has its own."""
     part, register = ("s32", "r") if instruction.a == "s8" else ("f32", "f")
     m, n, k = instruction.shape
     count = n // 2

@@ -30,14 +30,7 @@ DEVICE void multiply_rows(const Product& p, int row) {
     if (warp == 1) Scaling::prefetch(p, row);
     if (warp == 2 && lane_index() < ROWS / 16) p.prefetch_bias(row + lane_index() * 16);
   }
-  const Reader reader(p, row, warp);
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-
-  Sums sums = {};
-  float2 factors;
-  reader.multiply<WARPS>(sums, warp, [&] { factors = reader.scaling.last_factors(); });
-  share_sums(sums, p.m, warp);
+  const float2 factors = multiply_slices<WARPS>(p, row, warp, warp);
   __syncthreads();
   store_sums(p, factors, row);
 }

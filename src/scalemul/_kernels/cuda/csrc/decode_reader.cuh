@@ -51,41 +51,51 @@ struct Reader {
     const auto take = [&](Activations& x) { tokens.take(x, from.x, slot); };
     scaling.accumulate(sums, from.scales, from.w, take, slice);
   }
-
-  // Takes every STRIDE-th slice from `start` on. It calls loaded() once the first are on their way.
-  template <int STRIDE, class Loaded>
-  DEVICE void multiply(Sums& sums, int start, Loaded loaded) const {
-    const int slices = ceil_div(p.k + p.k_offset, SLICE_K);
-    Slice ring[DEPTH];
-#pragma unroll
-    for (int d = 0; d < DEPTH; d++) {
-      if (start + d * STRIDE < slices) load(ring[d], start + d * STRIDE, d);
-      Tokens::end_slice();
-    }
-    loaded();
-    for (int first = start; first < slices; first += DEPTH * STRIDE) {
-#pragma unroll
-      for (int d = 0; d < DEPTH; d++) {
-        const int slice = first + d * STRIDE;
-        if (slice >= slices) break;
-        accumulate(sums, ring[d], slice, d);
-        if (slice + DEPTH * STRIDE < slices) load(ring[d], slice + DEPTH * STRIDE, d);
-        Tokens::end_slice();
-      }
-    }
-  }
 };
 
-// Leaves a warp's sums in its own lines of shared memory, for the block to add up.
-DEVICE void share_sums(const Sums& sums, int tokens, int warp) {
+DEVICE void share_sums(const Product& p, const Sums& sums, int warp) {
   const int quad = lane_index() / 4, pair = lane_index() % 4 * 2;
   __syncwarp();  // its lanes have taken their last activations from there
 #pragma unroll
   for (int i = 0; i < TOKEN_TILES * 4; i++)
-    if (const int token = i / 4 * 8 + pair + i % 2; token < tokens)
+    if (const int token = i / 4 * 8 + pair + i % 2; token < p.m)
 #pragma unroll
       for (int r = 0; r < ROW_TILES; r++)
         ((float*)line_of(warp, token))[r * 16 + i / 2 % 2 * 8 + quad] = sums[r][i / 4][i % 4];
+}
+
+DEVICE int slice_count(const Product& p) { return ceil_div(p.k + p.k_offset, SLICE_K); }
+
+// Waits for the previous kernel, and takes every STRIDE-th slice from `start` on. It leaves the
+// sums in the warp's own lines of shared memory, and returns the factors for their total.
+template <int STRIDE>
+DEVICE float2 multiply_slices(const Product& p, int row, int warp, int start) {
+  const int slices = slice_count(p);
+  const Reader reader(p, row, warp);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  Slice ring[DEPTH];
+#pragma unroll
+  for (int d = 0; d < DEPTH; d++) {
+    if (start + d * STRIDE < slices) reader.load(ring[d], start + d * STRIDE, d);
+    Tokens::end_slice();
+  }
+  const float2 factors = reader.scaling.last_factors();
+
+  Sums sums = {};
+  for (int first = start; first < slices; first += DEPTH * STRIDE) {
+#pragma unroll
+    for (int d = 0; d < DEPTH; d++) {
+      const int slice = first + d * STRIDE;
+      if (slice >= slices) break;
+      reader.accumulate(sums, ring[d], slice, d);
+      if (slice + DEPTH * STRIDE < slices) reader.load(ring[d], slice + DEPTH * STRIDE, d);
+      Tokens::end_slice();
+    }
+  }
+  share_sums(p, sums, warp);
+  return factors;
 }
 
 // Of an even row and the next, over COUNT warps in a fixed order.

@@ -111,7 +111,7 @@ struct TokenGatherer {
       : p(p), line(warp * 4 + lane_index() / 8), places(ring.token_places() + line * 16) {}
 
   DEVICE void start(Tile tile) {
-    const Product own = p.part(tile.group, tile.token, tile.tokens);
+    const Product own = part_for(p, tile);
     __syncwarp();
 #pragma unroll
     for (int first = 0; first < TOKENS / 8; first += 8)

@@ -25,7 +25,7 @@ struct RaggedWidening {
                                    Tile tile) {
     if constexpr (sizeof...(WIDER) > 0)
       if (tile.tokens > WIDTH) return multiply_tile<WIDER...>(p, self, streamed, tile);
-    const Product own = p.part(tile.group, tile.token, tile.tokens);
+    const Product own = part_for(p, tile);
     const Accumulators<WIDTH> acc = self.multiply_tile<WIDTH>(own, tile);
     if constexpr (GATE_SIDE) GatedEpilogue::store<Output>(own, self, acc, tile);
     else streamed.store<Output>(own, self, acc, tile);

@@ -28,7 +28,7 @@ struct RaggedPromoting {
     wait_for_previous_kernel();
     u32 nth = 0;
     schedule.for_each_tile([&](Tile tile) {
-      const Product own = p.part(tile.group, tile.token, tile.tokens);
+      const Product own = part_for(p, tile);
       if (Factors::are_needed(p)) Factors::load(own, ring.factors(), {0, tile.row}, 0);
       barrier::arrive(ring.ready());
       barrier::wait(ring.done(), nth++ % 2);
@@ -44,7 +44,7 @@ struct RaggedPromoting {
       const int tokens = tile.tokens - self.group * 64;  // from this warpgroup's first on
       Sums sums = self.multiply_ragged_tile(tokens);
       barrier::wait(self.ring.ready(), lap), lap ^= 1;
-      if (tokens > self.warp * 16) stage(p.part(tile.group, tile.token, tile.tokens), self, sums, tile);
+      if (tokens > self.warp * 16) stage(part_for(p, tile), self, sums, tile);
       __syncwarp();
       if (self.lane == 0) barrier::arrive(self.ring.done());
     });

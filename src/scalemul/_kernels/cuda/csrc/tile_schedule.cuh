@@ -84,7 +84,10 @@ struct Schedule {
 };
 
 // The product as a tile sees it. In a grouped one, the tile's tokens count from 0.
-DEVICE Either<IS_GROUPED, Product, const Product&> part_for(const Product& p, Tile tile) {
-  if constexpr (IS_GROUPED) return p.part(tile.group, tile.token, tile.tokens);
-  else return p;
+#if IS_GROUPED
+DEVICE Product part_for(const Product& p, Tile tile) {
+  return p.part(tile.group, tile.token, tile.tokens);
 }
+#else
+DEVICE const Product& part_for(const Product& p, Tile) { return p; }
+#endif

@@ -21,15 +21,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM)
   const int expert = slots.expert(p, token, choice);
   const Product own = p.part(max(expert, 0), token * TOP_K + choice, 1);
   if (STARTS_EARLY && expert >= 0) prefetch(own, row, part);
-  const Reader reader(own, row, warp);
   const float weight = slots.weight(token, choice);
-  const float2 bias = own.bias_pair(row + pair), factors = reader.scaling.last_factors();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-
-  Sums sums = {};
-  if (expert >= 0) reader.multiply<PARTS>(sums, part, [] {});
-  share_sums(sums, 1, warp);
+  const float2 bias = own.bias_pair(row + pair);
+  const float2 factors = multiply_slices<PARTS>(own, row, warp, expert < 0 ? slice_count(p) : part);
   __syncthreads();
   if (part == 0 && lane_index() < ROWS / 2) {
     const float2 sum = finished(shared_sums<PARTS>(0, pair, warp), factors, bias);
