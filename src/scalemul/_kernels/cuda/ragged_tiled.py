@@ -22,7 +22,7 @@ from scalemul._kernels.cuda.ragged_tiles import X_BOX, RaggedTile, RaggedTile8, 
 from scalemul._selection.expert_problems import GROUPED, GroupedProblem
 from scalemul._selection.spec import Launch
 
-MAX_X_BYTES = 2**36  # a gathered row's place is 32 bits, in sixteens
+MAX_X_STRIDE_BYTES = 2**32 - 1
 _ENCODERS = {NAMED_FORMATS["fp8_group"]: "ToE4m3", NAMED_FORMATS["int8_group"]: "ToInt8"}
 
 
@@ -42,8 +42,8 @@ def _rejects(problem: GroupedProblem) -> str | None:
         return "b is one matrix, expanded"
     x_bytes = problem.a.strides[0] * problem.signature["a"].dtype.itemsize
     tiles = ragged_product.most_token_tiles(problem, 32) * ceil_div(problem.n, 64)
-    if (problem.source_rows or problem.m) * x_bytes >= MAX_X_BYTES or tiles > product.MAX_EXTENT:
-        return f"a must span less than {MAX_X_BYTES >> 30} GiB, and the tiles be fewer than 2^31"
+    if x_bytes > MAX_X_STRIDE_BYTES or tiles > product.MAX_EXTENT:
+        return "a's rows must lie less than 4 GiB apart, and the tiles be fewer than 2^31"
     return None
 
 

@@ -57,7 +57,7 @@ class RaggedTile(Tile):
         )
 
     def memory(self, problem: Any) -> Memory:
-        memory = super().memory(problem)._replace(ragged=QUEUE_BYTES + 4 * self.tokens)
+        memory = super().memory(problem)._replace(queue=QUEUE_BYTES)
         gated = memory._replace(staging=self.groups * GATE_STAGING_BYTES)
         return gated if problem.activation else memory
 
@@ -87,7 +87,7 @@ class RaggedTile8(Tile8):
         """The ups may start anywhere in a block. Many scales would not fit in registers."""
         rows = super().sharing_rows(problem)
         if problem.activation and problem.signature["b"].scale.block[0] is not None:
-            rows = math.gcd(rows, problem.n // 2)
+            rows = math.gcd(rows, self.gate_side, problem.n // 2)
         return rows if rows * 4 >= self.rows else 1
 
     def constants(self, problem: Any) -> dict[str, int]:
@@ -96,8 +96,7 @@ class RaggedTile8(Tile8):
 
     def memory(self, problem: Any) -> Memory:
         staging = self.tokens * self.rows * 2 * ragged_product.y_width(problem) // problem.n
-        ragged = QUEUE_BYTES + 4 * self.tokens
-        return super().memory(problem)._replace(staging=staging, ragged=ragged)
+        return super().memory(problem)._replace(staging=staging, queue=QUEUE_BYTES)
 
     def __str__(self) -> str:
         return f"tiles of up to {self.tokens} tokens x {self.rows} rows"

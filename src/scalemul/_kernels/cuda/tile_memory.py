@@ -16,7 +16,7 @@ class Memory(NamedTuple):
     scales: int  # in each stage
     staging: int  # only for a streamed output
     factors: int = 0
-    ragged: int = 0  # a grouped product's queue and places
+    queue: int = 0  # only in a grouped product
 
     def constants(self) -> dict[str, int]:
         return {
@@ -32,7 +32,7 @@ class Memory(NamedTuple):
             + self.staging * streamed
             + self.factors
             + 3 * BARRIER_BYTES
-            + self.ragged
+            + self.queue
         )
 
     def stages(self, target: Target, resident: int, streamed: bool) -> int:

@@ -89,7 +89,7 @@ class Tile8:
             "SUMS_EXACTLY": sums_exactly,
             "RUN_K": run_k,
             "OVERLAP": overlap,
-            "TAKE_TURNS": not self.overlap and not promotion_is_long,
+            "TAKE_TURNS": self.groups > 1 and not self.overlap and not promotion_is_long,
         }
 
     def memory(self, problem: Problem) -> Memory:

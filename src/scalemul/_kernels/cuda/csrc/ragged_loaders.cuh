@@ -96,57 +96,55 @@ struct RaggedLoader {
 };
 
 // Rides on a ScaleCopier. Eight lanes copy a token's 128 bytes, in TMA's swizzle, so the two warps
-// cover eight tokens in a pass. Where each token lies in x waits in shared memory, four passes to a
-// load. The lines past a tile's last token keep whatever they held: their results are never stored.
+// cover eight tokens in a pass. The lines past a tile's last token hold zeros or what they held
+// before: their results are never stored.
 struct TokenGatherer {
-  static constexpr int WARPS = 2, BATCHES = TOKENS / 32;
+  static constexpr int WARPS = 2, PASSES = TOKENS / 8;
+  static constexpr int BATCH = TOKENS % 128 ? 4 : 8;  // passes between two branches
   static constexpr bool NEEDS_ALL_LANES = true;
 
   const Product& p;
-  const int line;  // of a pass's eight
-  const u32 places;
+  const int line;       // of a pass's eight
+  u32 sources[PASSES];  // in shared memory, their loads would take as long as a stage lasts
   int tokens, column;
+  const u8* from;  // that column of x's first row
 
-  DEVICE TokenGatherer(const Product& p, const Ring& ring, int warp)
-      : p(p), line(warp * 4 + lane_index() / 8), places(ring.token_places() + line * 16) {}
+  DEVICE TokenGatherer(const Product& p, int warp) : p(p), line(warp * 4 + lane_index() / 8) {}
 
   DEVICE void start(Tile tile) {
     const Product own = part_for(p, tile);
-    __syncwarp();
 #pragma unroll
-    for (int first = 0; first < TOKENS / 8; first += 8)
-      if (const int pass = first + lane_index() % 8; pass < TOKENS / 8) {
-        const u32 sixteens = u32(own.source_of(pass * 8 + line)) * u32(p.x_stride * X_BYTES / 16);
-        store_shared4(places + pass / 4 * 128 + pass % 4 * 4, __uint_as_float(sixteens));
-      }
-    __syncwarp();
+    for (int first = 0; first < PASSES; first += 8) {
+      const u32 source = own.source_of((first + lane_index() % 8) * 8 + line);
+#pragma unroll
+      for (int i = 0; i < 8 && first + i < PASSES; i++)
+        sources[first + i] = __shfl_sync(~0u, source, i, 8);
+    }
     tokens = tile.tokens, column = lane_index() % 8 * (16 / X_BYTES) - p.k_offset;
+    from = worked_out_once(p.x + i64{column} * X_BYTES);
   }
 
   DEVICE void copy(const Ring& ring) {
     const u32 to = ring.x() + line * 128 + (lane_index() % 8 ^ line) * 16;
 #pragma unroll
-    for (int batch = 0; batch < BATCHES; batch++) {
-      if (tokens < batch * 32 + 32) {
-        if (tokens > batch * 32) copy_batch(to, batch, tokens - batch * 32 - line);
-        break;
-      }
-      copy_batch(to, batch, 32);
+    for (int first = 0; first < PASSES; first += BATCH) {
+      if (tokens >= (first + BATCH) * 8) copy_batch(to, first, BATCH * 8);
+      else if (tokens > first * 8) copy_batch(to, first, tokens - first * 8 - line);
     }
-    column += STAGE_K;
+    column += STAGE_K, from += STAGE_K * X_BYTES;
   }
 
-  DEVICE void copy_batch(u32 to, int batch, int left) const {
-    const Bytes16 sixteens = load_shared_bytes16(places + batch * 128);
+  DEVICE void copy_batch(u32 to, int first, int left) const {
+    // No column is negative by this much. If the compiler knew that the stride stays the same, it
+    // would split each address's one instruction into three, to hoist a part that it cannot keep.
+    const u32 row_bytes = u32(p.x_stride) * X_BYTES + (column < -SCALE_BLOCK);
 #pragma unroll
-    for (int slab = 0; slab < SLABS; slab++) {
-      const int own = column + slab * SLAB_K;
-      const u8* from = p.x + i64{own} * X_BYTES;
+    for (int pass = 0; pass < BATCH; pass++) {
+      const u8* row = from + u64{sources[first + pass]} * row_bytes;
 #pragma unroll
-      for (int pass = 0; pass < 4; pass++)
-        if (pass * 8 < left)
-          copy_or_zero(to + slab * SLAB_BYTES + (batch * 4 + pass) * 8 * 128,
-                       from + u64{sixteens.word[pass]} * 16, u32(own) < u32(p.k));
+      for (int slab = 0; slab < SLABS; slab++)
+        copy_or_zero(to + slab * SLAB_BYTES + (first + pass) * 8 * 128, row + slab * 128,
+                     (pass * 8 < left) & (u32(column + slab * SLAB_K) < u32(p.k)));
     }
   }
 };

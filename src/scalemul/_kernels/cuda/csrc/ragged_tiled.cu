@@ -17,7 +17,7 @@ struct RaggedWidening {
                             const TensorMap&, int warp) {
     if (warp == 0) Scaling::load(p, schedule, ring);
     else if constexpr (X_IS_COPIED)
-      ScaleCopier<OfTokens, 0, 1, 0, TokenGatherer>{p, schedule, ring, 0, {p, ring, warp - 1}}.run();
+      ScaleCopier<OfTokens, 0, 1, 0, TokenGatherer>{p, schedule, ring, 0, {p, warp - 1}}.run();
   }
 
   template <int WIDTH, int... WIDER>

@@ -17,8 +17,8 @@ struct RaggedPromoting {
 
   static DEVICE void assist(const Product& p, const Schedule& schedule, Ring ring,
                             const TensorMap& y_map, int warp) {
-    if (warp == 0) XCopier{p, schedule, ring, 0, {p, ring, 0}}.run();
-    if (warp == 1) WCopier{p, schedule, ring, BlockScales::W_OFFSET, {p, ring, 1}}.run();
+    if (warp == 0) XCopier{p, schedule, ring, 0, {p, 0}}.run();
+    if (warp == 1) WCopier{p, schedule, ring, BlockScales::W_OFFSET, {p, 1}}.run();
     if (warp == 2) finish_tiles(p, schedule, ring, y_map);
   }
 

@@ -10,7 +10,11 @@
 
 // A lane's registers after the trade, in steps of 8. The block has those that it started with.
 constexpr int STARTING_REGISTERS = 512 / BLOCKS_PER_SM / (GROUPS + 1) / 8 * 8;
+#if IS_GROUPED
+constexpr int FEW_REGISTERS = 40 + X_IS_COPIED * (TOKENS / 64 * 8);  // a gatherer's places
+#else
 constexpr int FEW_REGISTERS = 40;
+#endif
 constexpr int MOST_REGISTERS = (STARTING_REGISTERS * (GROUPS + 1) - FEW_REGISTERS) / GROUPS / 8 * 8;
 
 template <class Parts>

@@ -92,7 +92,7 @@ struct OfWeights {
 struct NoRider {
   static constexpr bool NEEDS_ALL_LANES = false;
   NoRider() = default;
-  DEVICE NoRider(const Product&, const Ring&, int) {}
+  DEVICE NoRider(const Product&, int) {}
   DEVICE void start(Tile) {}
   DEVICE void copy(const Ring&) {}
 };

@@ -9,7 +9,7 @@ struct Tile {
 
 // Two slots in shared memory, each a tile, a `full` barrier and an `empty` one.
 struct TileQueue {
-  static constexpr int SLOT_BYTES = 32, BYTES = 2 * SLOT_BYTES;
+  static constexpr int SLOT_BYTES = 32;
 
   u32 base;
 

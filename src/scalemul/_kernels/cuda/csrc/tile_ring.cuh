@@ -2,7 +2,7 @@
 //
 //   | stage 0: x, w | stage 1: x, w | ... | output staging | factors | stages' scales | barriers |
 //
-// A grouped product's queue of tiles and its tokens' places come after that.
+// A grouped product's queue of tiles comes after that.
 //
 // A stage is full once its bytes and scales have landed, and empty once every multiplying warp that
 // the same loads feed has finished with it. config.cuh gives the sizes; see tile_memory.py.
@@ -54,7 +54,6 @@ struct Ring {
   DEVICE u32 ready() const { return delivered() + 8; }
   DEVICE u32 done() const { return delivered() + 16; }
   DEVICE TileQueue queue() const { return {delivered() + 32}; }
-  DEVICE u32 token_places() const { return queue().base + TileQueue::BYTES; }
 
   DEVICE void wait_until_full() const { barrier::wait(full(), lap); }
   DEVICE void wait_until_empty() const { barrier::wait(empty(), lap ^ 1); }  // passes on lap 0
