@@ -127,6 +127,7 @@ def fitted(problem: Problem, config: DecodeConfig) -> DecodeConfig:
         config = replace(config, prefetch_k=0)
     if "nvfp4" in features and config.tokens == 16 and product.codes_per_byte(problem) == 1:
         config = replace(config, slice_k=64)  # Blackwell's code would spill the long slice
-    if "nvfp4" in features and config.tokens == 8 and block_of(w)[0] == 1:  # and a scale a row
+    is_tight = block_of(w)[0] == 1 or problem.b.is_tiled  # and a scale a row, or a tile's addresses
+    if "nvfp4" in features and config.tokens == 8 and is_tight:
         config = replace(config, blocks_per_sm=config.blocks_per_sm // 2)
     return config

@@ -5,12 +5,12 @@ from scalemul._kernels.cuda.ragged_tiles import RaggedTile, RaggedTile8
 from scalemul._selection.expert_problems import GroupedProblem
 
 TILES = (
-    RaggedTile(32, 64, (16, 32), resident=2),
-    RaggedTile(64, 128, (16, 32, 64), resident=2),
-    RaggedTile(128, 128, (32, 64, 96, 128)),
+    RaggedTile(32, 128, (16, 32), resident=2),
+    RaggedTile(64, 256, (16, 32, 48, 64)),
+    RaggedTile(128, 192, (32, 64, 96, 128)),
     RaggedTile(256, 128, (64, 128, 160, 192, 256)),
 )
-TILES8 = (RaggedTile8(64, 128), RaggedTile8(128, 128), RaggedTile8(256, 128))
+TILES8 = (RaggedTile8(64, 128), RaggedTile8(64, 256, halves=2), RaggedTile8(256, 128))
 GATED_TILES8 = (RaggedTile8(64, 256, halves=2), RaggedTile8(128, 256, halves=2))
 
 
@@ -22,5 +22,5 @@ def choose(problem: GroupedProblem) -> RaggedTile:
 def choose8(problem: GroupedProblem) -> RaggedTile8:
     rows = rows_per_group(problem)
     if problem.activation:
-        return GATED_TILES8[rows > 32]
-    return TILES8[(rows > 32) + (rows > 100)]
+        return GATED_TILES8[rows > 8]
+    return TILES8[(rows > 4) + (rows > 32)]

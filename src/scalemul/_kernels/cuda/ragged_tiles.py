@@ -25,6 +25,7 @@ def _constants(problem: GroupedProblem, tile: Any, grain: int) -> dict[str, int]
         "X_IS_COPIED": copies_x(problem, tile.tokens),
         "X_BOX": X_BOX,
         "GRAIN": grain,
+        "FENCES": getattr(tile, "fences", False),
         "TRADE_REGISTERS": tile.groups * tile.blocks_per_sm > 1,
     }
 

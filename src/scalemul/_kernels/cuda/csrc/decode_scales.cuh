@@ -32,7 +32,7 @@ struct FloatScales {
 #pragma unroll
     for (int i = 0; i < ROW_TILES * ROW_SCALES; i++) {
       const int r = i / ROW_SCALES, h = i % ROW_SCALES;
-      w[r][h] = p.w_scales.of(row + r * 16 + h * 8 + quad);
+      w[r][h] = kept(p.w_scales.of(row + r * 16 + h * 8 + quad));
     }
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES * 2; t++)

@@ -14,10 +14,10 @@ using Activations = Bytes16[PIECES][TOKEN_TILES][X_LOADS];
 using Sums = float[ROW_TILES][TOKEN_TILES][4];
 using Parts = Step::Part[TOKEN_TILES][4];  // unscaled, for one row tile and one slice
 
-// Unless activations are waiting in registers, there are some to spare for addresses.
+// There are registers to spare for addresses on Hopper, or if no activations are waiting in them.
 template <class T>
 DEVICE auto kept(T value) {
-  return X_IS_STAGED ? (T)worked_out_once(value) : value;
+  return X_IS_STAGED || __CUDA_ARCH__ == 900 ? (T)worked_out_once(value) : value;
 }
 
 // A lane's place along K, counted in loads of LENGTH elements. Those before column 0 wrap around,

@@ -19,7 +19,7 @@ struct IntoRegisters {
   DEVICE IntoRegisters(const Product& p, WeightPlace place, int) : place(place) {
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; t++)
-      rows[t] = p.x + p.source_of(own_token(p, t)) * p.x_stride * X_BYTES;
+      rows[t] = kept(p.x + p.source_of(own_token(p, t)) * p.x_stride * X_BYTES);
   }
 
   DEVICE void load(Held& into, int slice, int) const {

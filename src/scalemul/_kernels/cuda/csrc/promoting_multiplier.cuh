@@ -38,7 +38,7 @@ struct Multiplier : Consumer {
     const bool never = schedule.tiling.stages == 0;
     if (piece == 0 && !is_full) ring.wait_until_full();
     wait_for_turn();
-    wgmma::begin();
+    piece ? wgmma::begin() : begin_multiplying();
 #pragma unroll
     for (int i = 0; i < RUN_STEPS; i++)
       multiply(part, piece / RUNS, piece % RUNS * RUN_STEPS + i, i > 0 || never);
@@ -99,7 +99,7 @@ struct Multiplier : Consumer {
 #pragma unroll 1
     for (int block = 0; block < schedule.blocks; block++, ring.advance()) {
       ring.wait_until_full();
-      wgmma::pin(parts), wgmma::begin();
+      wgmma::pin(parts), begin_multiplying();
 #pragma unroll
       for (int i = 0; i < LIVE * STEPS; i++) {
         multiply(parts[i % LIVE], i % LIVE, i / LIVE, true);

@@ -47,7 +47,8 @@ DEVICE const T* worked_out_once(const T* address) {
 
 // Programmatic dependent launch: a kernel starts while the one before it still runs. That one may
 // be writing any operand, so until wait_for_previous_kernel() we may prefetch to L2 and nothing
-// else. Loads from global memory are volatile so that the compiler cannot lift them above the wait.
+// else, unless we know that kernel, as a layer's second product does. Loads from global memory are
+// volatile so that the compiler cannot lift them above the wait.
 #if __CUDA_ARCH__ >= 900
 constexpr bool STARTS_EARLY = true;
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -100,7 +101,8 @@ DEVICE float load_float(const float* address) {
   return v;
 }
 
-DEVICE int load_int(const int* address) { return __float_as_int(load_float((const float*)address)); }
+// From L2, since L1 may still hold an earlier call's routing if this kernel has not waited yet.
+DEVICE int load_int(const int* address) { return *(const volatile int*)address; }
 
 DEVICE u16 load_u16(const u16* address) {
   u16 v;

@@ -86,6 +86,14 @@ struct Consumer {
     if (TAKE_TURNS) signal_threads(OWN_TURN + (group + 1) % GROUPS, 256);
   }
 
+  // wgmma reads through another proxy than the one that threads copy by.
+  static DEVICE void begin_multiplying() {
+#if IS_GROUPED
+    if (X_IS_COPIED && FENCES) tma::publish_shared();
+#endif
+    wgmma::begin();
+  }
+
   DEVICE void release(u32 empty) const {
     if constexpr (IS_GROUPED) {
       if (lane == 0) barrier::arrive(empty);

@@ -48,7 +48,7 @@ struct OverlappingMultiplier : Consumer {
 #pragma unroll
         for (int i = 0; i < HALF; i++) codes.widen(weights[half][i], first + i, factors);
         wgmma::pin(weights[half]);
-        wgmma::begin();
+        first ? wgmma::begin() : begin_multiplying();
 #pragma unroll
         for (int i = 0; i < HALF; i++) multiply_step(acc, weights[half][i], ring.x(), first + i);
         wgmma::commit();
@@ -78,7 +78,7 @@ struct PausingMultiplier : Consumer {
   DEVICE void start(Accumulators<WIDTH>& acc, Weights& weights, const u32 (&x)[STAGES_PER_BLOCK]) const {
     wgmma::pin(weights), wgmma::pin(acc.value);
     wait_for_turn();
-    wgmma::begin();
+    begin_multiplying();
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
       multiply_step(acc, weights[step], x[step / STAGE_STEPS], step % STAGE_STEPS);
