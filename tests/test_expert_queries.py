@@ -1,6 +1,8 @@
 """The queries, their commands, traits, plugins and overrides, for the expert ops."""
 
+import copy
 import json
+import pickle
 import re
 
 import pytest
@@ -257,6 +259,17 @@ def test_capture_leaves_them_out(tmp_path, monkeypatch, scratch_registry):
     sm.moe(x, w, down, *sm.route(torch.randn(M, E), 2))
     sm.linear(x, x)
     assert [row.split(",")[1] for row in path.read_text().splitlines()] == ["op", "matmul"]
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90", "gfx950"])
+@pytest.mark.parametrize(("m", "act"), [(1, None), (64, None), (4096, "fp8_group")])
+@pytest.mark.parametrize("op", PRODUCTS)
+def test_an_explanation_is_a_plain_value(op, target, m, act):
+    call = {"target": target, "a": "bf16", "b": "fp8_block", "n": N, "k": K, "act": act}
+    answer = sm.explain(op, m=m, **call)
+    for twin in (pickle.loads(pickle.dumps(answer)), copy.deepcopy(answer)):
+        assert twin == answer
+        assert (str(twin), hash(twin.config)) == (str(answer), hash(answer.config))
 
 
 def test_the_explain_command(run):

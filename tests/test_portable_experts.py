@@ -45,7 +45,7 @@ def test_the_tile_follows_the_rows_of_an_expert(m, tokens):
 def test_every_candidate_holds_whole_blocks_of_results_and_splits_nothing(target):
     for a, m in itertools.product(("int8_group", "mxfp8"), (1, 256)):
         first = plan_for(layer(a, "mxfp4", m, sm.Target(target)), "triton").config.first
-        configs = [first.config, *first.spec.candidates(first.problem)]
+        configs = [first.config, *grouped.SPEC.candidates(first.problem)]
         side = first.problem.requantized.scale.block[1]
         assert len(configs) > 2
         assert all(each.rows % (2 * side) == 0 and each.splits == 1 for each in configs)

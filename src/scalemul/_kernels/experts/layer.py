@@ -8,7 +8,7 @@ A slot is one choice of one token. `h` and `y` have a row for each, sorted by ex
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +18,10 @@ from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import TensorFormat, has_global_scale
 from scalemul._kernels.quantize import bound
 from scalemul._selection.expert_problems import GROUPED, MOE, GroupedProblem, MoeProblem
-from scalemul._selection.plan import Plan, consider
+from scalemul._selection.plan import consider
 from scalemul._selection.problem import Layout, whole_layout
 from scalemul._selection.spec import KernelSpec, Launch
+from scalemul._targets.instruction import Instruction
 
 
 class Routing(NamedTuple):
@@ -37,15 +38,25 @@ Combine = Callable[[Tensor, Tensor, Tensor, Tensor], None]  # (y, positions, wei
 
 
 @dataclass(frozen=True)
+class ProductPlan:
+    """A Plan without its KernelSpec, whose functions an explanation could not pickle or compare."""
+
+    problem: GroupedProblem = field(repr=False)
+    kernel: str
+    config: Any
+    instruction: Instruction | None
+
+
+@dataclass(frozen=True)
 class LayerConfig:
-    first: Plan
-    second: Plan
+    first: ProductPlan
+    second: ProductPlan
 
     def __str__(self) -> str:
         plans = {"gate and up": self.first, "down": self.second}
         parts = [f"{name} in {plan.config}" for name, plan in plans.items() if plan.config]
         if self.second.problem.signature["a"].scale is not None:
-            is_fused = getattr(self.first.problem, "requantized", None)
+            is_fused = self.first.problem.requantized is not None
             parts.append("requantized " + ("in the epilogue" if is_fused else "by a pass"))
         return "; ".join(parts) or "a product for each expert"
 
@@ -131,7 +142,7 @@ class Layer:
             signatures=product.signatures,
             traits={name: product.traits[name] for name in _OF_THE_CARD if name in product.traits},
             rejects=self._rejects,
-            configure=lambda problem: LayerConfig(*self._verdicts(problem)),
+            configure=self._configure,
             instruction=lambda problem, config: config.first.instruction,
             build=self._build,
             priority=product.priority,
@@ -153,6 +164,13 @@ class Layer:
         if isinstance(first, str):
             return first if first == second else f"for gate and up, {first}"
         return f"for down, {second}" if isinstance(second, str) else None
+
+    def _configure(self, problem: Any) -> LayerConfig:
+        first, second = (
+            ProductPlan(plan.problem, plan.kernel, plan.config, plan.instruction)
+            for plan in self._verdicts(problem)
+        )
+        return LayerConfig(first, second)
 
     def _build(self, problem: Any, config: LayerConfig, device: torch.device) -> Launch:
         sort, combine = self.build_sort(problem, device), self.build_combine(problem, device)
@@ -178,10 +196,10 @@ class Layer:
 
         return launch
 
-    def _build_first(self, problem: MoeProblem, plan: Plan, device: torch.device) -> Any:
+    def _build_first(self, problem: MoeProblem, plan: ProductPlan, device: torch.device) -> Any:
         multiply = self.product.build(plan.problem, plan.config, device)
         shape, dtype = (problem.slots, problem.n), problem.inner_dtype
-        fused = getattr(plan.problem, "requantized", None)
+        fused = plan.problem.requantized
         storages = fused and bound.storages_of(shape, bound.activation_recipe(fused))
         quantize = None if fused else quantizer_of_h(problem, device)
 

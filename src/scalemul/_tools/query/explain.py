@@ -7,10 +7,10 @@ from typing import Any
 
 from scalemul._errors import NoKernelFoundError
 from scalemul._formats.tensor_format import DENSE_ELEMENTS, spelled_out
+from scalemul._kernels.experts.layer import LayerConfig
 from scalemul._ops import queries
 from scalemul._selection import tuned_table
 from scalemul._selection.explanation import Explanation
-from scalemul._selection.plan import Plan
 from scalemul._selection.problem import OP_ROLES, Problem
 from scalemul._targets import Target
 from scalemul._tools.bench.chatter import stdout_to_stderr
@@ -92,7 +92,6 @@ def _answer_record(answer: Explanation | NoKernelFoundError) -> dict[str, Any]:
 
 def _config_record(config: Any) -> Any:
     """A layer's configuration holds its products' plans, of which only their own is news."""
-    parts = vars(config).items() if hasattr(config, "__dict__") else ()
-    if plans := {name: part.config for name, part in parts if isinstance(part, Plan)}:
-        config = dict(parts) | plans
+    if isinstance(config, LayerConfig):
+        config = {"first": config.first.config, "second": config.second.config}
     return tuned_table.stored_form(config)
