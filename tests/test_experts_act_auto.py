@@ -6,10 +6,11 @@ import pytest
 
 from expert_oracle import make_moe
 from oracle import assert_same_bits
-from scalemul._ops.act import ActChoice
+from scalemul._ops.act import ActChoice, choose_act
 from scalemul._ops.act_auto import faster_format
+from scalemul._qtensor import PREPARED
 from scalemul._selection.described_experts import described_grouped, described_moe
-from scalemul._selection.problem import Layout
+from scalemul._selection.problem import Layout, with_packing
 from scalemul._targets import as_target
 
 FORMATS = {"target": as_target("sm_90"), "a": "bf16", "b": "fp8_block"}
@@ -46,6 +47,14 @@ def test_a_layer_then_quantizes_the_input_of_both_products():
     format = faster_format(layer(4096))
     problem = ActChoice(layer(4096), format).problem
     assert problem.signature["a"] == problem.act == format
+
+
+@pytest.mark.parametrize("weight", ["b", "down"])
+def test_either_prepared_weight_keeps_a_layer_s_activations(weight):
+    assert choose_act(layer(4096), "auto", None).format is not None
+    choice = choose_act(with_packing(layer(4096), PREPARED, weight), "auto", None)
+    assert choice.format is None
+    assert "out of its prepared layout" in choice.reason
 
 
 def test_the_cpu_keeps_its_activations():
