@@ -99,6 +99,27 @@ def test_an_exported_program_takes_new_routing():
     assert_same_bits(program(call.x, ids), call.run(ids=ids))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_needs_no_bound_on_its_tokens(strict):
+    call, offsets = small_moe("bf16"), make_offsets([2, 0, 4])
+    gate_up, down = call.w_gate_up, call.w_down
+
+    class Experts(torch.nn.Module):
+        def forward(self, x):
+            return (
+                sm.moe(x, gate_up, down, *sm.route(x[:, :3], 2)),
+                sm.grouped_linear(x, gate_up, offsets),
+                sm.grouped_linear(x.T, x.T, offsets, ragged="k"),
+            )
+
+    shapes = ({0: torch.export.Dim("tokens")},)
+    program = torch.export.export(Experts(), (call.x,), dynamic_shapes=shapes, strict=strict)
+    run = program.module()
+    tree_map(assert_same_bits, run(call.x[:7]), Experts()(call.x[:7]))
+    with pytest.raises(sm.FormatError, match="at most 2147483647"):
+        compiled(sm.grouped_linear)(call.x[:1].expand(2**31, -1), gate_up, offsets)
+
+
 @pytest.mark.parametrize("kind", ["fake", "meta"])
 @pytest.mark.parametrize(
     ("name", "layout"), [("fp16", None), ("mxfp4", "prepared"), ("nvfp4", "swizzled")]

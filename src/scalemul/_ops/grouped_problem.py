@@ -30,6 +30,11 @@ def grouped_op(ragged: object) -> str:
     return _OPS[ragged]
 
 
+def is_past_int32(count: int) -> bool:
+    """A trace is not asked, since that would bound its dynamic size. The op checks when it runs."""
+    return not torch.compiler.is_compiling() and count > MAX_ROWS
+
+
 def check_grouped_types(x: object, w: object, offsets: object, bias: object, out: object) -> None:
     check_operand_type(x, "x")
     check_operand_type(w, "w")
@@ -62,7 +67,7 @@ def check_grouped(
     if offsets.ndim != 1 or (cuts_rows and offsets.shape[0] != w.shape[0]):
         expected = f"[{w.shape[0]}], an end for each expert of w" if cuts_rows else "[E]"
         raise FormatError(f"offsets has shape {list(offsets.shape)}; expected {expected}")
-    if (x.shape[0] if cuts_rows else k) > MAX_ROWS:
+    if is_past_int32(x.shape[0] if cuts_rows else k):
         axis = "rows" if cuts_rows else "columns"
         raise FormatError(f"x has shape {list(x.shape)}; expected at most {MAX_ROWS} {axis}")
     if bias is not None and not cuts_rows:

@@ -12,6 +12,7 @@ from scalemul._formats.tensor_format import (
     TensorFormat,
     check_even,
 )
+from scalemul._ops.grouped_problem import is_past_int32
 from scalemul._ops.matmul_problem import (
     Operand,
     check_dense_dtypes,
@@ -119,7 +120,7 @@ def _check_routing(x: Operand, weights: Tensor, ids: Tensor) -> None:
         raise FormatError(
             f"weights has shape {list(weights.shape)}; expected {list(ids.shape)}, as ids has"
         )
-    if ids.numel() > MAX_ROWS:
+    if is_past_int32(ids.numel()):
         raise FormatError(f"ids has shape {list(ids.shape)}; expected at most {MAX_ROWS} entries")
 
 
