@@ -77,6 +77,7 @@ MOE = {
     "alpha is 1.702; expected None for swiglu": {"alpha": 1.702},
     "limit is 7; expected None for geglu": {"activation": "geglu", "limit": 7},
     "limit is -1; expected a positive number": {"activation": "clamped_swiglu", "limit": -1},
+    "limit is 1000": {"activation": "clamped_swiglu", "limit": 10**400},
     "alpha is nan; expected a positive": {"activation": "clamped_swiglu", "alpha": torch.nan},
     "local_experts is range(2, 6); expected 3 ids": {"local_experts": range(2, 6)},
     "local_experts is (-1, 2); expected 3 ids": {"local_experts": (-1, 2)},

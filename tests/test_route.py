@@ -222,3 +222,10 @@ def test_a_description_gives_the_problem_of_the_call():
     target, logits, bias = sm.Target("sm_90"), torch.zeros(5, 256), torch.zeros(256)
     problem = described(target, a="fp32", m=5, experts=256, top_k=8, bias_dtype=bias.dtype, **V3)
     assert problem == problem_of(logits, bias, Rule(8, **V3), target)
+
+
+def test_the_scale_may_be_one_of_numpy_s_numbers():
+    logits, scale = torch.randn(3, 8), pytest.importorskip("numpy").float32(2.5)
+    expected, _ = sm.route(logits, 2, scale=2.5)
+    for each in (logits, logits.clone().requires_grad_()):  # the second goes through the op
+        assert torch.equal(sm.route(each, 2, scale=scale)[0], expected)

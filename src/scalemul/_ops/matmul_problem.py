@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from numbers import Real
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ from scalemul._targets.instruction import check_family
 from scalemul._tiled_qtensor import TiledQTensor
 
 Operand = Tensor | QTensor
+
+_LARGEST_FP32 = torch.finfo(torch.float32).max
 
 
 class Names(NamedTuple):
@@ -51,6 +54,14 @@ def check_types(a: object, b: Operand, bias: object, out: object, names: Names) 
 def check_choice(kernel: object, instruction: object) -> None:
     check_kernel_type(kernel)
     check_family(instruction)
+
+
+def is_finite_in_fp32(value: Any) -> bool:
+    """For an option that is a number, which may be one of NumPy's."""
+    if isinstance(value, bool) or not isinstance(value, int | float | Real):
+        return False
+    number = value if isinstance(value, int) else float(value)  # an int may be too large for that
+    return -_LARGEST_FP32 <= number <= _LARGEST_FP32
 
 
 def check_operands(

@@ -1,6 +1,5 @@
 """Checks the operands of an expert layer and describes them as a MoeProblem."""
 
-from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ from scalemul._ops.matmul_problem import (
     check_operand_type,
     check_same_dtype,
     format_of,
+    is_finite_in_fp32,
     layout_of,
     matrix_of,
     result_dtype,
@@ -30,8 +30,6 @@ from scalemul._selection.described_experts import MAX_ROWS, inner_format
 from scalemul._selection.expert_problems import ACTIVATIONS, MOE, Activation, MoeProblem
 from scalemul._selection.problem import Layout
 from scalemul._targets import Target
-
-_LARGEST_FP32 = torch.finfo(torch.float32).max
 
 
 class MoeOperands(NamedTuple):
@@ -133,7 +131,7 @@ def check_id_values(ids: Tensor, experts: int) -> None:
         )
 
 
-def check_activation(name: object, alpha: object, limit: object) -> None:
+def check_activation(name: object, alpha: Any, limit: Any) -> None:
     if not isinstance(name, str) or name not in ACTIVATIONS:
         raise FormatError(f"activation is {name!r}; expected one of {', '.join(ACTIVATIONS)}")
     for option, value in (("alpha", alpha), ("limit", limit)):
@@ -143,8 +141,7 @@ def check_activation(name: object, alpha: object, limit: object) -> None:
             raise FormatError(
                 f"{option} is {value!r}; expected None for {name}, since only clamped_swiglu has it"
             )
-        is_number = isinstance(value, int | float | Real) and not isinstance(value, bool)
-        if not (is_number and 0 < float(value) <= _LARGEST_FP32):  # type: ignore[arg-type]
+        if not (is_finite_in_fp32(value) and value > 0):
             raise FormatError(
                 f"{option} is {value!r}; expected a positive number that is finite in FP32"
             )

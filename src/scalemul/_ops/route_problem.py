@@ -8,13 +8,11 @@ from torch import Tensor
 from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import FormatLike, TensorFormat, as_format, dense_format
-from scalemul._ops.matmul_problem import layout_of
+from scalemul._ops.matmul_problem import is_finite_in_fp32, layout_of
 from scalemul._qtensor import check_tensor
 from scalemul._selection.problem import Layout, checked_size
 from scalemul._selection.route_problem import ROUTE, SCORINGS, RouteProblem
 from scalemul._targets import Target
-
-_LARGEST_SCALE = torch.finfo(torch.float32).max
 
 
 class Rule(NamedTuple):
@@ -53,8 +51,7 @@ def _check_rule(rule: Rule, experts: int, has_bias: bool) -> None:
         raise FormatError(f"scoring is {rule.scoring!r}; expected one of {', '.join(SCORINGS)}")
     if not isinstance(rule.renormalize, bool):
         raise FormatError(f"renormalize is {rule.renormalize!r}; expected True or False")
-    is_number = isinstance(rule.scale, int | float) and not isinstance(rule.scale, bool)
-    if not (is_number and -_LARGEST_SCALE <= rule.scale <= _LARGEST_SCALE):
+    if not is_finite_in_fp32(rule.scale):
         raise FormatError(f"scale is {rule.scale!r}; expected a number that is finite in FP32")
     _check_count("top_k", rule.top_k, experts, "the number of experts")
     if rule.groups is None and rule.top_groups is None:
