@@ -63,7 +63,7 @@ class SortCase:
         assert routing.offsets.tolist() == counts.cumsum(0).tolist()
         assert torch.equal(routing.positions.cpu().long(), positions)
         assert torch.equal(routing.sources[: len(order)].cpu().long(), order // self.top_k)
-        assert routing.counters.tolist() == [0, 0]
+        assert routing.counters.tolist() == [0, 0, 0]
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class GroupedProblem(Problem):
     activation: Activation | None = None  # b's first n / 2 rows are gates, and `out` is [m, n / 2]
     requantized: TensorFormat | None = None  # `out` is rounded to out_dtype, and stored as this
     zeroes_rest: bool = True  # or the rows past the last group may hold anything
+    leads_second: bool = False  # the second product is the next kernel
     follows_first: bool = False  # since the first product, nothing has written but `a`
 
     def __str__(self) -> str:

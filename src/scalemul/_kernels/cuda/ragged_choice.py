@@ -7,8 +7,8 @@ from scalemul._selection.expert_problems import GroupedProblem
 TILES = (
     RaggedTile(32, 128, (16, 32), resident=2),
     RaggedTile(64, 256, (16, 32, 48, 64)),
-    RaggedTile(128, 192, (32, 64, 96, 128)),
-    RaggedTile(256, 128, (64, 128, 160, 192, 256)),
+    RaggedTile(96, 192, (16, 32, 48, 64, 80, 96)),
+    RaggedTile(160, 192, (32, 64, 96, 128, 160)),
 )
 TILES8 = (RaggedTile8(64, 128), RaggedTile8(64, 256, halves=2), RaggedTile8(256, 128))
 GATED_TILES8 = (RaggedTile8(64, 256, halves=2), RaggedTile8(128, 256, halves=2))

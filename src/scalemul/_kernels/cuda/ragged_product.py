@@ -77,7 +77,7 @@ class StackArgument:
         bias: Tensor | None,
         y: Any,
         sources: Tensor | None = None,
-        counter: Tensor | None = None,
+        counters: Tensor | None = None,
     ) -> tuple[int, int, int]:
         """Returns the addresses of x, w and y."""
         scale, whole, y_scales = w._held[1], w.global_scale, (0, 0)
@@ -88,7 +88,7 @@ class StackArgument:
             product.STACK_AT,
             0 if offsets is None else offsets.data_ptr(),
             0 if sources is None else sources.data_ptr(),
-            0 if counter is None else counter.data_ptr(),
+            0 if counters is None else counters.data_ptr(),
             _step(scale),
             0 if bias is None else _step(bias),
             0 if whole is None or whole.numel() == 1 else _step(whole),

@@ -18,7 +18,7 @@ from scalemul._kernels.cuda import (
 )
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._kernels.cuda.ragged_maps import weight_map
-from scalemul._kernels.cuda.ragged_tiles import X_BOX, RaggedTile, RaggedTile8, copies_x
+from scalemul._kernels.cuda.ragged_tiles import RaggedTile, RaggedTile8, copies_x, x_box
 from scalemul._selection.expert_problems import GROUPED, GroupedProblem
 from scalemul._selection.spec import Launch
 
@@ -66,7 +66,7 @@ def tiling_for(problem: GroupedProblem, tile: Any) -> tile_launch.Tiling:
         splits=1,
         sharers=1,
         streamed=True,
-        loaded_tokens=min(problem.m, X_BOX),
+        loaded_tokens=min(problem.m, x_box(tile.tokens)),
         band=tile_launch.BAND,
         token_tiles=ragged_product.most_token_tiles(problem, tile.tokens),
         row_groups=ceil_div(problem.n, tile.rows),

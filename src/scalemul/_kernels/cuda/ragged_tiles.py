@@ -10,22 +10,26 @@ from scalemul._kernels.cuda.tiles import Tile
 from scalemul._kernels.cuda.tiles8 import Tile8
 from scalemul._selection.expert_problems import GroupedProblem
 
-X_BOX = 64  # tokens in one TMA load of x
 QUEUE_BYTES = 8 + 64  # the padding before tile_queue.cuh's slots, and those
 GATE_STAGING_BYTES = 32 * (64 + 4) * 4  # a warpgroup's, in widening_gate.cuh
 
 
 def copies_x(problem: GroupedProblem, tokens: int) -> bool:
     """Threads copy only the tokens that exist, and leave TMA free to start on the weights early."""
-    return problem.source_rows > 0 or tokens <= X_BOX
+    return problem.source_rows > 0 or tokens <= 64
+
+
+def x_box(tokens: int) -> int:
+    """How many of a tile's tokens one TMA load brings."""
+    return math.gcd(tokens, 64)
 
 
 def _constants(problem: GroupedProblem, tile: Any, grain: int) -> dict[str, int]:
     return ragged_product.constants(problem, tile.gate_side) | {
         "X_IS_COPIED": copies_x(problem, tile.tokens),
-        "X_BOX": X_BOX,
+        "X_BOX": x_box(tile.tokens),
         "GRAIN": grain,
-        "FENCES": getattr(tile, "fences", False),
+        "LEADS_SECOND": problem.leads_second,
         "TRADE_REGISTERS": tile.groups * tile.blocks_per_sm > 1,
     }
 

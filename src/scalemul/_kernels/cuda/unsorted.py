@@ -60,14 +60,16 @@ def _products(problem: MoeProblem) -> tuple[GroupedProblem, GroupedProblem]:
 def choose(problem: MoeProblem) -> UnsortedConfig:
     first, second = _products(problem)
     slice_k, sms = 64 * product.codes_per_byte(problem), problem.target.processors
-    warps = 8 if first.n // 32 * problem.slots <= 3 * sms else 4
+    # Fewer blocks have more registers, but a weight that six to an SM can cover should be.
+    blocks = min(max(ceil_div(first.n // 32 * problem.slots, sms), 5), 7)
+    blocks = 4 if blocks > 6 else blocks
     parts = max(1, (16 if second.n // 16 * problem.m <= 2 * sms else 8) // problem.top_k)
     prefetch_k = product.PREFETCH_BYTES // (problem.slots * second.n)
     down = DecodeConfig(
         8, 16, parts * problem.top_k, slice_k, 32 // (parts * problem.top_k), prefetch_k
     )
     return UnsortedConfig(
-        decode_choice.fitted(first, DecodeConfig(8, 32, warps, slice_k, 24 // warps, 0)),
+        decode_choice.fitted(first, DecodeConfig(8, 32, 4, slice_k, blocks, 0)),
         decode_choice.fitted(second, down),
     )
 

@@ -30,7 +30,7 @@ class Routing(NamedTuple):
     offsets: Tensor  # [experts]: where each one's rows end
     sources: Tensor  # [slots]: each row's token. Past the last offset it may hold anything
     positions: Tensor  # [slots]: each slot's row, or -1 if its expert is not here
-    counters: Tensor  # [2]: zeros, with which each product may deal out its tiles
+    counters: Tensor  # [3]: zeros, for each product to deal out its tiles, and for the handover
 
 
 Sort = Callable[[Tensor], Routing]  # from ids[m, top_k] of any strides
@@ -62,7 +62,7 @@ class LayerConfig:
 
 
 def first_product(problem: MoeProblem) -> GroupedProblem:
-    """Whose result is dense. Its launch also takes `sources` and a counter."""
+    """Whose result is dense. Its launch also takes `sources` and the counters."""
     return _product(
         problem,
         signature=problem.signature,
@@ -75,6 +75,7 @@ def first_product(problem: MoeProblem) -> GroupedProblem:
         source_rows=problem.m,
         activation=problem.activation,
         zeroes_rest=problem.act is not None and rows_share_a_scale(problem.act),
+        leads_second=problem.act is None,
     )
 
 
@@ -152,7 +153,7 @@ class Layer:
 
     def _products(self, problem: Any) -> tuple[GroupedProblem, GroupedProblem]:
         first = first_product(problem)
-        fused = replace(first, requantized=problem.act, zeroes_rest=False)
+        fused = replace(first, requantized=problem.act, zeroes_rest=False, leads_second=True)
         can_fuse = problem.act is not None and not first.zeroes_rest and self.requantizes(fused)
         return fused if can_fuse else first, second_product(problem)
 
@@ -191,7 +192,7 @@ class Layer:
             routing = sort(ids)
             h = activate(x, w_gate_up, gate_up_bias, routing)
             y = out.new_empty(*y_shape, dtype=dtype)
-            down(h, w_down, routing.offsets, down_bias, y, None, routing.counters[1:])
+            down(h, w_down, routing.offsets, down_bias, y, None, routing.counters)
             combine(y, routing.positions, weights, out)
 
         return launch

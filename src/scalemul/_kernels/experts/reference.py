@@ -69,7 +69,7 @@ def multiply_rows(
     bias: Tensor | None,
     out: Tensor,
     sources: Tensor | None = None,
-    counter: Tensor | None = None,
+    counters: Tensor | None = None,
     activation: Activation | None = None,
 ) -> None:
     m, n = out.shape

@@ -46,7 +46,7 @@ def build(problem: MoeProblem, device: torch.device) -> Sort:
     tiles_per_part = ceil_div(tiles, max(1, problem.target.processors // experts))
     grid = experts, ceil_div(tiles, tiles_per_part), 1
     sizes = problem.m, problem.first_expert, tiles_per_part
-    lengths = slots, slots, experts, 2
+    lengths = slots, slots, experts, 3
     length = sum(lengths)
 
     @functools.cache  # the problem does not say how the ids lie, and few are not flat

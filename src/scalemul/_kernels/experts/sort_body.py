@@ -100,4 +100,5 @@ def scalemul_sort(
         slot = piece * RUNS + tl.arange(0, RUNS)
         key = _keys(ids, token_stride, choice_stride, slot, slots, first, TOP_K)
         tl.store(positions + slot, -1, (slot < slots) & (key >= experts.to(tl.uint32)))
-    tl.store(offsets + experts + tl.arange(0, 2), 0, program == 0)
+    counter = tl.arange(0, 4)
+    tl.store(offsets + experts + counter, 0, (program == 0) & (counter < 3))

@@ -55,7 +55,7 @@ def _build_rows(problem: GroupedProblem, config: PortableConfig, device: torch.d
         bias: Tensor | None,
         out: Any,
         sources: Any = None,
-        counter: Tensor | None = None,  # the grid deals out the tiles
+        counters: Tensor | None = None,  # the grid deals out the tiles
     ) -> None:
         if torch._C._cuda_getDevice() != index:
             with torch.cuda.device(index):

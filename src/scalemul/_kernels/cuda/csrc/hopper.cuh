@@ -199,6 +199,12 @@ DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
+// Until they are all written.
+DEVICE void finish_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Lets later loads see what this thread knows to have been written.
+DEVICE void see_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 }  // namespace tma
 
 namespace wgmma {

@@ -56,7 +56,7 @@ struct WeightScales : Scales {
 // What a grouped product adds. Packed by ragged_product.py.
 struct Stack {
   const int *offsets, *sources;
-  int* counter;                                 // zero at the start, or null
+  int* counters;                                // a layer's, which start at zero, or null
   i64 w_scales_step, bias_step, w_global_step;  // bytes from a group's to the next one's
   float* y_scales;                              // of a requantized y, with its tokens adjacent
   i64 y_scales_stride, w_step;

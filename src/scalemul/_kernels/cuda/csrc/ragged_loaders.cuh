@@ -2,6 +2,7 @@
 // and two may gather their tokens, which TMA cannot do.
 #pragma once
 #include "groups.cuh"
+#include "handover.cuh"
 #include "tile_ring.cuh"
 
 // Tiles are numbered group by group, and within one as tile_schedule.cuh draws it. They differ in
@@ -26,13 +27,14 @@ struct Dealer {
   }
 
   DEVICE void advance() {
-    if (!p.stack.counter) return void(index += gridDim.x);
-    if (lane_index() == 0) index = gridDim.x + atomicAdd(p.stack.counter, 1);
+    if (!p.stack.counters) return void(index += gridDim.x);
+    if (lane_index() == 0) index = gridDim.x + atomicAdd(p.stack.counters + p.stack.is_settled, 1);
     index = __shfl_sync(~0u, index, 0);
   }
 };
 
 struct RaggedLoader {
+  static_assert(X_IS_COPIED || TOKENS % X_BOX == 0);
   static constexpr int LEAD = 4;  // stages before a tile's end at which the next is announced
 
   const Product& p;
@@ -42,21 +44,23 @@ struct RaggedLoader {
 
   // Run by one warp.
   DEVICE void run() {
-    if (X_IS_COPIED) p.wait_for_routing();
-    else wait_for_previous_kernel();
+    p.wait_for_routing();
     let_next_kernel_start();
     const int stages = schedule.blocks * STAGES_PER_BLOCK;
     const int early = max(min(stages, ring.stages), stages - LEAD);
     Dealer dealer{p, schedule.tiling};
+    Listener listener;
     Tile tile = announce(0, dealer.find());
     for (u32 nth = 1; tile.tokens; nth++) {
       const u64 policy = eviction_policy(dealer.is_alone);
+      if (!X_IS_COPIED) listener.wait_for(p, tile);
       load(tile, 0, early, policy);
       dealer.advance();
       const Tile next = announce(nth, dealer.find());
       load(tile, early, stages, policy);
       tile = next;
     }
+    wait_for_previous_kernel();  // the next kernel knows only that this one has ended
   }
 
   DEVICE Tile announce(u32 nth, Tile tile) const {
@@ -76,7 +80,7 @@ struct RaggedLoader {
         barrier::arrive_expecting(ring.full(), x_bytes + ROWS * STAGE_ROW_BYTES);
         load_weights(tile, k >> W_PER_BYTE - 1, policy);
 #pragma unroll
-        for (int i = 0; i < ceil_div(TOKENS, X_BOX) * SLABS; i++)
+        for (int i = 0; i < TOKENS / X_BOX * SLABS; i++)
           if (const int box = i / SLABS, slab = i % SLABS; box < boxes)
             tma::load(ring.x() + slab * SLAB_BYTES + box * X_BOX * 128, x_map, k + slab * SLAB_K,
                       tile.token + box * X_BOX, ring.full());
@@ -101,6 +105,7 @@ struct RaggedLoader {
 struct TokenGatherer {
   static constexpr int WARPS = 2, PASSES = TOKENS / 8;
   static constexpr int BATCH = TOKENS % 128 ? 4 : 8;  // passes between two branches
+  static_assert(PASSES % BATCH == 0);
   static constexpr bool NEEDS_ALL_LANES = true;
 
   const Product& p;

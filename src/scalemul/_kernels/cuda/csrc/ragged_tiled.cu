@@ -34,9 +34,12 @@ struct RaggedWidening {
   static DEVICE void multiply(const Product& p, const Consumer& place, const TensorMap& y_map) {
     Multiplier self{place};
     StreamedEpilogue streamed{y_map};
+    Teller<MULTIPLIER_WARPS> teller;
     const Tile last = self.schedule.for_each_tile([&](Tile tile) {
+      teller.meet(p, tile, self.group * 4 + self.warp);
       multiply_tile<WIDTHS>(p, self, streamed, tile);
     });
+    teller.meet(p, last, self.group * 4 + self.warp);
     zero_rows_from(p, last.token);
     tma::wait_for_stores<0>();  // shared memory must outlive them
   }

@@ -1,7 +1,7 @@
 // tiled8.cu over groups of tokens, each with its own weight.
 //
-// A strip of 64 tokens that lies past its tile's end is not multiplied. Where x is gathered, the two
-// warps that copy scales bring it too.
+// A strip of 64 tokens that lies past its tile's end is not multiplied. Where x is gathered, the
+// two warps that copy scales bring it too.
 #include "promoting_epilogue.cuh"
 #include "promoting_gate.cuh"
 #include "promoting_multiplier.cuh"
@@ -25,9 +25,13 @@ struct RaggedPromoting {
   // As in tiled8.cu.
   static DEVICE void finish_tiles(const Product& p, const Schedule& schedule, Ring ring,
                                   const TensorMap& y_map) {
-    wait_for_previous_kernel();
+    p.wait_for_routing();
+    Teller<1> teller;
+    Listener listener;
     u32 nth = 0;
-    schedule.for_each_tile([&](Tile tile) {
+    const Tile last = schedule.for_each_tile([&](Tile tile) {
+      teller.meet(p, tile, 0);
+      if (!X_SCALES) listener.wait_for(p, tile);
       const Product own = part_for(p, tile);
       if (Factors::are_needed(p)) Factors::load(own, ring.factors(), {0, tile.row}, 0);
       barrier::arrive(ring.ready());
@@ -35,6 +39,7 @@ struct RaggedPromoting {
       const bool is_last = !schedule.queue.peek(nth).tokens;
       StreamedEpilogue::drain_ragged(own, y_map, ring.staging, tile, is_last ? 0 : schedule.blocks);
     });
+    teller.meet(p, last, 0);
   }
 
   static DEVICE void multiply(const Product& p, const Consumer& place, const TensorMap&) {
@@ -42,13 +47,36 @@ struct RaggedPromoting {
     u32 lap = 0;
     const Tile last = self.schedule.for_each_tile([&](Tile tile) {
       const int tokens = tile.tokens - self.group * 64;  // from this warpgroup's first on
-      Sums sums = self.multiply_ragged_tile(tokens);
+      const bool is_shared = SHARES_SHORT_TILES && tile.tokens <= 64;
+      Sums sums = self.multiply_ragged_tile(tokens, is_shared);
       barrier::wait(self.ring.ready(), lap), lap ^= 1;
+      if (is_shared) join_halves(self, sums);
       if (tokens > self.warp * 16) stage(part_for(p, tile), self, sums, tile);
       __syncwarp();
       if (self.lane == 0) barrier::arrive(self.ring.done());
     });
     zero_rows_from(p, last.token);
+  }
+
+  // The second warpgroup gives the first its half, through the least staging that there may be.
+  static DEVICE void join_halves(const Consumer& self, Sums& sums) {
+    constexpr int FOURS = 8;
+    static_assert(!SHARES_SHORT_TILES || FOURS * 128 * 16 <= STAGING_BYTES);
+    const u32 own = self.ring.staging + threadIdx.x % 128 * 16;
+#pragma unroll
+    for (int first = 0; first < Sums::STRIP_FOURS; first += FOURS) {
+#pragma unroll
+      for (int i = 0; i < FOURS; i++)
+        if (self.group) store_shared16(own + i * 128 * 16, sums.worth(first + i));
+      sync_threads(ALL_MULTIPLIERS, MULTIPLIER_THREADS);
+#pragma unroll
+      for (int i = 0; i < FOURS; i++) {
+        const float4 four = load_shared16(own + i * 128 * 16);
+        float* v = sums.value[STRIPS - 1] + (first + i) * 4;
+        v[0] = four.x, v[1] = four.y, v[2] = four.z, v[3] = four.w;
+      }
+      sync_threads(ALL_MULTIPLIERS, MULTIPLIER_THREADS);
+    }
   }
 
   static DEVICE void stage(const Product& p, const Consumer& self, Sums& sums, Tile tile) {

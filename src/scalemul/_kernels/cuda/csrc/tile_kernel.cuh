@@ -10,12 +10,9 @@
 
 // A lane's registers after the trade, in steps of 8. The block has those that it started with.
 constexpr int STARTING_REGISTERS = 512 / BLOCKS_PER_SM / (GROUPS + 1) / 8 * 8;
-#if IS_GROUPED
-constexpr int FEW_REGISTERS = 40 + X_IS_COPIED * (TOKENS / 64 * 8);  // a gatherer's places
-#else
-constexpr int FEW_REGISTERS = 40;
-#endif
-constexpr int MOST_REGISTERS = (STARTING_REGISTERS * (GROUPS + 1) - FEW_REGISTERS) / GROUPS / 8 * 8;
+constexpr int REGISTERS = STARTING_REGISTERS * (GROUPS + 1);
+constexpr int MOST_REGISTERS = (REGISTERS - (IS_GROUPED ? 48 : 40)) / GROUPS / 8 * 8;
+constexpr int FEW_REGISTERS = IS_GROUPED ? REGISTERS - MOST_REGISTERS * GROUPS : 40;
 
 template <class Parts>
 DEVICE void run_tiles(const Product& p, const Tiling& tiling, const TensorMap& x_map,
@@ -36,7 +33,7 @@ DEVICE void run_tiles(const Product& p, const Tiling& tiling, const TensorMap& x
     if constexpr (TRADE_REGISTERS)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MOST_REGISTERS));
     const Consumer self(schedule, ring, warp);
-    wait_for_previous_kernel();
+    p.wait_for_routing();
     Parts::multiply(p, self, y_map);
   } else {
     if constexpr (TRADE_REGISTERS)

@@ -1,6 +1,7 @@
 // The warps that fill the ring: one copies x and w, and others the scales. Their loops are kept
 // short because they take issue slots from the warps that multiply.
 #pragma once
+#include "handover.cuh"
 #include "tile_ring.cuh"
 
 // The next kernel starts this far from the end of K, so that its prefetches follow our loads and do
@@ -112,11 +113,14 @@ struct ScaleCopier {
 
   DEVICE void run() {
     if (lane_index() >= LANES) return;
-    wait_for_previous_kernel();
+    p.wait_for_routing();
+    Listener listener;
     schedule.for_each_tile([&](Tile tile) {
       const auto& own = part_for(p, tile);
       rider.start(tile);
-      if (COUNT >= 128 && lie_in_fours(Side::scales(own), Side::first(tile))) copy_tile<4>(own, tile);
+      listener.wait_for(p, tile);
+      const bool is_wide = COUNT >= 128 && lie_in_fours(Side::scales(own), Side::first(tile));
+      if (is_wide) copy_tile<4>(own, tile);
       else copy_tile<1>(own, tile);
     });
     wait_for_copies();

@@ -89,7 +89,7 @@ struct Consumer {
   // wgmma reads through another proxy than the one that threads copy by.
   static DEVICE void begin_multiplying() {
 #if IS_GROUPED
-    if (X_IS_COPIED && FENCES) tma::publish_shared();
+    if (X_IS_COPIED) tma::publish_shared();
 #endif
     wgmma::begin();
   }
