@@ -17,6 +17,7 @@ from expert_oracle import (
 )
 from oracle import assert_same_bits, make_tensor, values_of
 from portable_cases import operand
+from scalemul._formats.tensor_format import as_format
 from scalemul._kernels.quantize import bound
 from scalemul._ops.grouped_problem import grouped_problem_of
 from scalemul._ops.moe_problem import MoeOperands, moe_problem_of
@@ -31,7 +32,10 @@ def stack_of(text, experts, n, k, device):
     each = [operand(text, n, k, device, seed) for seed in range(2, 2 + experts)]
 
     def stacked(parts):
-        return torch.stack([t.T for t in parts]).mT if "|" in text else torch.stack(parts)
+        dtype = parts[0].dtype  # CUDA cannot stack every type of byte
+        parts = [t.view(torch.uint8) if dtype.itemsize == 1 else t for t in parts]
+        whole = torch.stack([t.T for t in parts]).mT if "|" in text else torch.stack(parts)
+        return whole.view(dtype)
 
     if isinstance(first := each[0], torch.Tensor):
         return stacked(each)
@@ -66,15 +70,15 @@ class Rows:
         name = type(self).__name__
         return f"{name} {self.kernel}: {self.x} x {self.w}, {self.m}x{self.n}x{self.k}"
 
-    def launch(self, target, x, w, offsets, bias, out, /, *sources, **fields):
+    def launch(self, target, x, w, offsets, bias, out, /, *sources, config=None, **fields):
         like = out if isinstance(out, torch.Tensor) else None
         problem = grouped_problem_of(x, w, offsets, bias, like, torch.float32, target)
         if like is not None:
             problem = replace(problem, out_dtype=out.dtype)
         plan = plan_for(replace(problem, **fields), self.kernel)
-        plan.spec.build(plan.problem, plan.config, offsets.device)(
-            x, w, offsets, bias, out, *sources
-        )
+        multiply = plan.spec.build(plan.problem, config or plan.config, offsets.device)
+        multiply(x, w, offsets, bias, out, *sources)
+        return plan.config
 
     def operands(self, x_rows, w_rows, device):
         groups = len(self.offsets)
@@ -147,21 +151,22 @@ class Gated(Rows):
         }
         dtype = torch.float32 if self.act is None else torch.float16
         h = torch.full((self.m, self.n), math.nan, dtype=dtype, device=device)
-        self.launch(*call, h, sources, **fields)
+        config = None
+        if self.act is not None:  # another tile may sum by another instruction
+            recipe = bound.activation_recipe(as_format(self.act))
+            (q,) = bound.allocate(h, bound.storages_of(h.shape, recipe))
+            fused = {"requantized": as_format(self.act), "zeroes_rest": False, "out_dtype": dtype}
+            config = self.launch(*call, q, sources, **fields | fused)
+        self.launch(*call, h, sources, config=config, **fields)
         assert h[used:].isnan().all() if self.act is None else not h[used:].any()
         for expert, rows in enumerate(spans_of(offsets, self.m)):
             own_bias = 0 if bias is None else bias[expert].double()
             inputs = values_of(x)[sources[rows]]
             self.assert_activated(h[rows], inputs, expert_values(w, expert), own_bias)
-        if self.act is None:
-            return
-
-        expected = sm.quantize(h.cpu(), self.act)
-        storages = bound.storages_of(h.shape, bound.activation_recipe(expected.format))
-        (q,) = bound.allocate(h, storages)
-        self.launch(*call, q, sources, **fields, requantized=expected.format, out_dtype=dtype)
-        assert_same_bits(q.data, expected.data)
-        assert_same_bits(q.scale, expected.scale)
+        if self.act is not None:
+            expected = sm.quantize(h[:used].cpu(), self.act)
+            assert_same_bits(q.data[:used], expected.data)
+            assert_same_bits(q.scale[:used], expected.scale)
 
     def assert_activated(self, h, inputs, weights, bias):
         """No activation's slope passes 1.13. The sums may lose what `assert_product` says."""

@@ -155,7 +155,10 @@ def encode_by_bits(quotients, ELEMENT: tl.constexpr):
 
 
 def encoding_ptx(name: str, element: Fp8) -> str:
-    """Four quotients to a word. A fnuz one goes by its twin, so it saturates at the twin's code."""
+    """Four quotients to a word. A fnuz one goes by its twin, so it saturates at the twin's code.
+
+    They must not be one constant: Triton 3.6's ptxas then leaves garbage in the word's upper half.
+    """
     convert = f"cvt.rn.satfinite.{element.twin if element.is_fnuz else name}x2.f32"
     if not element.is_fnuz:
         return f"""{{

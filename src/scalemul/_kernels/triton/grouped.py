@@ -21,6 +21,8 @@ def requantizes(problem: GroupedProblem) -> bool:
     format = problem.requantized
     if format is None or block_of(format)[0] != 1 or has_global_scale(format):
         return False
+    if problem.zeroes_rest:  # no layer asks for it, and see encoding_ptx
+        return False
     return ragged.fewest_rows(problem) <= tile_choice.tallest_tile(problem)
 
 

@@ -93,7 +93,7 @@ def scalemul_ragged_rows(
     if group >= groups:
         if ZEROES_REST:
             zeros = tl.zeros((COLUMNS, TOKENS), tl.float32)
-            _store(zeros, out, out_scales, *where, rule, QUANTIZED, ENCODE, CODEC)
+            _store(zeros, out, None, *where, None, None, None, None)
         return
 
     w, w_scales = _matrix_of(w_stack, group * stack_strides.weights), None
