@@ -29,6 +29,11 @@ def _constants(problem: GroupedProblem, tile: Any, grain: int) -> dict[str, int]
         "X_IS_COPIED": copies_x(problem, tile.tokens),
         "X_BOX": x_box(tile.tokens),
         "GRAIN": grain,
+        "SHARERS": getattr(tile, "sharers", 1),
+        "FETCH_AHEAD": getattr(tile, "ahead", 0),
+        "FIRST_ONLY": getattr(tile, "first", False),
+        "SHORT": getattr(tile, "short", False),
+        "STATIC": getattr(tile, "static", False),
         "LEADS_SECOND": problem.leads_second,
         "TRADE_REGISTERS": tile.groups * tile.blocks_per_sm > 1,
     }

@@ -137,8 +137,8 @@ struct Multiplier : Consumer {
   // `tokens` counts from this warpgroup's first.
   DEVICE Sums multiply_ragged_tile(int tokens, bool is_shared) {
     if (is_shared) return multiply_tile<1>();
-    if (GROUPS == 1 || HALVES == 2 || tokens > token_of_strip(STRIPS - 1)) return multiply_tile();
-    if (tokens > 0) return multiply_tile<1>();
+    if (GROUPS == 1 || SHARES_SHORT_TILES || tokens > token_of_strip(STRIPS - 1)) return multiply_tile();
+    if (STRIPS > HALVES && tokens > 0) return multiply_tile<1>();
 #pragma unroll 1
     for (int left = schedule.blocks; left > 0; left--, ring.advance()) {
       ring.wait_until_full(), release(ring.empty());

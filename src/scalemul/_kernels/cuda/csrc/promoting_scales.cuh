@@ -11,7 +11,7 @@
 constexpr int STRIPS = TOKENS / 64 / GROUPS * HALVES, STRIP_ROWS = ROWS / HALVES;
 static_assert(HALVES == 1 || STRIPS == 2);
 // A tile with tokens for only one warpgroup is shared instead: each takes one half of the rows.
-constexpr bool SHARES_SHORT_TILES = HALVES == 2 && GROUPS == 2;
+constexpr bool SHARES_SHORT_TILES = HALVES == 2 && GROUPS == 2 && SHORT;
 constexpr int W_SCALE_ROWS = W_SCALES ? ROWS / W_SCALES : ROWS;
 
 // From a warpgroup's first token, and from the tile's first row. In a grouped product the

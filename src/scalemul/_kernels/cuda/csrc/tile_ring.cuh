@@ -95,8 +95,9 @@ struct Consumer {
   }
 
   DEVICE void release(u32 empty) const {
-    if constexpr (IS_GROUPED) {
-      if (lane == 0) barrier::arrive(empty);
-    } else if (lane < schedule.tiling.sharers) barrier::arrive_in_cluster(empty + to_sharer);
+#if IS_GROUPED
+    if (SHARERS == 1) return lane == 0 ? barrier::arrive(empty) : void();
+#endif
+    if (lane < schedule.tiling.sharers) barrier::arrive_in_cluster(empty + to_sharer);
   }
 };
