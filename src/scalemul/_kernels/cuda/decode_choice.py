@@ -108,11 +108,7 @@ def _for_16_tokens(problem: Problem, tiles_per_sm: float) -> Shape:
 
 
 def candidates_to_time(problem: Problem) -> Iterator[DecodeConfig]:
-    return shapes_like(problem, choose(problem))
-
-
-def shapes_like(problem: Problem, chosen: DecodeConfig) -> Iterator[DecodeConfig]:
-    per_byte = product.codes_per_byte(problem)
+    chosen, per_byte = choose(problem), product.codes_per_byte(problem)
     shapes = _SHAPES[per_byte, chosen.tokens]
     if (per_byte, chosen.tokens) == (1, 16) and _stages_16_tokens(problem):
         shapes += ((32, 8, 128, 2), (32, 16, 64, 1))  # only with x out of the registers

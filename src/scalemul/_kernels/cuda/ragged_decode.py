@@ -24,16 +24,26 @@ def _rejects(problem: GroupedProblem) -> str | None:
 
 
 def choose(problem: GroupedProblem) -> DecodeConfig:
-    """Blocks are many, so each is tall and has few warps."""
+    """The more blocks there are, the fewer warps each needs."""
+    blocks_per_sm = _likely_rows(problem) / 32 / problem.target.processors
+    return _config(problem, 8 if blocks_per_sm <= 2 else 4 if blocks_per_sm < 16 else 2)
+
+
+def _likely_rows(problem: GroupedProblem) -> int:
+    """Of the weights that get a token."""
+    return min(problem.m, problem.groups) * problem.n
+
+
+def _config(problem: GroupedProblem, warps: int) -> DecodeConfig:
     tokens = 8 if ragged_product.rows_per_group(problem) <= 4 or problem.m <= 8 else 16
-    active = min(problem.m, problem.groups)
-    prefetch_k = max(product.PREFETCH_BYTES // (active * problem.n), 256)
-    config = DecodeConfig(tokens, 32, 4, 64 * product.codes_per_byte(problem), 4, prefetch_k)
+    slice_k = 64 * product.codes_per_byte(problem)
+    prefetch_k = max(product.PREFETCH_BYTES // _likely_rows(problem), 256)
+    config = DecodeConfig(tokens, 32, warps, slice_k, 16 // warps, prefetch_k)
     return decode_choice.fitted(problem, config)
 
 
 def _candidates(problem: GroupedProblem) -> Iterator[DecodeConfig]:
-    return (c for c in decode_choice.shapes_like(problem, choose(problem)) if c.rows == 32)
+    return (_config(problem, warps) for warps in (2, 4, 8))
 
 
 def source_for(problem: GroupedProblem, config: DecodeConfig) -> Source:
@@ -41,6 +51,9 @@ def source_for(problem: GroupedProblem, config: DecodeConfig) -> Source:
 
 
 def _yields_to(problem: GroupedProblem) -> str | None:
+    """Those are faster, unless their tiles, which never split K, leave half the card idle."""
+    if 2 * ceil_div(_likely_rows(problem), 128) <= problem.target.processors:
+        return None
     return "cuda_tiled8" if problem.signature["a"].scale else "cuda_tiled"
 
 

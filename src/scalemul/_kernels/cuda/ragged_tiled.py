@@ -22,6 +22,7 @@ from scalemul._kernels.cuda.ragged_tiles import RaggedTile, RaggedTile8, copies_
 from scalemul._selection.expert_problems import GROUPED, GroupedProblem
 from scalemul._selection.spec import Launch
 
+BAND = 16
 MAX_X_STRIDE_BYTES = 2**32 - 1
 _ENCODERS = {NAMED_FORMATS["fp8_group"]: "ToE4m3", NAMED_FORMATS["int8_group"]: "ToInt8"}
 
@@ -64,12 +65,12 @@ def tiling_for(problem: GroupedProblem, tile: Any) -> tile_launch.Tiling:
     return tile_launch.Tiling(
         stages=tile.memory(problem).stages(problem.target, tile.blocks_per_sm, streamed=True),
         splits=1,
-        sharers=getattr(tile, "sharers", 1),
+        sharers=tile.sharers,
         streamed=True,
         loaded_tokens=min(problem.m, x_box(tile.tokens)),
-        band=tile_launch.BAND,
+        band=BAND,
         token_tiles=ragged_product.most_token_tiles(problem, tile.tokens),
-        row_groups=ceil_div(problem.n, tile.rows * getattr(tile, "sharers", 1)),
+        row_groups=ceil_div(problem.n, tile.rows * tile.sharers),
         split_blocks=product.k_blocks(problem),
         long_splits=0,
         last_token=0,
@@ -95,15 +96,15 @@ def _build(problem: GroupedProblem, tile: Any, device: torch.device) -> Launch:
         w_map.point_at(w_at)
         y_map.point_at(y_at)
 
-    blocks = problem.target.processors * tile.blocks_per_sm
+    clusters = problem.target.processors * tile.blocks_per_sm // tile.sharers
     maps = x_map.bytes, w_map.bytes, y_map.bytes
     return driver.Launcher(
         source_for(problem, tile),
         device.index,
         [operands.bytes, (ctypes.c_int * len(tiling))(*tiling), *maps],
         fill,
-        grid=(min(blocks // tiling.sharers, tiling.token_tiles * tiling.row_groups), tiling.sharers),
-        cluster=tiling.sharers,
+        grid=(min(clusters, tiling.token_tiles * tiling.row_groups), tile.sharers),
+        cluster=tile.sharers,
         threads=tile.threads,
         shared_bytes=tile.memory(problem).total(tiling.stages, streamed=True),
     )
@@ -119,16 +120,14 @@ _SHARED: dict[str, Any] = {
 SPEC = replace(
     tiled.SPEC,
     configure=ragged_choice.choose,
-    candidates=lambda problem: ragged_choice.TILES,
+    candidates=ragged_choice.tiles_for,
     instruction=lambda problem, tile: tiled.instruction_of(problem, tile, tile.tokens),
     **_SHARED,
 )
 SPEC8 = replace(
     tiled8.SPEC,
     configure=ragged_choice.choose8,
-    candidates=lambda problem: (
-        ragged_choice.GATED_TILES8 if problem.activation else ragged_choice.TILES8
-    ),
+    candidates=ragged_choice.tiles8_for,
     instruction=lambda problem, tile: tiled8.instruction_of(problem, tile.rows // tile.halves),
     **_SHARED,
 )

@@ -10,6 +10,7 @@ from scalemul._kernels.cuda.tiles import Tile
 from scalemul._kernels.cuda.tiles8 import Tile8
 from scalemul._selection.expert_problems import GroupedProblem
 
+UNBROKEN_WIDTH = 192  # the least whose wgmma never stops
 QUEUE_BYTES = 8 + 64  # the padding before tile_queue.cuh's slots, and those
 GATE_STAGING_BYTES = 32 * (64 + 4) * 4  # a warpgroup's, in widening_gate.cuh
 
@@ -24,18 +25,19 @@ def x_box(tokens: int) -> int:
     return math.gcd(tokens, 64)
 
 
+def _described(tile: Any) -> str:
+    shared = ", x shared by pairs" * (tile.sharers > 1)
+    return f"tiles of up to {tile.tokens} tokens x {tile.rows} rows{shared}"
+
+
 def _constants(problem: GroupedProblem, tile: Any, grain: int) -> dict[str, int]:
     return ragged_product.constants(problem, tile.gate_side) | {
         "X_IS_COPIED": copies_x(problem, tile.tokens),
         "X_BOX": x_box(tile.tokens),
         "GRAIN": grain,
-        "SHARERS": getattr(tile, "sharers", 1),
-        "FETCH_AHEAD": getattr(tile, "ahead", 0),
-        "FIRST_ONLY": getattr(tile, "first", False),
-        "SHORT": getattr(tile, "short", False),
-        "STATIC": getattr(tile, "static", False),
+        "SHARERS": tile.sharers,
         "LEADS_SECOND": problem.leads_second,
-        "TRADE_REGISTERS": tile.groups * tile.blocks_per_sm > 1,
+        "TRADE_REGISTERS": True,
     }
 
 
@@ -45,7 +47,7 @@ class RaggedTile(Tile):
 
     widths: tuple[int, ...]
     resident: int = 1  # blocks on an SM
-    unbroken: int = 192  # the least width whose wgmma never stops
+    sharers: int = 1  # blocks that share one load of x
 
     gate_side = ragged_product.GATE_SIDE
     store_tokens = 32
@@ -63,7 +65,7 @@ class RaggedTile(Tile):
         return (
             super().constants(problem)
             | _constants(problem, self, grain)
-            | {"UNBROKEN_WIDTH": self.unbroken}
+            | {"UNBROKEN_WIDTH": UNBROKEN_WIDTH}
         )
 
     def memory(self, problem: Any) -> Memory:
@@ -72,7 +74,7 @@ class RaggedTile(Tile):
         return gated if problem.activation else memory
 
     def __str__(self) -> str:
-        return f"tiles of up to {self.tokens} tokens x {self.rows} rows"
+        return _described(self)
 
 
 @dataclass(frozen=True)
@@ -80,14 +82,11 @@ class RaggedTile8(Tile8):
     """With two `halves`, each warpgroup multiplies its 64 tokens by one and then by the other."""
 
     halves: int = 1
+    sharers: int = 1
 
     @property
     def gate_side(self) -> int:
         return self.rows // 2
-
-    @property
-    def blocks_per_sm(self) -> int:
-        return 2 if self.groups == 1 and self.rows <= 128 else 1
 
     @property
     def overlap(self) -> int:
@@ -109,4 +108,4 @@ class RaggedTile8(Tile8):
         return super().memory(problem)._replace(staging=staging, queue=QUEUE_BYTES)
 
     def __str__(self) -> str:
-        return f"tiles of up to {self.tokens} tokens x {self.rows} rows"
+        return _described(self)

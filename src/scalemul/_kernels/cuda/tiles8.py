@@ -78,7 +78,6 @@ class Tile8:
             "ROWS": self.rows,
             "GROUPS": self.groups,
             "HALVES": 1,
-            "SHORT": False,
             "REQUANTIZES": False,
             "STAGE_K": self.stage_k,
             "STORE_ROWS": self.store_box[1],

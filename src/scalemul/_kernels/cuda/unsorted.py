@@ -18,9 +18,9 @@ from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._selection.traits import unmet_trait
 
 MAX_TOP_K = 16  # each choice takes at least a warp
-MAX_SLOTS = 32
+MAX_SLOTS = 16
 # Each slot reads its expert for itself. With this many experts to a slot, few are read twice.
-EXPERTS_PER_SLOT = 8
+EXPERTS_PER_SLOT = 4
 
 _SLOTS = struct.Struct("3Q7q")
 _ID_TYPES = {torch.int32: "int", torch.int64: "i64"}
@@ -60,16 +60,17 @@ def _products(problem: MoeProblem) -> tuple[GroupedProblem, GroupedProblem]:
 def choose(problem: MoeProblem) -> UnsortedConfig:
     first, second = _products(problem)
     slice_k, sms = 64 * product.codes_per_byte(problem), problem.target.processors
-    # Fewer blocks have more registers, but a weight that six to an SM can cover should be.
-    blocks = min(max(ceil_div(first.n // 32 * problem.slots, sms), 5), 7)
-    blocks = 4 if blocks > 6 else blocks
+    # Where 24 warps to an SM take it all in one wave, that is worth the registers that it costs.
+    blocks_per_sm = ceil_div(first.n // 32 * problem.slots, sms)
+    warps = 8 if blocks_per_sm <= 3 else 4
+    resident = (24 if blocks_per_sm <= 6 and "wgmma" in problem.target.features else 16) // warps
     parts = max(1, (16 if second.n // 16 * problem.m <= 2 * sms else 8) // problem.top_k)
     prefetch_k = product.PREFETCH_BYTES // (problem.slots * second.n)
     down = DecodeConfig(
         8, 16, parts * problem.top_k, slice_k, 32 // (parts * problem.top_k), prefetch_k
     )
     return UnsortedConfig(
-        decode_choice.fitted(first, DecodeConfig(8, 32, 4, slice_k, blocks, 0)),
+        decode_choice.fitted(first, DecodeConfig(8, 32, warps, slice_k, resident, 0)),
         decode_choice.fitted(second, down),
     )
 

@@ -173,12 +173,6 @@ DEVICE void load_from_stack(u32 to, const TensorMap& map, int4 at, int matrix, u
       "r"(at.z), "r"(at.w), "r"(matrix), "r"(full), "l"(policy) : "memory");
 }
 
-DEVICE void prefetch_from_stack(const TensorMap& map, int4 at, int matrix, u64 policy) {
-  asm volatile(
-      "cp.async.bulk.prefetch.tensor.5d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4, %5}], %6;"
-      ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(matrix), "l"(policy));
-}
-
 // Writes to the same offset, and signals the same barrier, in every block of `ranks` (a bit mask).
 DEVICE void multicast(u32 to, const TensorMap& map, int column, int row, u32 full, u16 ranks) {
   asm volatile(

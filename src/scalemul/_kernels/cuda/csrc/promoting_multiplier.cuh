@@ -23,16 +23,11 @@ struct Multiplier : Consumer {
       W_IS_TILED ? Descriptor::tiled(ring.w(), ROWS) : Descriptor::swizzled(ring.w());
   bool is_full = false;  // the current stage was seen to be, while the last was multiplied
 
-  static DEVICE constexpr bool is_shared(int strips) { return SHARES_SHORT_TILES && strips == 1; }
-
-  template <int LIVE>
   DEVICE void multiply(Piece& part, int strip, int step, bool adds) const {
-    const u32 stage = ring.slot * (STAGE_BYTES / 16), half = is_shared(LIVE) ? group : 0;
-    const Descriptor x = first_x.on(stage - half * 64 * 128 / 16);
-    const Descriptor w = first_w.on(stage + half * STRIP_ROWS * 128 / 16);
+    const u32 stage = ring.slot * (STAGE_BYTES / 16);
     const int in_w = row_of_strip(strip) * 128 + step * (W_IS_TILED ? 32 * ROWS : 32);
-    multiply_async(part, x.bits() + (token_of_strip(strip) * 128 + step * 32) / 16,
-                   w.bits() + in_w / 16, adds);
+    multiply_async(part, first_x.on(stage).bits() + (token_of_strip(strip) * 128 + step * 32) / 16,
+                   first_w.on(stage).bits() + in_w / 16, adds);
   }
 
   // Starts one piece of the ring's current block. Its last piece moves the ring on.
@@ -46,13 +41,10 @@ struct Multiplier : Consumer {
     piece ? wgmma::begin() : begin_multiplying();
 #pragma unroll
     for (int i = 0; i < RUN_STEPS; i++)
-      multiply<PIECES / RUNS>(part, piece / RUNS, piece % RUNS * RUN_STEPS + i, i > 0 || never);
+      multiply(part, piece / RUNS, piece % RUNS * RUN_STEPS + i, i > 0 || never);
     wgmma::commit();
     pass_turn();
-    if (piece == 0) {
-      is_shared(PIECES / RUNS) ? block.scales.read_half(*this) : block.scales.read(*this);
-      block.empty = ring.empty();
-    }
+    if (piece == 0) block.scales.read(*this), block.empty = ring.empty();
     if (piece == PIECES - 1) ring.advance(), is_full = barrier::test(ring.full(), ring.lap);
   }
 
@@ -88,7 +80,7 @@ struct Multiplier : Consumer {
       if (OVERLAP && has_next) finish<PIECES, 1>(sums, current, block[i / PIECES % 2], i % PIECES);
       else finish<PIECES, 0>(sums, current, block[i / PIECES % 2], i % PIECES);
     }
-    if (!is_shared(PIECES / RUNS)) give_up_turns(PIECES);
+    give_up_turns(PIECES);
   }
 
   // What is left over goes in shorter stretches.
@@ -110,7 +102,7 @@ struct Multiplier : Consumer {
       wgmma::pin(parts), begin_multiplying();
 #pragma unroll
       for (int i = 0; i < LIVE * STEPS; i++) {
-        multiply<LIVE>(parts[i % LIVE], i % LIVE, i / LIVE, true);
+        multiply(parts[i % LIVE], i % LIVE, i / LIVE, true);
         if (i > 0) continue;
         wgmma::commit(), wgmma::wait<1>();  // the block before is done, and this one under way
         if (block > 0) release(previous);
@@ -135,9 +127,8 @@ struct Multiplier : Consumer {
   }
 
   // `tokens` counts from this warpgroup's first.
-  DEVICE Sums multiply_ragged_tile(int tokens, bool is_shared) {
-    if (is_shared) return multiply_tile<1>();
-    if (GROUPS == 1 || SHARES_SHORT_TILES || tokens > token_of_strip(STRIPS - 1)) return multiply_tile();
+  DEVICE Sums multiply_ragged_tile(int tokens) {
+    if (GROUPS == 1 || tokens > token_of_strip(STRIPS - 1)) return multiply_tile();
     if (STRIPS > HALVES && tokens > 0) return multiply_tile<1>();
 #pragma unroll 1
     for (int left = schedule.blocks; left > 0; left--, ring.advance()) {

@@ -10,8 +10,6 @@
 // HALVES, the same 64 tokens by each of those.
 constexpr int STRIPS = TOKENS / 64 / GROUPS * HALVES, STRIP_ROWS = ROWS / HALVES;
 static_assert(HALVES == 1 || STRIPS == 2);
-// A tile with tokens for only one warpgroup is shared instead: each takes one half of the rows.
-constexpr bool SHARES_SHORT_TILES = HALVES == 2 && GROUPS == 2 && SHORT;
 constexpr int W_SCALE_ROWS = W_SCALES ? ROWS / W_SCALES : ROWS;
 
 // From a warpgroup's first token, and from the tile's first row. In a grouped product the
@@ -79,17 +77,6 @@ struct BlockScales {
       const float4 v = load_shared16(at + W_OFFSET + i * 4);
       w[i] = v.x, w[i + 1] = v.y, w[i + 2] = v.z, w[i + 3] = v.w;
     }
-  }
-
-  // In a shared tile: the first warpgroup's tokens, and this one's half of the rows.
-  DEVICE void read_half(const Consumer& self) {
-    Consumer first = self;
-    first.group = 0;
-    x[0] = X_SCALES ? read_token_pair(self.ring.scales(), first, 0) : make_float2(1, 1);
-    at = self.ring.scales() + self.group * (W_SCALES / 2 * 4);
-#pragma unroll
-    for (int i = 0; i < (HELD + 1) / 2; i++)
-      w[i] = __uint_as_float(load_shared4(at + W_OFFSET + i * 4));
   }
 
   // The promotion: one instruction an element, unless rows have scales of their own.

@@ -5,14 +5,16 @@
 #include "handover.cuh"
 #include "tile_ring.cuh"
 
+DEVICE int sharer() { return SHARERS > 1 ? blockIdx.y : 0; }
+
 // Tiles are numbered group by group, and within one as tile_schedule.cuh draws it. They differ in
-// cost, so where there is a counter a block takes whichever is next.
+// cost, so where there is a counter a block takes whichever is next. Two SHARERS take neighbouring
+// rows, and must agree without talking: they go in a fixed order.
 struct Dealer {
   const Product& p;
   const Tiling& tiling;
   GroupWalk walk;
   u32 index = blockIdx.x;
-  bool is_first;
   bool is_alone;  // no other tile reads the weights of the last one found
 
   DEVICE Tile find() {
@@ -22,20 +24,20 @@ struct Dealer {
     const int2 place = tiling.place_of(index - group.first_tile * tiling.row_groups, count);
     // Even cuts, since a narrow tile costs more for each token.
     const int width = ceil_div(ceil_div(group.tokens, count), GRAIN) * GRAIN;
-    is_alone = count == 1, is_first = place.x == 0;
-    return {group.token + place.x * width, (place.y * SHARERS + int(blockIdx.y)) * ROWS,
+    is_alone = count == 1;
+    return {group.token + place.x * width, (place.y * SHARERS + sharer()) * ROWS,
             min(width, group.tokens - place.x * width), group.index};
   }
 
   DEVICE void advance() {
-    if (!p.stack.counters || SHARERS > 1 || STATIC) return void(index += gridDim.x);
+    if (!p.stack.counters || SHARERS > 1) return void(index += gridDim.x);
     if (lane_index() == 0) index = gridDim.x + atomicAdd(p.stack.counters + p.stack.is_settled, 1);
     index = __shfl_sync(~0u, index, 0);
   }
 };
 
 struct RaggedLoader {
-  static_assert(X_IS_COPIED || TOKENS % X_BOX == 0);
+  static_assert(X_IS_COPIED ? SHARERS == 1 : TOKENS % X_BOX == 0);
   static constexpr int LEAD = 4;  // stages before a tile's end at which the next is announced
 
   const Product& p;
@@ -43,33 +45,27 @@ struct RaggedLoader {
   Ring ring;
   const TensorMap &x_map, &w_map;
 
-  int fetched = 0;  // stages of this tile, and then of the next, that L2 has been asked for
-
   // Run by one warp.
   DEVICE void run() {
     p.wait_for_routing();
     let_next_kernel_start();
-    const int early = max(min(stages(), ring.stages), stages() - max(LEAD, FETCH_AHEAD));
+    const int stages = schedule.blocks * STAGES_PER_BLOCK;
+    const int early = max(min(stages, ring.stages), stages - LEAD);
     Dealer dealer{p, schedule.tiling};
     Listener listener;
     Tile tile = announce(0, dealer.find());
-    bool is_first = dealer.is_first;
     for (u32 nth = 1; tile.tokens; nth++) {
-      const u64 policy = eviction_policy(dealer.is_alone);
+      const u64 policy = eviction_policy(dealer.is_alone || p.w_read_once);
       if (!X_IS_COPIED) listener.wait_for(p, tile);
-      load(tile, {}, is_first, false, 0, early, policy);
+      load(tile, 0, early, policy);
       dealer.advance();
       const Tile next = announce(nth, dealer.find());
-      load(tile, next, is_first, dealer.is_first, early, stages(), policy);
-      tile = next, fetched -= stages(), is_first = dealer.is_first;
+      load(tile, early, stages, policy);
+      tile = next;
     }
     wait_for_previous_kernel();  // the next kernel knows only that this one has ended
-    // The block must not leave while the other sharer's releases are on their way to it.
-#pragma unroll 1
-    for (int i = 0; SHARERS > 1 && i < ring.stages; i++, ring.advance()) ring.wait_until_empty();
+    if (SHARERS > 1) ring.wait_for_releases();
   }
-
-  DEVICE int stages() const { return schedule.blocks * STAGES_PER_BLOCK; }
 
   DEVICE Tile announce(u32 nth, Tile tile) const {
     if (elect_one_lane()) schedule.queue.push(nth, tile);
@@ -77,47 +73,39 @@ struct RaggedLoader {
     return tile;
   }
 
-  DEVICE void load(Tile tile, Tile next, bool first, bool next_first, int from, int to, u64 policy) {
+  DEVICE void load(Tile tile, int from, int to, u64 policy) {
     const int boxes = X_IS_COPIED ? 0 : ceil_div(tile.tokens, X_BOX);
     const int x_bytes = boxes * schedule.tiling.loaded_tokens * X_BYTES * STAGE_K;
 #pragma unroll 1
     for (int stage = from; stage < to; stage++, ring.advance()) {
       ring.wait_until_empty();
       if (elect_one_lane()) {
+        const int k = stage * STAGE_K - p.k_offset;
         barrier::arrive_expecting(ring.full(), x_bytes + ROWS * STAGE_ROW_BYTES);
-        tma::load_from_stack(ring.w(), w_map, place_of(tile, stage), tile.group, ring.full(), policy);
+        load_weights(tile, k >> W_PER_BYTE - 1, policy);
 #pragma unroll
-        for (int i = 0; i < TOKENS / X_BOX * SLABS; i++) {
-          const int box = i / SLABS, slab = i % SLABS;
-          if (box >= boxes || (SHARERS > 1 && i % 2 != blockIdx.y)) continue;
-          const u32 to = ring.x() + slab * SLAB_BYTES + box * X_BOX * 128;
-          const int k = stage * STAGE_K - p.k_offset + slab * SLAB_K, token = tile.token + box * X_BOX;
-          if (SHARERS > 1) tma::multicast(to, x_map, k, token, ring.full(), 0b11);
-          else tma::load(to, x_map, k, token, ring.full());
-        }
+        for (int i = 0; i < TOKENS / X_BOX * SLABS; i++)
+          if (i / SLABS < boxes && i % SHARERS == sharer())
+            load_tokens(tile, k, i / SLABS * X_BOX, i % SLABS);
       }
       __syncwarp();
-      if (!FETCH_AHEAD) continue;
-      const int last = min(stage + FETCH_AHEAD, (next.tokens ? 2 : 1) * stages() - 1);
-#pragma unroll 1
-      for (fetched = max(fetched, stage + 1); fetched <= last; fetched++) {
-        const bool is_next = fetched >= stages();
-        if (FIRST_ONLY && !(is_next ? next_first : first)) continue;
-        const Tile own = is_next ? next : tile;
-        if (elect_one_lane())
-          tma::prefetch_from_stack(w_map, place_of(own, fetched - is_next * stages()), own.group, eviction_policy(false));
-        __syncwarp();
-      }
     }
   }
 
-  // Of a stage's weights. ragged_maps.py gives the dimensions.
-  DEVICE int4 place_of(Tile tile, int stage) const {
-    const int byte = stage * STAGE_K - p.k_offset >> W_PER_BYTE - 1;
+  DEVICE void load_tokens(Tile tile, int k, int first, int slab) const {
+    const u32 to = ring.x() + slab * SLAB_BYTES + first * 128;
+    const int column = k + slab * SLAB_K, token = tile.token + first;
+    if (SHARERS > 1) tma::multicast(to, x_map, column, token, ring.full(), 0b11);
+    else tma::load(to, x_map, column, token, ring.full());
+  }
+
+  // ragged_maps.py gives the dimensions.
+  DEVICE void load_weights(Tile tile, int byte, u64 policy) const {
     const int row = GATE_SIDE ? tile.row / 2 : tile.row;
-    return W_IS_TILED        ? make_int4(0, 0, row >> 4, byte >> 4)
-           : GATE_SIDE == 16 ? make_int4(byte, 0, 0, row >> 4)
-                             : make_int4(byte, row, 0, 0);
+    const int4 at = W_IS_TILED        ? make_int4(0, 0, row >> 4, byte >> 4)
+                    : GATE_SIDE == 16 ? make_int4(byte, 0, 0, row >> 4)
+                                      : make_int4(byte, row, 0, 0);
+    tma::load_from_stack(ring.w(), w_map, at, tile.group, ring.full(), policy);
   }
 };
 

@@ -47,36 +47,13 @@ struct RaggedPromoting {
     u32 lap = 0;
     const Tile last = self.schedule.for_each_tile([&](Tile tile) {
       const int tokens = tile.tokens - self.group * 64;  // from this warpgroup's first on
-      const bool is_shared = SHARES_SHORT_TILES && tile.tokens <= 64;
-      Sums sums = self.multiply_ragged_tile(tokens, is_shared);
+      Sums sums = self.multiply_ragged_tile(tokens);
       barrier::wait(self.ring.ready(), lap), lap ^= 1;
-      if (is_shared) join_halves(self, sums);
       if (tokens > self.warp * 16) stage(part_for(p, tile), self, sums, tile);
       __syncwarp();
       if (self.lane == 0) barrier::arrive(self.ring.done());
     });
     zero_rows_from(p, last.token);
-  }
-
-  // The second warpgroup gives the first its half, through the least staging that there may be.
-  static DEVICE void join_halves(const Consumer& self, Sums& sums) {
-    constexpr int FOURS = 8;
-    static_assert(!SHARES_SHORT_TILES || FOURS * 128 * 16 <= STAGING_BYTES);
-    const u32 own = self.ring.staging + threadIdx.x % 128 * 16;
-#pragma unroll
-    for (int first = 0; first < Sums::STRIP_FOURS; first += FOURS) {
-#pragma unroll
-      for (int i = 0; i < FOURS; i++)
-        if (self.group) store_shared16(own + i * 128 * 16, sums.worth(first + i));
-      sync_threads(ALL_MULTIPLIERS, MULTIPLIER_THREADS);
-#pragma unroll
-      for (int i = 0; i < FOURS; i++) {
-        const float4 four = load_shared16(own + i * 128 * 16);
-        float* v = sums.value[STRIPS - 1] + (first + i) * 4;
-        v[0] = four.x, v[1] = four.y, v[2] = four.z, v[3] = four.w;
-      }
-      sync_threads(ALL_MULTIPLIERS, MULTIPLIER_THREADS);
-    }
   }
 
   static DEVICE void stage(const Product& p, const Consumer& self, Sums& sums, Tile tile) {

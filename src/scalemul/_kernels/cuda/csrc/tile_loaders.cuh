@@ -39,9 +39,7 @@ DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
       }
     }
   });
-  // The block must not leave while the other sharer's releases are on their way to it.
-#pragma unroll 1
-  for (int i = 0; SHARED_X && i < ring.stages; i++, ring.advance()) ring.wait_until_empty();
+  if (SHARED_X) ring.wait_for_releases();
 }
 
 // These are run by one warp, before the previous kernel has ended. A grouped product does not

@@ -61,6 +61,12 @@ struct Ring {
   DEVICE void advance() {
     if (++slot == stages) slot = 0, lap ^= 1;
   }
+
+  // A block must not leave while the other sharer's are on their way to it.
+  DEVICE void wait_for_releases() {
+#pragma unroll 1
+    for (int i = 0; i < stages; i++, advance()) wait_until_empty();
+  }
 };
 
 // A multiplying thread's place in its block, and its end of the ring.
