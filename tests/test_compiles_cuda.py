@@ -1,17 +1,15 @@
 """The CUDA kernels compile, with no GPU, for each target that they claim, and as planned."""
 
 import itertools
-import re
 from dataclasses import replace
 
 import pytest
 import torch
 
 import scalemul as sm
-from assembly import assert_runs_only
+from cuda_assembly import STRAYS_SPILL, assert_cuda_compiles
 from oracle import FP8_DTYPES, block_format
 from scalemul._kernels.cuda import decode, decode_choice, tiled, tiled8, tiles8
-from scalemul._kernels.cuda.compiler import compile_source
 from scalemul._kernels.cuda.tile_config import TiledConfig
 from scalemul._kernels.cuda.tile_launch import tiling_for
 from scalemul._kernels.cuda.tiles import EVERY_TILE, Tile
@@ -44,22 +42,11 @@ def shared_bytes(problem, config):
 
 
 def assert_compiles_well(kernel, problem, config, most_spilled=0):
-    source = kernel.source_for(problem, config)
-    cubin, ptx, report = compile_source(source)
-    assert cubin.startswith(b"\x7fELF")
-    assert f"'{source.entry_point}' for '{problem.target}" in report
-    (spilled,) = re.findall(r"(\d+) bytes spill stores", report)
-    assert int(spilled) <= most_spilled, report
-    # ptxas says so when it has to serialize wgmma or ignores setmaxnreg or the launch bounds.
-    assert not re.search("warning|Performance Loss", report), report
-    static_shared = sum(map(int, re.findall(r"(\d+) bytes smem", report)))
-    assert 0 < static_shared + shared_bytes(problem, config) <= problem.target.shared_memory
-    assembly = ptx.decode()
-    if kernel is tiled and problem.signature["b"].scale.element == "e8m0":
-        assembly, strays = re.subn(r"\bmma\.sync\.aligned\.m16n8k16\S*", "", assembly)
-        assert strays  # which multiply the blocks whose scales are far from their row's
-    assert_runs_only(kernel.SPEC.instruction(problem, config), assembly)
-    assert (b"griddepcontrol.wait" in ptx) == ("early_start" in problem.target.features)
+    source, instruction = (
+        kernel.source_for(problem, config),
+        kernel.SPEC.instruction(problem, config),
+    )
+    assert_cuda_compiles(source, problem, instruction, shared_bytes(problem, config), most_spilled)
 
 
 def test_the_targets_that_they_claim():
@@ -141,8 +128,6 @@ def test_tiled_kernel_with_other_weights(tile, kind):
 
 BYTE_SCALED = [("bf16", "mxfp4"), ("fp16", "nvfp4"), ("fp16", "mxfp8"), ("bf16", "mxfp8_e5m2")]
 BYTE_SCALED += [("bf16", "nvfp4"), ("fp16", "mxfp4")]
-# The path for stray MX scales costs some variants a few registers' worth.
-STRAYS_SPILL = 32
 
 
 def planned(target, a, b, m, n=4096, layout="forward"):

@@ -6,15 +6,18 @@ import pytest
 import torch
 
 import scalemul as sm
+from expert_oracle import make_moe
 from host_cuda import run_passes_on_the_host
 from oracle import assert_product, assert_same_bits, make_microscaled, make_tensor
 from routes import make_quantized
 from scalemul._errors import KernelLoadError
 from scalemul._kernels import reference
 from scalemul._kernels.cuda import product, restore
+from scalemul._kernels.experts import layer
 from scalemul._ops.matmul_problem import problem_of
+from scalemul._ops.moe_problem import MoeOperands, moe_problem_of
 from scalemul._qtensor.repacked import PreparedQTensor, prepared
-from scalemul._selection.plan import consider
+from scalemul._selection.plan import consider, plan_for
 from scalemul._targets import as_target
 
 
@@ -48,6 +51,22 @@ def test_every_bit_comes_back(name, device, monkeypatch):
         assert_same_tensor(restorer_of(q)(q), w)
         assert_same_tensor(restorer_of(q.T)(q.T), w.T)
     assert_same_tensor(restorer_of(q, "a")(q), w)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "fp8_block"])
+def test_every_bit_of_some_of_a_layers_experts_comes_back(name, device, monkeypatch):
+    if device == "cpu":
+        run_passes_on_the_host(monkeypatch)
+    call = make_moe(name, 3, device, experts=4, hidden=96, inner=32)
+    stacks = {"b": call.w_gate_up, "down": call.w_down}
+    held = {role: prepared(w).narrow(0, 1, 2) for role, w in stacks.items()}
+    operands = MoeOperands(call.x, *held.values(), call.weights, call.ids, None, None)
+    target = as_target("sm_90" if device == "cpu" else device)
+    problem = moe_problem_of(operands, None, torch.bfloat16, target)
+    for each, roles in ((problem, stacks), (layer.first_product(problem), ["b"])):
+        for role in roles:
+            restored = restore.restorer(plan_for(each, "triton"), role, call.x.device)(held[role])
+            assert_same_bits(restored.dequantize(), stacks[role].dequantize()[1:3])
 
 
 def test_swizzled_scales_are_left_to_pytorch(monkeypatch):

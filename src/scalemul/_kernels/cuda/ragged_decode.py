@@ -38,7 +38,8 @@ def _config(problem: GroupedProblem, warps: int) -> DecodeConfig:
     tokens = 8 if ragged_product.rows_per_group(problem) <= 4 or problem.m <= 8 else 16
     slice_k = 64 * product.codes_per_byte(problem)
     prefetch_k = max(product.PREFETCH_BYTES // _likely_rows(problem), 256)
-    config = DecodeConfig(tokens, 32, warps, slice_k, 16 // warps, prefetch_k)
+    is_heavy = tokens == 16 and slice_k == 128 and problem.source_rows > 0  # it needs the registers
+    config = DecodeConfig(tokens, 32, warps, slice_k, (12 if is_heavy else 16) // warps, prefetch_k)
     return decode_choice.fitted(problem, config)
 
 

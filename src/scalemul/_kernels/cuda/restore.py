@@ -1,6 +1,7 @@
 """restore.cu, which copies a prepared weight into the standard layout for kernels that need it."""
 
 import functools
+import math
 import warnings
 
 import torch
@@ -19,8 +20,9 @@ from scalemul._kernels.cuda import product, stored, transpose
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._qtensor import PREPARED, QTensor, assemble
 from scalemul._qtensor.repacked import fits_tiles
+from scalemul._selection.expert_problems import GROUPED, GroupedProblem, MoeProblem
 from scalemul._selection.plan import Plan
-from scalemul._selection.problem import whole_layout
+from scalemul._selection.problem import Problem, whole_layout
 from scalemul._selection.restoring import Restore
 from scalemul._targets import Target
 from scalemul._targets.table import GPUS
@@ -46,20 +48,32 @@ def _is_built_for(target: Target) -> bool:
 
 def restorer(plan: Plan, role: str, device: torch.device) -> Restore | None:
     """None leaves the operand to PyTorch."""
-    if plan.problem.op != "matmul" or getattr(plan._asked, role).packing != PREPARED:
+    if getattr(plan._asked, role).packing != PREPARED:
         return None
-    problem, format = plan.problem, plan.problem.signature[role]
-    n, k = problem.m if role == "a" else problem.n, problem.k
+    problem, format = plan.problem, plan.problem.format_of(role)
+    *stack, n, k = _shape_of(problem, role)
     if is_transposed := transpose.is_turned(getattr(problem, role)):
         format, n, k = transposed(format), k, n
-    fits = fits_tiles(format, n, k) and max(n, k) <= product.MAX_EXTENT
-    if not fits or not _is_built_for(problem.target):
+    fits = fits_tiles(format, n, k) and max(math.prod(stack) * n, k) <= product.MAX_EXTENT
+    if not fits or (stack and is_transposed) or not _is_built_for(problem.target):
         return None
     try:
-        return _build(format, n, k, is_transposed, problem.target, device)
+        return _build(format, (*stack, n, k), is_transposed, problem.target, device)
     except KernelLoadError as error:
         _warn_once(str(error))
         return None
+
+
+def _shape_of(problem: Problem, role: str) -> tuple[int, ...]:
+    if role == "a":
+        return problem.m, problem.k
+    if isinstance(problem, MoeProblem):
+        return problem.groups, *(
+            (2 * problem.n, problem.k) if role == "b" else (problem.k, problem.n)
+        )
+    if isinstance(problem, GroupedProblem) and problem.op == GROUPED:
+        return problem.groups, problem.n, problem.k
+    return problem.n, problem.k
 
 
 @functools.cache
@@ -69,9 +83,14 @@ def _warn_once(cause: str) -> None:
 
 
 def _build(
-    format: TensorFormat, n: int, k: int, is_transposed: bool, target: Target, device: torch.device
+    format: TensorFormat,
+    shape: tuple[int, ...],
+    is_transposed: bool,
+    target: Target,
+    device: torch.device,
 ) -> Restore:
-    """For the matrix in the tiles, of which the operand may be the `.T`."""
+    """For the matrix in the tiles, of which the operand may be the `.T`. A stack is a tall one."""
+    rows, n, k = shape[:-1], math.prod(shape[:-1]), shape[-1]
     assert format.scale is not None
     width, scale_dtype = stored_shape((n, k), format)[1], format.scale.dtype
     blocks = k // block_of(format)[1] if is_microscaled(format) else 0
@@ -81,9 +100,9 @@ def _build(
 
     def restore(q: QTensor) -> QTensor:
         tiles, scale = q._held
-        data = tiles.new_empty(n, width, dtype=format.dtype)
+        data = tiles.new_empty(*rows, width, dtype=format.dtype)
         if blocks:
-            scale = tiles.new_empty(n, blocks, dtype=scale_dtype)
+            scale = tiles.new_empty(*rows, blocks, dtype=scale_dtype)
         launch(q, data.data_ptr(), scale.data_ptr())
         if is_transposed:
             data, scale = data.T, scale.T

@@ -57,7 +57,8 @@ struct GroupWalk {
   DEVICE Group find(const Product& p, int tile) {
     u32 lanes;
     while (!(lanes = __ballot_sync(~0u, tile < tiles))) {
-      if (first + 32 * EACH >= p.stack.groups) return {-1, of_last_lane(end[EACH - 1]), 0, of_last_lane(tiles)};
+      if (first + 32 * EACH >= p.stack.groups)
+        return {-1, of_last_lane(end[EACH - 1]), 0, of_last_lane(tiles)};
       advance(p);
     }
     Group own = {};

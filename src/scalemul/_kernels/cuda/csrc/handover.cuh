@@ -1,8 +1,8 @@
 // How a layer's second product starts before its first has ended.
 //
-// A block of the second takes an SM as soon as one of the first leaves it, which may be a whole tile
-// before the last does. The early groups, those of the lower half, were finished long before. So the
-// first product says when they are, and the second waits only if it comes to a later one.
+// A block of the second takes an SM as soon as one of the first leaves it, which may be a whole
+// tile before the last does. The early groups, those of the lower half, were finished long before.
+// So the first product says when they are, and the second waits only if it comes to a later one.
 #pragma once
 #include "product.cuh"
 #include "tile_queue.cuh"

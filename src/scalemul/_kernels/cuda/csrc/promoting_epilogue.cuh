@@ -8,7 +8,8 @@
 // STORE_ROWS, and go on to the next. Another warp has TMA drain it.
 struct StreamedEpilogue {
   static constexpr int PITCH = STORE_ROWS * 2, COLUMN_BYTES = TOKENS * PITCH;
-  // A tile's rows for each 16 bits of y: a gate and an up make one value, and two codes one element.
+  // A tile's rows for each 16 bits of y: a gate and an up make one value, and two codes one
+  // element.
   static constexpr int SHRINK = (GATE_SIDE ? 2 : 1) * (REQUANTIZES ? 2 : 1);
 
   template <class Output>

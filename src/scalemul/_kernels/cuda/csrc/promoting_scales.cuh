@@ -130,7 +130,8 @@ struct Factors {
       const float4 w = W_SCALES ? float4{1, 1, 1, 1} : read_row_four(at + W_OFFSET, self, sixteen);
 #pragma unroll
       for (int i = 0; i < STRIPS / HALVES * 8; i++) {
-        float& sum = sums.value[i / 8 + sixteen * 16 / STRIP_ROWS][sixteen * 16 % STRIP_ROWS / 2 + i % 8];
+        const int row = sixteen * 16;
+        float& sum = sums.value[i / 8 + row / STRIP_ROWS][row % STRIP_ROWS / 2 + i % 8];
         sum = fmaf(sum, of_token(x[i / 8], i) * of_row(w, i), of_row(bias, i));
       }
     }

@@ -1,7 +1,7 @@
 // decode.cu over groups of tokens, each with its own weight.
 //
-// The grid is (tiles of rows, as many tiles of tokens as any offsets could make). Those that are left
-// over are enough to zero the rows past the last group.
+// The grid is (tiles of rows, as many tiles of tokens as any offsets could make). Those that are
+// left over are enough to zero the rows past the last group.
 #include "decode_block.cuh"
 #include "groups.cuh"
 

@@ -1,7 +1,7 @@
 // The widening kernel's epilogue for an expert's first product.
 //
-// Warps take turns holding 16 gates and the 16 ups that go with them. Their FP32 sums meet in shared
-// memory, 32 tokens at a time, and come back turned: eight neighbours in y for each thread.
+// Warps take turns holding 16 gates and the 16 ups that go with them. Their FP32 sums meet in
+// shared memory, 32 tokens at a time, and come back turned: eight neighbours in y for each thread.
 #pragma once
 #include "activation.cuh"
 #include "widening_scales.cuh"

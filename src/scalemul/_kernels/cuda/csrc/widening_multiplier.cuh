@@ -19,8 +19,8 @@ DEVICE void multiply_step(Accumulators<WIDTH>& acc, const u32 (&weights)[4], u32
 //   registers A   widen 0 | wgmma 0 | widen 2 | wgmma 2 |
 //   registers B           | widen 1 | wgmma 1 | widen 3 |
 //
-// ptxas reserves B's registers for the whole kernel if they are in use as the loop turns. Where there
-// are many widths, those under UNBROKEN_WIDTH therefore finish each block before the next.
+// ptxas reserves B's registers for the whole kernel if they are in use as the loop turns. Where
+// there are many widths, those under UNBROKEN_WIDTH therefore finish each block before the next.
 template <class Scaling>
 struct OverlappingMultiplier : Consumer {
   static constexpr int HALF = STEPS / 2;
@@ -75,7 +75,8 @@ struct PausingMultiplier : Consumer {
   using Weights = u32[STEPS][4];
 
   template <int WIDTH>
-  DEVICE void start(Accumulators<WIDTH>& acc, Weights& weights, const u32 (&x)[STAGES_PER_BLOCK]) const {
+  DEVICE void start(Accumulators<WIDTH>& acc, Weights& weights,
+                    const u32 (&x)[STAGES_PER_BLOCK]) const {
     wgmma::pin(weights), wgmma::pin(acc.value);
     wait_for_turn();
     begin_multiplying();

@@ -148,7 +148,9 @@ struct ByRow {
   template <int WIDTH>
   DEVICE bool enter(Accumulators<WIDTH>&, Entry) { return false; }
   template <int WIDTH>
-  DEVICE void end_run(Accumulators<WIDTH>& acc) const { acc.unit[0] = unit[0], acc.unit[1] = unit[1]; }
+  DEVICE void end_run(Accumulators<WIDTH>& acc) const {
+    acc.unit[0] = unit[0], acc.unit[1] = unit[1];
+  }
 
   template <class StageCodes>
   DEVICE bool factors(const StageCodes&, float4*) const { return true; }
