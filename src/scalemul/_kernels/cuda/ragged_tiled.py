@@ -22,7 +22,6 @@ from scalemul._kernels.cuda.ragged_tiles import RaggedTile, RaggedTile8, copies_
 from scalemul._selection.expert_problems import GROUPED, GroupedProblem
 from scalemul._selection.spec import Launch
 
-BAND = 16
 MAX_X_STRIDE_BYTES = 2**32 - 1
 _ENCODERS = {NAMED_FORMATS["fp8_group"]: "ToE4m3", NAMED_FORMATS["int8_group"]: "ToInt8"}
 
@@ -68,7 +67,7 @@ def tiling_for(problem: GroupedProblem, tile: Any) -> tile_launch.Tiling:
         sharers=tile.sharers,
         streamed=True,
         loaded_tokens=min(problem.m, x_box(tile.tokens)),
-        band=BAND,
+        band=tile_launch.BAND,
         token_tiles=ragged_product.most_token_tiles(problem, tile.tokens),
         row_groups=ceil_div(problem.n, tile.rows * tile.sharers),
         split_blocks=product.k_blocks(problem),

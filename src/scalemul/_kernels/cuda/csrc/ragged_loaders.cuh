@@ -55,7 +55,7 @@ struct RaggedLoader {
     Listener listener;
     Tile tile = announce(0, dealer.find());
     for (u32 nth = 1; tile.tokens; nth++) {
-      const u64 policy = eviction_policy(dealer.is_alone || p.w_read_once);
+      const u64 policy = eviction_policy(dealer.is_alone);
       if (!X_IS_COPIED) listener.wait_for(p, tile);
       load(tile, 0, early, policy);
       dealer.advance();
