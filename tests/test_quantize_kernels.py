@@ -130,8 +130,8 @@ def test_every_bf16_under_every_kind_of_peak(name):
 def test_the_microscaled_encoders_of_other_cards(name, monkeypatch):
     from scalemul._kernels.quantize import passes
 
-    encoder, whole = passes._encoder, 1.7e-3 if name == "nvfp4" else None
-    monkeypatch.setattr(passes, "_encoder", lambda *a: encoder(*a[:2], sm.Target("gfx942")))
+    encoder, whole = passes.encoder_of, 1.7e-3 if name == "nvfp4" else None
+    monkeypatch.setattr(passes, "encoder_of", lambda *a: encoder(*a[:2], sm.Target("gfx942")))
     monkeypatch.setattr(quantize_eager, "_calls", {})
     t = nvfp4_ties(whole) if whole else ties_in_blocks(*MICROSCALED[name], torch.ones(1))
     assert_microscales(sm.quantize(t.cuda(), name, global_scale=whole), t.cuda(), given=whole)
@@ -150,8 +150,8 @@ def test_long_and_short_rows(columns):
 def test_the_encoder_of_cards_without_fp8(element, monkeypatch):
     from scalemul._kernels.quantize import passes
 
-    encoder = passes._encoder
-    monkeypatch.setattr(passes, "_encoder", lambda *a: encoder(*a[:2], sm.Target("sm_80")))
+    encoder = passes.encoder_of
+    monkeypatch.setattr(passes, "encoder_of", lambda *a: encoder(*a[:2], sm.Target("sm_80")))
     monkeypatch.setattr(quantize_eager, "_calls", {})
     t = near_ties(element, 200).cuda()
     assert_quantizes(sm.quantize(t, f"{element}[row]"), t)
