@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import scalemul as sm
 from configured import CARDS, poisoned_output
 from expert_oracle import assert_grouped, assert_moe, make_moe, make_offsets, make_stack
-from expert_routes import PAIRS, TILED, TILED8, over
+from expert_routes import PAIRS, TILED, TILED8, nan_in_new_memory, over
 from microscaling import STORED, in_layout
 from oracle import assert_same_bits, make_tensor
 from replay import captured
@@ -127,7 +127,8 @@ def test_the_second_product_never_reads_what_the_first_has_yet_to_write(route, t
     sizes = {"experts": 48, "top_k": 4, "hidden": 1024, "inner": 1024}
     call = route.layer(tokens, routing="skewed", **sizes)
     calls = [call.but(x=call.x.roll(i, 1), ids=(call.ids + 11 * i) % 48) for i in range(4)]
-    expected = [route.moe(each) for each in calls]
+    with nan_in_new_memory():
+        expected = [route.moe(each) for each in calls]
     assert_moe(expected[-1], calls[-1])
     replay = captured("cuda", lambda: torch.stack([route.moe(each) for each in calls]))
     for _ in range(20):

@@ -189,9 +189,10 @@ class Layer:
             down_bias: Tensor | None,
             out: Tensor,
         ) -> None:
+            # First, since deterministic mode fills it, and no kernel may come between the products.
+            y = out.new_empty(*y_shape, dtype=dtype)
             routing = sort(ids)
             h = activate(x, w_gate_up, gate_up_bias, routing)
-            y = out.new_empty(*y_shape, dtype=dtype)
             down(h, w_down, routing.offsets, down_bias, y, None, routing.counters)
             combine(y, routing.positions, weights, out)
 

@@ -48,7 +48,7 @@ struct Listener {
     has_early = is_early(p, tile) && have_all_told(p);
     if (!has_early) {
       wait_for_previous_kernel(), has_all = true;
-      have_all_told(p);  // L1 may hold a line that an early group shares with a late one
+      see_earlier_writes();  // an early group may share a line of scales with a late one
     }
     tma::see_global();
   }

@@ -34,13 +34,10 @@
       asm("fma.rn." ptx "x2 %0, %0, %2, %1;" : "+r"(a) : "r"(b), "r"(ONES));                    \
       return a;                                                                                 \
     }                                                                                           \
-    static DEVICE float value(Bits bits) {                                                      \
-      float v;                                                                                  \
-      asm("cvt.f32." ptx " %0, %1;" : "=f"(v) : "h"(bits));                                     \
-      return v;                                                                                 \
-    }                                                                                           \
     static DEVICE float load(const void* base, i64 index) {                                     \
-      return value(load_u16((const u16*)base + index));                                         \
+      float v;                                                                                  \
+      asm("cvt.f32." ptx " %0, %1;" : "=f"(v) : "h"(load_u16((const u16*)base + index)));       \
+      return v;                                                                                 \
     }                                                                                           \
     static DEVICE void store(Bits* to, float v) { *to = (u16)pack(v, v); }                      \
     static DEVICE void store_pair(Bits* to, float a, float b) { *(u32*)to = pack(a, b); }       \
@@ -57,7 +54,6 @@ SIXTEEN_BIT_FLOAT(Fp16, "f16", 10, 15);
 
 struct Fp32 {
   using Bits = float;
-  static DEVICE float value(Bits bits) { return bits; }
   static DEVICE float load(const void* base, i64 index) {
     return load_float((const float*)base + index);
   }

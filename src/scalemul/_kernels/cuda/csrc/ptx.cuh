@@ -59,6 +59,9 @@ DEVICE void wait_for_previous_kernel() {}
 DEVICE void let_next_kernel_start() {}
 #endif
 
+// Drops what L1 holds, which may be older than what an earlier kernel wrote.
+DEVICE void see_earlier_writes() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 constexpr int LINE_BYTES = 128;
 
 DEVICE void prefetch_line(const void* address) {
@@ -101,8 +104,9 @@ DEVICE float load_float(const float* address) {
   return v;
 }
 
-// From L2, since L1 may still hold an earlier call's routing if this kernel has not waited yet.
-DEVICE int load_int(const int* address) { return *(const volatile int*)address; }
+DEVICE int load_int(const int* address) {
+  return __float_as_int(load_float((const float*)address));
+}
 
 DEVICE u16 load_u16(const u16* address) {
   u16 v;

@@ -7,20 +7,19 @@
 // Packed by unsorted.py. Each pair of strides goes from token to token, and then along one.
 struct Slots {
   const Id* ids;
-  const RoutingWeight::Bits* weights;
+  const void* weights;
   Result::Bits* result;
   i64 id_strides[2], weight_strides[2], result_strides[2];
   i64 first_expert;
 
-  // Within the stack, or -1. These loads are volatile as load_int()'s is.
+  // Within the stack, or -1.
   DEVICE int expert(const Product& p, int token, int choice) const {
     const i64 id = *(const volatile Id*)(ids + token * id_strides[0] + choice * id_strides[1]);
     return u64(id) - first_expert < p.stack.groups ? id - first_expert : -1;
   }
 
   DEVICE float weight(int token, int choice) const {
-    const i64 at = token * weight_strides[0] + choice * weight_strides[1];
-    return RoutingWeight::value(*(const volatile RoutingWeight::Bits*)(weights + at));
+    return RoutingWeight::load(weights, token * weight_strides[0] + choice * weight_strides[1]);
   }
 
   DEVICE void store(int token, int column, float v) const {
