@@ -109,7 +109,7 @@ struct Product {
   // After this the offsets, the weights and their scales may be read.
   DEVICE void wait_for_routing() const {
     if (!IS_GROUPED || !stack.is_settled) wait_for_previous_kernel();
-    else see_earlier_writes();
+    else if (STARTS_EARLY) see_earlier_writes();
   }
 
   // Kernels walk K in whole scale blocks, so the first may begin before column 0.
