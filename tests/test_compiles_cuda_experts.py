@@ -49,7 +49,7 @@ def assert_decode_compiles(source, problem, config, most_spilled):
 
 @pytest.mark.parametrize(("nth", "target"), list(enumerate(NVIDIA)))
 def test_the_sorted_decode_kernel(nth, target):
-    """Among them the cards get every kind with 8 tokens, and most with 16."""
+    """The cards take turns at the kinds, and at tiles of 8 and of 16 tokens."""
     config = planned(target, "cuda_decode", KINDS[nth % 5], 64 if nth % 2 else 2).config
     for each in (config.first, config.second):
         source = ragged_decode.source_for(each.problem, each.config)

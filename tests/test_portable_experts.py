@@ -69,6 +69,13 @@ def test_blocks_that_no_tile_holds_are_quantized_by_a_pass(a, options):
     assert refusal == f"cannot quantize its results to {problem.act}"
 
 
+def test_a_product_that_zeroes_rows_does_not_quantize_them():
+    """Triton 3.6 would miscompile the constant tile."""
+    first = plan_for(layer("fp8_group", "fp8_block"), "triton").config.first.problem
+    refusal = consider(grouped.SPEC, replace(first, zeroes_rest=True))
+    assert refusal == f"cannot quantize its results to {first.requantized}"
+
+
 def test_a_layer_of_which_one_product_scales_by_element():
     problem = layer("fp8_group", "fp8_block")
     with pytest.raises(sm.NoKernelFoundError, match="is not needed"):
