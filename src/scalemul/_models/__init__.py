@@ -1,0 +1,1 @@
+"""Whole transformers models, from checkpoints and back."""
