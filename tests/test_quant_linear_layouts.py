@@ -16,7 +16,7 @@ import scalemul as sm
 from oracle import MICROSCALED, assert_product, assert_same_bits, make_tensor
 from preparing import assert_same_parts, is_prepared, make_stored, reading_kernel
 from routes import K, N
-from scalemul.nn import QuantLinear, _quant_linear
+from scalemul.nn import QuantLinear, _quant_weight
 
 FIXTURES = Path(__file__).parent / "fixtures"
 both_kinds = pytest.mark.parametrize("name", ["e4m3_block", "nvfp4"])
@@ -310,7 +310,7 @@ def test_a_layer_that_was_captured_keeps_its_buffers(preparing_device, monkeypat
             layer(x)
     else:
         with monkeypatch.context() as patch:
-            patch.setattr(_quant_linear, "_is_capturing", lambda t: True)
+            patch.setattr(_quant_weight, "_is_capturing", lambda t: True)
             layer(x)
     layer.act = "fp8_group"
     assert_product(layer(x), sm.quantize(x, "fp8_group"), w)

@@ -62,7 +62,7 @@ def check_moe(
     check_moe_types(operands, out)
     x, w_gate_up, w_down, weights, ids, gate_up_bias, down_bias = operands
     _check_shapes(operands)
-    _check_routing(x, weights, ids)
+    check_routing(x, weights, ids)
     floats = {"w_gate_up": w_gate_up, "w_down": w_down, "weights": weights}
     optional: dict[str, Any] = {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "out": out}
     check_dense_dtypes({"x": x, **floats, **optional})
@@ -82,17 +82,24 @@ def _fixed_format(w: Operand, name: str) -> TensorFormat:
 
 def _check_shapes(operands: MoeOperands) -> None:
     x, w_gate_up, w_down, _, _, gate_up_bias, down_bias = operands
+    check_stacks(w_gate_up, w_down, gate_up_bias, down_bias)
+    hidden = w_gate_up.shape[2]
+    if not x.shape or x.shape[-1] != hidden:
+        raise FormatError(
+            f"x has shape {list(x.shape)}; expected [..., {hidden}], since w_gate_up has "
+            f"H = {hidden}"
+        )
+
+
+def check_stacks(
+    w_gate_up: Operand, w_down: Operand, gate_up_bias: Tensor | None, down_bias: Tensor | None
+) -> None:
     if len(w_gate_up.shape) != 3 or w_gate_up.shape[1] % 2:
         raise FormatError(
             f"w_gate_up has shape {list(w_gate_up.shape)}; expected [E, 2 * I, H], with each "
             "expert's gate rows and then its up rows"
         )
     experts, rows, hidden = w_gate_up.shape
-    if not x.shape or x.shape[-1] != hidden:
-        raise FormatError(
-            f"x has shape {list(x.shape)}; expected [..., {hidden}], since w_gate_up has "
-            f"H = {hidden}"
-        )
     for name, operand, shape in (
         ("w_down", w_down, (experts, hidden, rows // 2)),
         ("gate_up_bias", gate_up_bias, (experts, rows)),
@@ -105,7 +112,7 @@ def _check_shapes(operands: MoeOperands) -> None:
             )
 
 
-def _check_routing(x: Operand, weights: Tensor, ids: Tensor) -> None:
+def check_routing(x: Operand, weights: Tensor, ids: Tensor) -> None:
     if ids.dtype not in (torch.int32, torch.int64):
         raise FormatError(f"ids has dtype {ids.dtype}; expected torch.int32 or torch.int64")
     if not ids.ndim or ids.shape[:-1] != x.shape[:-1]:

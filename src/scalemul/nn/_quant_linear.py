@@ -1,57 +1,26 @@
 """A linear layer whose weight is a QTensor."""
 
-import copy
-import os
-from collections.abc import Callable
-from multiprocessing.reduction import ForkingPickler
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from scalemul._errors import CheckpointError, FormatError
-from scalemul._formats.tensor_format import (
-    FormatLike,
-    check_even,
-    has_global_scale,
-    is_microscaled,
-    stored_shape,
-    takes_either_e4m3,
-)
-from scalemul._ops.act import act_name
-from scalemul._ops.dispatch import ops_are_intercepted
+from scalemul._errors import FormatError
+from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops.matmul import linear
-from scalemul._ops.prepare import preparing_pays
 from scalemul._ops.quantize import quantize
-from scalemul._qtensor import PREPARED, QTensor, scale_shape
-from scalemul._qtensor.repacked import can_be_prepared, prepared
-from scalemul._qtensor.write_through import plain
-from scalemul._targets.fp8_types import format_on_device
-from scalemul.nn import _stored_weight as stored
-from scalemul.nn._stored_weight import DATA, GLOBAL_SCALE, HEADER, PARTS, SCALE
-
-PREPARE_VARIABLE = "SCALEMUL_PREPARE"
+from scalemul._qtensor import QTensor
+from scalemul.nn._input_scale import INPUT_SCALE, static_linear
+from scalemul.nn._quant_weight import QuantWeight
 
 
-class QuantLinear(torch.nn.Module):
+class QuantLinear(QuantWeight):
     """`torch.nn.Linear` with a quantized, frozen weight. `dtype` is the bias's.
 
     A new layer is all zeros: load a state dict, assign a QTensor to `weight`, or use `from_linear`.
-    `act` is passed to `linear`. It says how to run, not what is stored, so no state dict holds it.
-    The buffers are prepared wherever that is faster. State dicts and pickles never are.
+    `act` is passed to `linear`. It says how to run, not what is stored, so a state dict holds it
+    only beside an `input_scale`.
     """
-
-    weight_data: Tensor
-    weight_scale: Tensor
-    bias: torch.nn.Parameter | None
-    act: FormatLike | None = None  # here too, for layers that were pickled without one
-
-    # The QTensor over the buffers, with their identities and addresses when it was made. Keeping
-    # it keeps its plan key, which takes longer to work out than a small product takes to run.
-    _cached: tuple[QTensor, tuple[int, ...]] | None = None
-    _takes_either_e4m3 = False
-    _input_dtype: torch.dtype  # a guess, which only sways the choice of layout
-    _captured_at: int | None = None  # the address of the codes that a CUDA graph reads
 
     def __init__(
         self,
@@ -64,26 +33,10 @@ class QuantLinear(torch.nn.Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             if not isinstance(size, int) or size < 0:
                 raise FormatError(f"{name} is {size!r}; expected a size of 0 or more")
-        self.in_features, self.out_features = in_features, out_features
-        vars(self)["act"] = act_name(act)
-        self._takes_either_e4m3 = takes_either_e4m3(format)
-        self._input_dtype = dtype or torch.get_default_dtype()
-        shape, device = (out_features, in_features), torch.empty(0, device=device).device
-        format = format_on_device(format, device)
-        check_even(shape, format, "the weight")
-        assert format.scale is not None
-        codes = torch.zeros(stored_shape(shape, format), dtype=torch.uint8, device=device)
-        scale = codes.new_zeros(
-            scale_shape(shape, format), dtype=stored.INTEGERS[format.scale.dtype.itemsize]
-        )
-        global_scale = codes.new_zeros((), dtype=torch.int32) if has_global_scale(format) else None
-        self._hold_best(stored.from_parts(codes, scale, global_scale, format, (0, 0)))
-        zeros = torch.zeros(out_features, device=device, dtype=dtype)
-        self.register_parameter("bias", torch.nn.Parameter(zeros) if bias else None)
+        super().__init__((out_features, in_features), bias, format, act, device, dtype)
 
     @classmethod
     def from_linear(
@@ -96,217 +49,27 @@ class QuantLinear(torch.nn.Module):
         """A layer with `linear`'s weight quantized. The two share their bias."""
         if not isinstance(linear, torch.nn.Linear):
             raise FormatError(f"linear is a {type(linear).__name__}; expected a torch.nn.Linear")
-        out_features, in_features = linear.weight.shape
-        layer = cls(in_features, out_features, bias=False, format=format, act=act, device="meta")
-        layer._input_dtype = linear.weight.dtype
-        layer._hold_best(quantize(linear.weight, format))
+        layer = cls._holding(quantize(linear.weight, format), act, linear.weight.dtype, format)
         layer.bias = linear.bias
         return layer.train(linear.training)
 
-    @property
-    def weight(self) -> QTensor:
-        """A view of the buffers. Assigning a QTensor of the same shape stores a copy of it."""
-        buffers: dict[str, Any] = self._buffers  # Module.__getattr__ is slow
-        data, scale, global_scale = buffers[DATA], buffers[SCALE], buffers.get(GLOBAL_SCALE)
-        # Views made under a tracer or a fake mode are no use after it, so they are not kept.
-        if torch.compiler.is_compiling() or ops_are_intercepted():
-            return stored.from_parts(data, scale, global_scale, self._format, self._offset)
-        # The addresses catch what no hook sees, such as `buffer.data = other`.
-        source: tuple[int, ...] = id(data), id(scale), data.data_ptr(), scale.data_ptr()
-        if _is_capturing(data):
-            vars(self)["_captured_at"] = source[2]
-        if global_scale is not None:
-            source += (global_scale.data_ptr(),)
-        cached = self._cached
-        if cached is not None and cached[1] == source:
-            return cached[0]
-        with torch.inference_mode(False):  # or a later backward pass could not use the views
-            parts = plain(data).detach(), plain(scale).detach()
-            weight = stored.from_parts(*parts, global_scale, self._format, self._offset)
-        # Buffers of two layouts give a copy, which would miss later writes.
-        is_view = weight._packing == PREPARED or data.ndim == scale.ndim == 2
-        self._cached = (weight, source) if is_view else None
-        return weight
-
-    @weight.setter
-    def weight(self, weight: QTensor) -> None:
-        if not isinstance(weight, QTensor):
-            raise FormatError(f"weight is a {type(weight).__name__}; expected a QTensor")
-        if list(weight.shape) != (shape := [self.out_features, self.in_features]):
-            raise FormatError(f"weight has shape {list(weight.shape)}; expected {shape}")
-        self._hold_best(weight, must_copy=True)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_new_act = name == "act" and act_name(value) != act_name(self.act)
-        super().__setattr__(name, value)
-        # One way only: the standard layout serves every act, so switching repacks once at most.
-        if is_new_act and self._is_prepared:
-            self._choose_layout()
+    @classmethod
+    def _holding(
+        cls,
+        weight: QTensor,
+        act: FormatLike | None,
+        dtype: torch.dtype,
+        format: FormatLike | None = None,
+    ) -> Self:
+        """With no bias, and no copy of `weight`. `format` is its own, or a name for that."""
+        out_features, in_features = weight.shape
+        format = format or weight.format
+        layer = cls(in_features, out_features, bias=False, format=format, act=act, device="meta")
+        layer._input_dtype = dtype
+        layer._hold_best(weight)
+        return layer
 
     def forward(self, input: Tensor) -> Tensor:
+        if INPUT_SCALE in self._buffers:
+            return static_linear(input, self.weight, self.bias, self.act, self.input_scale)
         return linear(input, self.weight, self.bias, act=self.act)
-
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, format={self._format}"
-        ) + f", act={self.act}" * (self.act is not None)
-
-    @property
-    def _is_prepared(self) -> bool:
-        return self.weight_data.ndim == 4
-
-    def _prepares(self, weight: QTensor, dtype: torch.dtype | None = None) -> bool:
-        data = weight._held[0]
-        if torch.compiler.is_compiling() or ops_are_intercepted() or type(data) is not Tensor:
-            return False
-        if os.environ.get(PREPARE_VARIABLE) == "0" or not can_be_prepared(weight):
-            return False
-        n, k, act = *weight.shape, act_name(self.act)
-        return preparing_pays(weight.format, n, k, data.device, act, dtype or self._input_dtype)
-
-    def _hold(self, weight: QTensor) -> None:
-        self._format, self._offset, self._cached = weight.format, weight._offset, None
-        self._buffers.pop(GLOBAL_SCALE, None)
-        for name, part in stored.to_parts(weight).items():
-            self.register_buffer(name, part)
-
-    def _hold_best(self, weight: QTensor, must_copy: bool = False) -> None:
-        """In the layout that suits its device. Standard buffers are as safetensors needs them."""
-        weight = weight._standard()
-        if self._prepares(weight):
-            return self._hold(prepared(weight))
-        # A view would keep the whole of its base alive.
-        parts = (
-            part.clone(memory_format=torch.contiguous_format) if must_copy else part.contiguous()
-            for part in weight._parts
-        )
-        return self._hold(weight._with_parts(*parts))
-
-    def _choose_layout(self) -> None:
-        """The buffers stay where they are unless it changes, and always once a graph reads them."""
-        if self._captured_at is not None and self._captured_at == self.weight_data.data_ptr():
-            return
-        if any(part.device != self.weight_data.device for part in self._held_parts().values()):
-            return  # a loader is moving them one at a time
-        if self._prepares(weight := self.weight) != self._is_prepared:
-            # Or a change made in inference mode would bar later gradients and loads.
-            with torch.inference_mode(self.weight_data.is_inference()):
-                self._hold_best(weight)
-
-    def _held_parts(self) -> dict[str, Tensor]:
-        return {name: self.get_buffer(name) for name in PARTS if name in self._buffers}
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__() | {"_cached": None, "_captured_at": None}
-        standard = stored.standard_parts(self._held_parts(), self.weight)
-        return state | {"_buffers": self._buffers | standard} if standard else state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_input_dtype" not in state:  # an earlier release's
-            self._input_dtype = torch.get_default_dtype() if self.bias is None else self.bias.dtype
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        ForkingPickler.register(cls, _reduce_for_another_process)
-
-    def __copy__(self) -> Self:
-        """Unlike a pickle, a copy keeps the layout."""
-        layer = object.__new__(type(self))
-        vars(layer).update(super().__getstate__(), _cached=None)
-        return layer
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        layer = memo[id(self)] = object.__new__(type(self))
-        vars(layer).update(copy.deepcopy(vars(self.__copy__()), memo))
-        return layer
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        device, dtype = self.weight_data.device, self._input_dtype
-        sample = fn(torch.empty(0, dtype=dtype, device=device))
-        self._input_dtype = sample.dtype
-        if self._is_prepared and sample.device.type != device.type:
-            self._hold(self.weight._standard())  # here, as a GPU unpacks far faster than a CPU
-        self._cached = None  # or the old device's memory would stay in use
-        before = self._held_parts()
-        super()._apply(fn, recurse)
-        for name, part in before.items():
-            after = self.get_buffer(name)
-            # Module.type casts integers, and channels_last reorders whatever has four dimensions.
-            if after.dtype != part.dtype or (part.ndim == 4 and not after.is_contiguous()):
-                self.register_buffer(name, part.to(after.device))
-        if not self._is_prepared or (sample.device, sample.dtype) != (device, dtype):
-            self._choose_layout()
-        self._cached = None
-        return self
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        weight = self.weight
-        for name, part in stored.standard_parts(self._held_parts(), weight).items():
-            if prefix + name in destination:
-                destination[prefix + name] = part
-        # Not a buffer, which a move to the meta device or `to_empty` would wipe.
-        destination[prefix + HEADER] = stored.header_of(weight)
-
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any
-    ) -> None:
-        """Checks everything first, whatever `strict` is: `copy_` would cast any dtype to bytes."""
-        if prefix + "weight" in state_dict:
-            raise CheckpointError(
-                f"{prefix}weight is not a QuantLinear's entry; expected {prefix}{DATA}, {SCALE} "
-                f"and {HEADER}. Load a dense checkpoint first and quantize afterwards"
-            )
-        rest = {key: value for key, value in state_dict.items() if key != prefix + HEADER}
-        is_assigned, is_relaid = local_metadata.get("assign_to_params_buffers", False), False
-        is_kept = False
-        if any(prefix + name in state_dict for name in self._held_parts()):
-            weight = stored.read_weight(state_dict, prefix, self.weight, self._takes_either_e4m3)
-            if self.bias is not None:
-                stored.read_tensor(state_dict, prefix + "bias", self.bias.shape, None)
-            elif prefix + "bias" in state_dict:
-                raise CheckpointError(
-                    f"{prefix}bias is given; expected none, as the layer has none"
-                )
-            if weight.format != self._format and not is_assigned:
-                # Earlier views and captured graphs go on reading the buffers as the old element.
-                weight = stored.as_twin(weight, prefix)
-            is_relaid = is_assigned or weight._offset != self._offset
-            if is_assigned:  # which promises to share the state dict's memory
-                source = stored.prepared_source(state_dict, prefix, weight)
-                is_shared = source is not None and self._prepares(source, torch.bfloat16)
-                weight = source if source is not None and is_shared else weight
-                # Only the formats that gain most from preparing are copied for it.
-                is_kept = is_shared or not is_microscaled(weight.format)
-            if self._is_prepared and not is_relaid and weight._offset == (0, 0):
-                weight = prepared(weight.to(self.weight_data.device))
-            self._format, self._offset = weight.format, weight._offset
-            for name, part in stored.to_parts(weight).items():
-                rest[prefix + name] = part
-                # An offset can add a block, and the layout can change.
-                buffer = self.get_buffer(name)
-                if part.shape != buffer.shape or (is_relaid and not buffer.is_contiguous()):
-                    self.register_buffer(name, buffer.new_empty(part.shape))
-        self._cached = None
-        super()._load_from_state_dict(rest, prefix, local_metadata, *args)
-        if is_assigned and self.bias is not None:
-            self._input_dtype = self.bias.dtype
-        if is_relaid and not is_kept:
-            self._choose_layout()
-
-
-def _is_capturing(t: Tensor) -> bool:
-    return t.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def _reduce_for_another_process(layer: Any) -> tuple[Any, ...]:
-    """With the buffers themselves, since multiprocessing shares their memory."""
-    rebuild, arguments, *rest = layer.__reduce_ex__(2)
-    if rest and isinstance(state := rest[0], dict) and "_buffers" in state:
-        rest[0] = state | {"_buffers": layer._buffers}
-    return rebuild, arguments, *rest
-
-
-ForkingPickler.register(QuantLinear, _reduce_for_another_process)

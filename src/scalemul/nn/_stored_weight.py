@@ -46,28 +46,42 @@ def as_integers(part: Tensor) -> Tensor:
     return part.view(INTEGERS[part.itemsize])
 
 
+def zeros(shape: tuple[int, ...], format: TensorFormat, device: torch.device) -> QTensor:
+    """Its codes take no memory, so a holder's copy of them is the only one."""
+    assert format.scale is not None
+    code = torch.zeros((), dtype=torch.uint8, device=device)
+    scale = code.new_zeros(scale_shape(shape, format), dtype=INTEGERS[format.scale.dtype.itemsize])
+    whole = code.new_zeros(shape[:-2], dtype=torch.int32) if has_global_scale(format) else None
+    codes = code.expand(stored_shape(shape, format))
+    return from_parts(codes, scale, whole, format, (0, 0), len(shape))
+
+
 def from_parts(
-    data: Tensor, scale: Tensor, global_scale: Tensor | None, format: TensorFormat, offset: Offset
+    data: Tensor,
+    scale: Tensor,
+    global_scale: Tensor | None,
+    format: TensorFormat,
+    offset: Offset,
+    ndim: int = 2,
 ) -> QTensor:
     """Each part's shape says whether it is prepared, since anyone may swap a module's buffers."""
     assert format.scale is not None
     global_scale = None if global_scale is None else global_scale.view(torch.float32)
     is_micro = is_microscaled(format)
     scale = scale if is_micro else scale.view(torch.float32)
-    if data.ndim == 4:
-        if scale.ndim == 2 + is_micro and offset == (0, 0):
+    if data.ndim == ndim + 2:
+        if scale.ndim == ndim + is_micro and offset == (0, 0):
             return from_held(PREPARED, data, scale, format, global_scale)
         data = unpacked_codes(data, format)
     if is_micro:
-        scale = (
-            unpacked_scales(scale, format) if scale.ndim == 3 else scale.view(format.scale.dtype)
-        )
+        is_packed = scale.ndim == ndim + 1
+        scale = unpacked_scales(scale, format) if is_packed else scale.view(format.scale.dtype)
     return assemble(data.view(format.dtype), scale, format, offset, global_scale)
 
 
 def standard_parts(held: Mapping[str, Tensor], weight: QTensor) -> dict[str, Tensor]:
     """Standard copies of the buffers that are prepared. Writes to them reach the buffers."""
-    if held[DATA].ndim == (scale := held[SCALE]).ndim == 2:
+    if held[DATA].ndim == (scale := held[SCALE]).ndim == len(weight.shape):
         if scale.is_contiguous():
             return {}
         # FP32 scales keep their order if only the codes are swapped.
@@ -94,7 +108,11 @@ def prepared_source(state: Mapping[str, Any], prefix: str, weight: QTensor) -> Q
 
 def header_of(weight: QTensor) -> Tensor:
     fields = {"version": VERSION, **_layout_of(weight), "offset": list(weight._offset)}
-    return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8, device="cpu")
+    return text_as_tensor(json.dumps(fields))
+
+
+def text_as_tensor(text: str) -> Tensor:
+    return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
 
 def read_weight(state: Mapping[str, Any], prefix: str, like: QTensor, or_twin: bool) -> QTensor:
@@ -107,7 +125,7 @@ def read_weight(state: Mapping[str, Any], prefix: str, like: QTensor, or_twin: b
     wanted = {
         DATA: (stored_shape(like.shape, format), torch.uint8),
         SCALE: (scale_shape(like.shape, format, offset), INTEGERS[format.scale.dtype.itemsize]),
-    } | ({GLOBAL_SCALE: ((), torch.int32)} if has_global_scale(format) else {})
+    } | ({GLOBAL_SCALE: (like.shape[:-2], torch.int32)} if has_global_scale(format) else {})
     known = {prefix + name for name in (*wanted, HEADER)}
     for key in state:
         if key.startswith(prefix + "weight") and key not in known:
@@ -116,7 +134,8 @@ def read_weight(state: Mapping[str, Any], prefix: str, like: QTensor, or_twin: b
     for name, part in parts.items():
         if part.device != (device := parts[DATA].device):
             raise CheckpointError(f"{prefix}{name} is on {part.device}; expected {device}")
-    weight = from_parts(parts[DATA], parts[SCALE], parts.get(GLOBAL_SCALE), format, offset)
+    held = parts[DATA], parts[SCALE], parts.get(GLOBAL_SCALE)
+    weight = from_parts(*held, format, offset, len(like.shape))
     try:
         refuse_non_finite_codes(weight, prefix + DATA)
         if has_global_scale(format):
@@ -124,6 +143,13 @@ def read_weight(state: Mapping[str, Any], prefix: str, like: QTensor, or_twin: b
     except FormatError as error:
         raise CheckpointError(str(error)) from None
     return weight
+
+
+def check_bias(state: Mapping[str, Any], key: str, bias: Tensor | None) -> None:
+    if bias is not None:
+        read_tensor(state, key, bias.shape, None)
+    elif key in state:
+        raise CheckpointError(f"{key} is given; expected none, as the layer has none")
 
 
 def as_twin(weight: QTensor, prefix: str) -> QTensor:

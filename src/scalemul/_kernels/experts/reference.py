@@ -41,7 +41,7 @@ def _groups(offsets: Tensor, size: int) -> Iterator[tuple[int, slice, Tensor | N
         yield group, slice(0, size), (indices >= ends[group]) & (indices < ends[group + 1])
 
 
-def _activated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+def activated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     name, alpha, limit = activation.name, activation.alpha, activation.limit
     if name == "clamped_swiglu":
         gate = gate.clamp_max(limit)
@@ -84,7 +84,7 @@ def multiply_rows(
                 if activation is not None:
                     up_rows = slice(n + rows.start, n + rows.stop)
                     up = _biased_sums(a, w, own_bias, tokens, sources, up_rows)
-                    total = _activated(total.float(), up.float(), activation)
+                    total = activated(total.float(), up.float(), activation)
                 piece = out[tokens, rows]
                 piece.copy_(total if is_own is None else total.where(is_own[tokens, None], piece))
 

@@ -20,7 +20,7 @@ from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
 from scalemul._tools.bench.settings import STANDARD_TOKENS
 from scalemul._tools.dense_checkpoint import blaming, import_transformers, load_config
-from scalemul.nn._quant_linear import PREPARE_VARIABLE
+from scalemul.nn._quant_weight import PREPARE_VARIABLE
 
 
 @dataclass(frozen=True, kw_only=True)
