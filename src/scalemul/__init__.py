@@ -1,6 +1,7 @@
 """Low-precision matrix products for PyTorch. Only the names in `__all__` are public."""
 
 from scalemul import compat, nn
+from scalemul._checkpoints.reading import load_weights
 from scalemul._errors import CheckpointError, FormatError, NoKernelFoundError, ScalemulError
 from scalemul._formats.signature import FormatSignature, format_signature, format_signatures
 from scalemul._formats.tensor_format import ScaleFormat, TensorFormat
@@ -41,6 +42,7 @@ __all__ = [
     "infer_instruction",
     "kernel_override",
     "linear",
+    "load_weights",
     "matmul",
     "moe",
     "nn",

@@ -1,0 +1,57 @@
+"""What each dialect says about its checkpoints, and the readings that they share."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from scalemul._checkpoints.layer import Scheme
+from scalemul._checkpoints.parts import Naming, Parts
+from scalemul._checkpoints.patterns import Patterns
+from scalemul._checkpoints.settings import Settings
+from scalemul._formats.tensor_format import BLOCK_SIDES, NAMED_FORMATS
+
+MXFP4, MXFP8, NVFP4 = (NAMED_FORMATS[name] for name in ("mxfp4", "mxfp8", "nvfp4"))
+_SIDES = ", ".join(map(str, BLOCK_SIDES))
+
+
+class Dialect(ABC):
+    """Making one reads its config, and refuses whatever in that is not implemented."""
+
+    name: ClassVar[str]
+    namings: ClassVar[tuple[Naming, ...]]
+    skip_keys: ClassVar[tuple[str, ...]] = ()  # list the modules that are left dense
+    has_cache_scheme = False
+
+    def __init__(self, settings: Settings, config: Settings) -> None:
+        """`settings` describe the quantization, and lie in or beside the model's `config`."""
+        self.settings = settings
+        self._skip_lists = [Patterns(settings, key) for key in self.skip_keys]
+
+    @abstractmethod
+    def scheme(self, parts: Parts) -> Scheme: ...
+
+    def check_not_skipped(self, parts: Parts) -> None:
+        """Loaders differ in how loosely they match, so only a match of the whole name counts."""
+        for skipped in self._skip_lists:
+            if text := skipped.match(parts.module):
+                raise parts.scale.error(
+                    "is a scale that nothing uses",
+                    f"a dense weight, since {self.settings.file.name} has {text!r} in "
+                    f"{self.settings.path}{skipped.key}",
+                )
+
+
+def block_at(settings: Settings, key: str) -> tuple[int, int]:
+    match settings.values.get(key):
+        case [rows, columns] if _is_side(rows) and _is_side(columns):
+            return int(rows), int(columns)
+    raise settings.error(key, f"[rows, columns], each one of {_SIDES}")
+
+
+def group_at(settings: Settings, key: str) -> int:
+    if not _is_side(size := settings.get(key, int, 0)):
+        raise settings.error(key, f"one of {_SIDES}")
+    return size
+
+
+def _is_side(value: object) -> bool:
+    return not isinstance(value, bool) and value in BLOCK_SIDES

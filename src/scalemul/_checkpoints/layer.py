@@ -1,0 +1,145 @@
+"""A quantized layer: its parts, checked against its scheme as far as headers allow."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from scalemul._checkpoints.entry import Entry
+from scalemul._checkpoints.parts import Parts
+from scalemul._checkpoints.tensor_file import Stored
+from scalemul._formats.blocks import WHOLE
+from scalemul._formats.tensor_format import (
+    TensorFormat,
+    block_of,
+    has_global_scale,
+    is_microscaled,
+    transposed,
+    twin_of,
+    values_per_byte,
+)
+from scalemul._qtensor import scale_shape
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
+_NIBBLE_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What a config says of a layer."""
+
+    format: TensorFormat
+    act: str | None = None
+    is_static: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    entry: Entry
+    parts: Parts
+    format: TensorFormat  # of the matrices as they are stored
+    shape: tuple[int, ...]  # likewise
+    is_transposed: bool  # they are stored as [K, N]
+
+
+def checked_layer(parts: Parts, scheme: Scheme, is_transposed: bool = False) -> Layer:
+    format = _format_of(parts, scheme.format)
+    stored_format = transposed(format) if is_transposed else format
+    stored_shape = shape_of(parts, format, is_transposed)
+    _check_scale(parts.scale, stored_shape, stored_format)
+    *stack, rows, columns = stored_shape
+    naming, module = parts.naming, parts.module
+    for part, names, is_needed, user in (
+        (parts.global_scale, naming.global_scale, has_global_scale(format), f"{format} weights"),
+        (parts.input_scale, naming.input_scale, scheme.is_static, _inputs(scheme)),
+    ):
+        if part is None and is_needed:
+            wanted = module + names[0] if names else "one"
+            raise parts.data.error("lacks a scale", f"{wanted} for the config's {user}")
+        if part is not None and not is_needed:
+            raise part.error("is a scale that nothing uses", f"none for the config's {user}")
+        if part is not None:
+            _check_one_a_matrix(part, tuple(stack))
+    shape = (*stack, columns, rows) if is_transposed else stored_shape
+    data, nbytes = parts.data, sum(part.nbytes for part in parts.stored)
+    described = (shape, data.dtype, nbytes, format, scheme.act, scheme.is_static)
+    entry = Entry(f"{module}.weight", data.file.path, *described)
+    return Layer(entry, parts, stored_format, stored_shape, is_transposed)
+
+
+def shape_of(parts: Parts, format: TensorFormat, is_transposed: bool) -> tuple[int, ...]:
+    """Of the values, as they are stored. Codes are packed along K."""
+    shape = list(parts.data.shape)
+    if format.element == "e2m1" and len(shape) > 2 and parts.naming.data.endswith("blocks"):
+        shape[-2:] = [shape[-2] * shape[-1]]
+    if len(shape) not in (2, 3):
+        raise parts.data.error(f"has shape {list(parts.data.shape)}", "a matrix or a stack of them")
+    shape[-2 if is_transposed else -1] *= values_per_byte(format) * parts.data.dtype.itemsize
+    if parts.data.dtype == torch.int32:
+        return _unpadded(parts, shape)
+    return tuple(shape)
+
+
+def _unpadded(parts: Parts, padded: list[int]) -> tuple[int, ...]:
+    """Rows are padded to whole words, so the true K is only in a tensor of its own."""
+    if (part := parts.shape) is None:
+        raise parts.data.error("has no shape", f"{parts.module}{parts.naming.shape[0]} beside it")
+    if part.shape != (len(padded),) or part.dtype not in (torch.int64, torch.int32):
+        raise part.error(f"is {part.dtype} {list(part.shape)}", f"{len(padded)} integers")
+    shape = part.read().tolist()
+    if shape[:-1] != padded[:-1] or not 0 <= padded[-1] - shape[-1] < 4:
+        raise part.error(f"is {shape}", f"{padded}, less any padding, for 8-bit codes")
+    return tuple(shape)
+
+
+def _format_of(parts: Parts, format: TensorFormat) -> TensorFormat:
+    """Configs do not tell the OCP FP8 types from their fnuz twins, but tensors do."""
+    dtype = parts.data.dtype
+    if parts.naming.shape and format.element == "int8":
+        allowed: tuple[torch.dtype, ...] = (torch.int32,)
+    elif format.element == "e2m1":
+        allowed = _NIBBLE_PAIRS
+    else:
+        allowed = (format.dtype, twin_of(format).dtype)
+    if dtype not in allowed:
+        raise parts.data.error(f"has dtype {dtype}", f"{allowed[0]} for the config's {format}")
+    return twin_of(format) if dtype == twin_of(format).dtype else format
+
+
+def _check_scale(scale: Stored, shape: tuple[int, ...], format: TensorFormat) -> None:
+    assert format.scale is not None
+    dtypes = (format.scale.dtype, *_FLOATS, *(() if has_global_scale(format) else _EXPONENTS))
+    if scale.dtype not in dtypes:
+        expected = format.scale.dtype if is_microscaled(format) else "a float or an exponent"
+        raise scale.error(f"has dtype {scale.dtype}", f"{expected} for {format}")
+    fits, block = scale_shape(shape, format), block_of(format)
+    *stack, rows, columns = fits
+    if block == (WHOLE, WHOLE):
+        is_right = _is_one_a_matrix(scale.shape, tuple(stack))
+    else:
+        kept = [count for count, side in zip(fits[-2:], block, strict=True) if side != WHOLE]
+        is_right = scale.shape in (fits, (*stack, *kept), (*stack, rows, 1, columns, 1))
+    if not is_right:
+        raise scale.error(
+            f"has shape {list(scale.shape)}",
+            f"{list(fits)} for the config's {format} and values of shape {list(shape)}",
+        )
+
+
+def _check_one_a_matrix(part: Stored, stack: tuple[int, ...]) -> None:
+    if part.dtype not in _FLOATS:
+        raise part.error(f"has dtype {part.dtype}", "torch.float32, bfloat16 or float16")
+    if not _is_one_a_matrix(part.shape, stack):
+        each = f", or {list(stack)} for one a matrix" * bool(stack)
+        raise part.error(f"has shape {list(part.shape)}", f"one number{each}")
+
+
+def _is_one_a_matrix(shape: tuple[int, ...], stack: tuple[int, ...]) -> bool:
+    return math.prod(shape) == 1 or shape in (stack, (*stack, 1), (*stack, 1, 1))
+
+
+def _inputs(scheme: Scheme) -> str:
+    if scheme.act is None:
+        return "unquantized activations"
+    return f"{'static' if scheme.is_static else 'dynamic'} {scheme.act} activations"

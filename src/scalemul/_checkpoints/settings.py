@@ -1,0 +1,114 @@
+"""A checkpoint's JSON, read key by key, so that each error can name its file and key."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from scalemul._errors import CheckpointError
+
+T = TypeVar("T")
+_KINDS = {
+    bool: "true or false",
+    dict: "an object",
+    float: "a number",
+    int: "a whole number",
+    list: "a list",
+    str: "a string",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A JSON object. A key that is null counts as absent, and unknown keys are never looked at."""
+
+    file: Path
+    values: dict[str, Any]
+    path: str = ""  # of this object within the file
+
+    def __bool__(self) -> bool:
+        return bool(self.values)
+
+    def get(self, key: str, kind: type[T], default: T) -> T:
+        if (value := self.values.get(key)) is None:
+            return default
+        if kind is int:
+            value = _whole(value)
+        if type(value) is not kind:
+            raise self.error(key, _KINDS[kind])
+        return value
+
+    def section(self, key: str) -> "Settings":
+        """The object at `key`, which is empty if there is none."""
+        return Settings(self.file, self.get(key, dict, {}), f"{self.path}{key}.")
+
+    def sections(self) -> Iterator[tuple[str, "Settings"]]:
+        return ((key, self.section(key)) for key in self.values)
+
+    def strings(self, key: str) -> list[str]:
+        values = self.get(key, list, [])
+        if not all(isinstance(value, str) for value in values):
+            raise self.error(key, "a list of strings")
+        return values
+
+    def choice(self, key: str, choices: Mapping[str, T], default: str | None = None) -> T:
+        """What the word at `key` stands for, in any case. With no default, it must be there."""
+        word = self.get(key, str, default or "").lower()
+        for name, meaning in choices.items():
+            if name.lower() == word:
+                return meaning
+        raise self.error(key, "one of " * (len(choices) > 1) + ", ".join(choices))
+
+    def require(self, key: str, *allowed: object) -> None:
+        """`key` may be absent, but no other value is implemented."""
+        value = self.values.get(key)
+        if (
+            value is not None
+            and (value.lower() if isinstance(value, str) else value) not in allowed
+        ):
+            raise self.error(key, " or ".join(map(json.dumps, allowed)))
+
+    def refuse(self, key: str, feature: str) -> None:
+        """`key` must be absent, false or empty."""
+        if self.values.get(key):
+            raise self.unimplemented(key, feature, "none")
+
+    def unimplemented(self, key: str, feature: str, expected: str) -> CheckpointError:
+        return self.error(key, f"{expected}, since scalemul does not implement {feature}")
+
+    def error(self, key: str, expected: str) -> CheckpointError:
+        found = _shown(self.values[key]) if key in self.values else "missing"
+        return CheckpointError(f"{self.file}: {self.path}{key} is {found}; expected {expected}")
+
+
+def read_settings(file: Path) -> Settings:
+    """Empty if there is no such file."""
+    if not file.exists() and not file.is_symlink():
+        return Settings(file, {})
+    try:
+        return parse_settings(file.read_bytes(), file)
+    except OSError as error:
+        raise CheckpointError(f"{file} cannot be read ({error.strerror}); expected JSON") from None
+
+
+def parse_settings(text: bytes | str, file: Path, key: str = "") -> Settings:
+    """`key` says where in `file` the text lies, if it is not the whole of it."""
+    source = f"{file}: {key}" if key else file
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{source} cannot be read ({error}); expected JSON") from None
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{source} holds {_shown(values)}; expected a JSON object")
+    return Settings(file, values, key and f"{key}.")
+
+
+def _whole(value: object) -> object:
+    """JSON does not tell 128.0 from 128."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _shown(value: object) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
