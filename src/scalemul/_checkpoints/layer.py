@@ -14,6 +14,7 @@ from scalemul._formats.tensor_format import (
     block_of,
     has_global_scale,
     is_microscaled,
+    scaled_format,
     transposed,
     twin_of,
     values_per_byte,
@@ -21,8 +22,8 @@ from scalemul._formats.tensor_format import (
 from scalemul._qtensor import scale_shape
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
-_NIBBLE_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
+NIBBLE_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 
 
 @dataclass(frozen=True)
@@ -94,22 +95,27 @@ def _unpadded(parts: Parts, padded: list[int]) -> tuple[int, ...]:
 
 
 def _format_of(parts: Parts, format: TensorFormat) -> TensorFormat:
-    """Configs do not tell the OCP FP8 types from their fnuz twins, but tensors do."""
+    """Tensors tell OCP from fnuz, and exponents from other scales, where configs do not."""
     dtype = parts.data.dtype
     if parts.naming.shape and format.element == "int8":
         allowed: tuple[torch.dtype, ...] = (torch.int32,)
     elif format.element == "e2m1":
-        allowed = _NIBBLE_PAIRS
+        allowed = NIBBLE_PAIRS
     else:
         allowed = (format.dtype, twin_of(format).dtype)
     if dtype not in allowed:
         raise parts.data.error(f"has dtype {dtype}", f"{allowed[0]} for the config's {format}")
-    return twin_of(format) if dtype == twin_of(format).dtype else format
+    if dtype == twin_of(format).dtype:
+        format = twin_of(format)
+    is_mx = format.element in ("e4m3", "e5m2") and block_of(format) == (1, 32)
+    if is_mx and parts.scale.dtype in EXPONENTS:
+        return scaled_format(format.element, 1, 32, "e8m0")
+    return format
 
 
 def _check_scale(scale: Stored, shape: tuple[int, ...], format: TensorFormat) -> None:
     assert format.scale is not None
-    dtypes = (format.scale.dtype, *_FLOATS, *(() if has_global_scale(format) else _EXPONENTS))
+    dtypes = (format.scale.dtype, *_FLOATS, *(() if has_global_scale(format) else EXPONENTS))
     if scale.dtype not in dtypes:
         expected = format.scale.dtype if is_microscaled(format) else "a float or an exponent"
         raise scale.error(f"has dtype {scale.dtype}", f"{expected} for {format}")

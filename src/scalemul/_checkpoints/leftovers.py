@@ -1,7 +1,7 @@
 """Judges the tensors that belong to no quantized layer: each must be an ordinary dense one."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import torch
 
@@ -13,7 +13,11 @@ _UNIMPLEMENTED = {
     for feature, names in {
         "GPTQ or AWQ": ("qweight", "qzeros"),
         "activation ordering": ("g_idx", "weight_g_idx"),
-        "AWQ's or SmoothQuant's scaling of inputs": ("pre_quant_scale", "_pre_quant_scale"),
+        "AWQ's or SmoothQuant's scaling of inputs": (
+            "pre_quant_scale",
+            "_pre_quant_scale",
+            "input_prescale",
+        ),
         "bitsandbytes": ("SCB", "quant_map", "nested_absmax", "bitsandbytes__nf4"),
         "sparse weights": ("bitmask", "row_offsets"),
         "rotations": ("input_rotation", "forward_hadamard_matrix"),
@@ -43,12 +47,21 @@ def is_cache_scale(name: str) -> bool:
     return bool(_CACHE_PART.search(name) or _CACHE_OUTPUT.search(name))
 
 
-def check_dense(rest: Iterable[Stored], tensors: Mapping[str, Stored], config: str | None) -> None:
+def check_dense(
+    rest: Iterable[Stored],
+    tensors: Mapping[str, Stored],
+    quantized: Container[str],
+    config: str | None,
+) -> None:
     """`config` names the file that describes the quantization, if one does."""
     codes = []
     for tensor in rest:
         if _is_scale(tensor, tensors):
             raise tensor.error("is a scale that nothing uses", _wanted(tensor, tensors, config))
+        module, _, last = tensor.name.rpartition(".")
+        # Any part of a quantized layer that is not understood may change what the layer means.
+        if f"{module}.weight" in quantized and last != "weight" and not last.endswith("bias"):
+            raise tensor.error("is a part that nothing uses", _wanted(tensor, tensors, config))
         if _holds_codes(tensor):
             codes.append(tensor)
     for tensor in codes:  # last, since a scale under a wrong name explains more

@@ -23,9 +23,6 @@ class Patterns:
             else:
                 self._names.add(text)
 
-    def names(self, module: str) -> bool:
-        return module in self._names
-
     def match(self, module: str) -> str | None:
         """The text that names `module`, or else the first that matches it."""
         if module in self._names:

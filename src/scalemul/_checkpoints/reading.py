@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from scalemul._checkpoints.dialects import declared_dialect
+from scalemul._checkpoints.dialects import declared_dialect, evident_dialect
 from scalemul._checkpoints.dialects.dialect import Dialect
 from scalemul._checkpoints.entry import Entry
 from scalemul._checkpoints.exact_scales import decode_multipliers
@@ -84,13 +84,14 @@ class Checkpoint:
         dialect = declared_dialect(config)  # first, to refuse a scheme before any download
         tensors = read_headers(location, config)
         refuse_unimplemented(tensors.values())
+        dialect = dialect or evident_dialect(config, tensors)
         self._layers = _layers_of(tensors, dialect, config) if dialect else {}
         taken = {part.name for layer in self._layers.values() for part in layer.parts.stored}
         self._dense = {name: tensor for name, tensor in tensors.items() if name not in taken}
         has_cache_scheme = dialect is not None and dialect.has_cache_scheme
         cache_scales = {name for name in self._dense if has_cache_scheme and is_cache_scale(name)}
         rest = (tensor for name, tensor in self._dense.items() if name not in cache_scales)
-        check_dense(rest, tensors, dialect.settings.file.name if dialect else None)
+        check_dense(rest, tensors, self._layers, dialect.settings.file.name if dialect else None)
         self._multipliers: dict[str, float] = {}
         for file in dict.fromkeys(tensor.file for tensor in tensors.values()):
             self._multipliers |= decode_multipliers(file.metadata, file.path)

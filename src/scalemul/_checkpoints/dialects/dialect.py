@@ -1,12 +1,15 @@
 """What each dialect says about its checkpoints, and the readings that they share."""
 
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar
 
-from scalemul._checkpoints.layer import Scheme
+from scalemul._checkpoints.layer import Scheme, checked_layer
 from scalemul._checkpoints.parts import Naming, Parts
 from scalemul._checkpoints.patterns import Patterns
 from scalemul._checkpoints.settings import Settings
+from scalemul._errors import CheckpointError
 from scalemul._formats.tensor_format import BLOCK_SIDES, NAMED_FORMATS
 
 MXFP4, MXFP8, NVFP4 = (NAMED_FORMATS[name] for name in ("mxfp4", "mxfp8", "nvfp4"))
@@ -40,8 +43,36 @@ class Dialect(ABC):
                 )
 
 
+def fitting_scheme(
+    parts: Parts, schemes: Sequence[Scheme], settings: Settings, likely: Sequence[Scheme] = ()
+) -> Scheme:
+    """Where a config leaves several open, the one that the tensors fit. `likely` go first."""
+    if not schemes:
+        expected = f"a scheme for {parts.module} in {settings.file.name}"
+        raise parts.scale.error("is a scale that nothing uses", expected)
+    for tried in (likely, schemes) if len(schemes) > 1 else ():
+        fitting = [scheme for scheme in dict.fromkeys(tried) if _fits(parts, scheme)]
+        if len(fitting) > 1:
+            both = " and ".join(f"{each.format} with {each.act} inputs" for each in fitting[:2])
+            raise parts.data.error(f"fits {both}", f"{settings.file.name} to say which it is")
+        if fitting:
+            return fitting[0]
+    return (likely or schemes)[0]  # whose own check says what does not fit
+
+
+def _fits(parts: Parts, scheme: Scheme) -> bool:
+    try:
+        checked_layer(parts, scheme)
+    except CheckpointError:
+        return False
+    return True
+
+
 def block_at(settings: Settings, key: str) -> tuple[int, int]:
-    match settings.values.get(key):
+    value = settings.values.get(key)
+    if isinstance(value, str) and (sides := re.fullmatch(r"(\d{1,3})x(\d{1,3})", value)):
+        value = [int(side) for side in sides.groups()]
+    match value:
         case [rows, columns] if _is_side(rows) and _is_side(columns):
             return int(rows), int(columns)
     raise settings.error(key, f"[rows, columns], each one of {_SIDES}")

@@ -2,16 +2,11 @@
 
 import math
 
-import torch
-
 from scalemul._checkpoints.dialects.dialect import MXFP4, MXFP8, Dialect, block_at
-from scalemul._checkpoints.layer import Scheme
+from scalemul._checkpoints.layer import EXPONENTS, NIBBLE_PAIRS, Scheme
 from scalemul._checkpoints.parts import Naming, Parts
 from scalemul._checkpoints.settings import Settings
 from scalemul._formats.tensor_format import GROUP, scaled_format
-
-_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
-_NIBBLE_PAIRS = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
 
 
 class FineGrained(Dialect):
@@ -53,8 +48,8 @@ class FineGrained(Dialect):
             block = (GROUP, GROUP)  # with no key, vLLM means one scale and transformers this
         format = scaled_format(self.element, *(block or (None, None)))
         act = scaled_format("e4m3", 1, block[1] if block else None)
-        if block == (1, 32) and (self.is_mx or scale.dtype in _EXPONENTS):
+        if block == (1, 32) and (self.is_mx or scale.dtype in EXPONENTS):
             format, act = scaled_format(self.element, 1, 32, "e8m0"), MXFP8
-        if self.has_fp4 and parts.data.dtype in _NIBBLE_PAIRS:
+        if self.has_fp4 and parts.data.dtype in NIBBLE_PAIRS:
             format = MXFP4
         return Scheme(format, "fp8_tensor" if self.is_static else act.name, self.is_static)
