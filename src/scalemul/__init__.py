@@ -5,6 +5,8 @@ from scalemul._checkpoints.reading import load_weights
 from scalemul._errors import CheckpointError, FormatError, NoKernelFoundError, ScalemulError
 from scalemul._formats.signature import FormatSignature, format_signature, format_signatures
 from scalemul._formats.tensor_format import ScaleFormat, TensorFormat
+from scalemul._models.loading import from_pretrained
+from scalemul._models.quantizing import quantize_model
 from scalemul._ops.grouped import grouped_linear
 from scalemul._ops.matmul import linear, matmul
 from scalemul._ops.moe import moe
@@ -13,7 +15,6 @@ from scalemul._ops.quantize import quantize
 from scalemul._ops.queries import explain, select_kernel, supports
 from scalemul._ops.route import route
 from scalemul._qtensor import QTensor
-from scalemul._quantize_model import quantize_model
 from scalemul._selection.overrides import kernel_override
 from scalemul._selection.registry import register_kernel
 from scalemul._selection.spec import KernelSpec
@@ -38,6 +39,7 @@ __all__ = [
     "format_signature",
     "format_signatures",
     "fp8_dtype",
+    "from_pretrained",
     "grouped_linear",
     "infer_instruction",
     "kernel_override",

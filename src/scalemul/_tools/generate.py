@@ -14,9 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import as_scaled_format
+from scalemul._models.quantizing import quantize_model
 from scalemul._ops.act import act_name
 from scalemul._ops.queries import explain
-from scalemul._quantize_model import quantize_model
 from scalemul._targets import as_target
 from scalemul._tools.dense_checkpoint import import_transformers, load_dense_model
 from scalemul._tools.device import checked_device

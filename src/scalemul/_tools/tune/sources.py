@@ -10,10 +10,10 @@ import torch
 
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import DENSE_ELEMENTS, as_format
+from scalemul._models.quantizing import layers_to_quantize
 from scalemul._ops.act import act_name, choose_act
 from scalemul._ops.prepare import reading_plan
 from scalemul._qtensor import PREPARED
-from scalemul._quantize_model import layers_to_quantize
 from scalemul._selection.problem import Problem, described_problem, parts_of_layout
 from scalemul._selection.shapes_file import read_shapes
 from scalemul._targets import Target
@@ -109,7 +109,7 @@ def _layers_of_model(name: str) -> list[_Layer]:
                 attn_implementation="eager",
                 experts_implementation="eager",
             )
-    linears = (model.get_submodule(names[0]) for names in layers_to_quantize(model, []))
+    linears = (model.get_submodule(names[0]) for names in layers_to_quantize(model, []).linears)
     return [
         _Layer(linear.out_features, linear.in_features, linear.bias is not None, dtype, True)
         for linear in linears

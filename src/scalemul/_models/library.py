@@ -1,0 +1,80 @@
+"""transformers through its public API: importing it, and reading a checkpoint's settings."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from scalemul._checkpoints.reading import Checkpoint
+from scalemul._errors import CheckpointError, ScalemulError
+
+# The layers hold their own formats, and an implementation can name code to fetch from the Hub.
+_NOT_PASSED_ON = ("quantization_config", "compression_config", "transformers_weights")
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+
+
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ScalemulError(
+            f"transformers cannot be imported ({error}); expected scalemul's `transformers` "
+            'extra: pip install ".[transformers]" in its source folder'
+        ) from error
+    return transformers
+
+
+def model_config(checkpoint: Checkpoint) -> Any:
+    transformers = import_transformers()
+    with blaming(checkpoint.name, "a folder or a Hub name with a model's config.json"):
+        if not checkpoint.config:
+            raise ValueError("it has no config.json")
+        # Through a file, since transformers reads some configs right only from one.
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(_passed_on(checkpoint.config)))
+            try:
+                config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            except Exception as error:
+                raise ValueError(str(error).replace(folder, checkpoint.name)) from error
+    config.name_or_path = checkpoint.name
+    return config
+
+
+def _passed_on(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _passed_on(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key not in _NOT_PASSED_ON and key.lstrip("_") not in _IMPLEMENTATIONS
+    }
+
+
+def generation_config(checkpoint: Checkpoint) -> Any:
+    """None if the checkpoint has no such file."""
+    if not (file := checkpoint.folder / "generation_config.json").is_file():
+        return None
+    with blaming(str(file), "a JSON object of generation settings"):
+        return import_transformers().GenerationConfig.from_dict(json.loads(file.read_bytes()))
+
+
+def architecture(config: Any) -> Any:
+    """The class that the checkpoint was saved from, or else the causal language model."""
+    transformers = import_transformers()
+    for name in config.architectures or ():
+        found = getattr(transformers, str(name), None)
+        is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+        if is_model and getattr(found, "config_class", None) is type(config):
+            return found
+    return transformers.AutoModelForCausalLM
+
+
+@contextlib.contextmanager
+def blaming(name: str, expected: str) -> Iterator[None]:
+    try:
+        yield
+    except ScalemulError:
+        raise
+    except Exception as error:  # the Hub client, tokenizers and transformers share no base error
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise CheckpointError(f"cannot load {name} ({reason}); expected {expected}") from error

@@ -1,0 +1,126 @@
+"""`from_pretrained`: builds a model with no weights, then streams each tensor to its place."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+from tqdm import tqdm
+
+from scalemul._checkpoints.reading import Checkpoint, open_checkpoint
+from scalemul._errors import CheckpointError, FormatError
+from scalemul._formats.tensor_format import (
+    DENSE_FORMATS,
+    FormatLike,
+    as_scaled_format,
+    dense_format,
+)
+from scalemul._models import glue
+from scalemul._models.filling import AS_STORED, Filler
+from scalemul._models.library import (
+    architecture,
+    blaming,
+    generation_config,
+    import_transformers,
+    model_config,
+)
+from scalemul._models.quantizing import Choice, choose_layers
+from scalemul._models.sources import Sources
+from scalemul._ops.act import act_name
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | Literal["auto"] | None = None,
+    format: FormatLike | None = None,
+    act: FormatLike | None = AS_STORED,
+    skip: Iterable[str] | str = (),
+    model_class: type | None = None,
+    attn_implementation: str | None = None,
+    progress: bool = True,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+) -> Any:
+    """A transformers model whose quantized layers hold the checkpoint's own codes and scales.
+
+    `device` is by default the GPU if there is one, and `dtype`, that of the dense tensors, the
+    checkpoint's. `format` quantizes a dense checkpoint as `quantize_model` would, less `skip`.
+    `act` is "checkpoint" to quantize activations as the producer did, static scales included;
+    None for weight-only; or anything that `linear` takes.
+    """
+    import_transformers()
+    where = _checked_device(device)
+    skip = [skip] if isinstance(skip, str) else list(skip)
+    if not (isinstance(act, str) and act == AS_STORED):
+        act_name(act)
+    if format is not None:
+        as_scaled_format(format)
+    elif skip:
+        raise FormatError(f"skip is {skip!r} and format is None; expected skip only with a format")
+    if dtype not in (None, "auto"):
+        dense_format(dtype, "the model (dtype)")  # type: ignore[arg-type]
+
+    hub: dict[str, Any] = {"revision": revision, "token": token, "cache_dir": cache_dir}
+    with open_checkpoint(name_or_folder, local_files_only=local_files_only, **hub) as checkpoint:
+        if format is not None:
+            refuse_quantized(checkpoint)
+        model = empty_model(checkpoint, dtype, model_class, attn_implementation)
+        sources = Sources(model, checkpoint)
+        new_act = None if act == AS_STORED else act
+        choice = Choice([], []) if format is None else choose_layers(model, format, new_act, skip)
+        total = sum(entry.nbytes for entry in checkpoint.entries.values())
+        shown = {"unit": "B", "unit_scale": True, "disable": not progress}
+        with tqdm(desc="Loading", total=total, **shown) as bar, torch.no_grad():
+            Filler(model, sources, where, format, choice, act, bar.update).fill()
+            bar.update(total - bar.n)  # what the model has no use for
+        if model.can_generate() and (settings := generation_config(checkpoint)) is not None:
+            model.generation_config = settings
+    return model.eval()
+
+
+def refuse_quantized(checkpoint: Checkpoint) -> None:
+    for entry in checkpoint.entries.values():
+        if entry.format is not None:
+            raise CheckpointError(
+                f"{checkpoint.name} is already quantized ({entry.name} is {entry.format}); "
+                "expected BF16, FP16 or FP32 weights for a format, since nothing is quantized twice"
+            )
+
+
+def empty_model(
+    checkpoint: Checkpoint,
+    dtype: Any = None,
+    model_class: type | None = None,
+    attn_implementation: str | None = None,
+) -> Any:
+    """On the meta device, with each tensor's dtype as it will be."""
+    config = model_config(checkpoint)
+    if dtype in (None, "auto"):
+        stored = (entry.dtype for entry in checkpoint.entries.values() if entry.format is None)
+        dtype = next((each for each in (config.dtype, *stored) if each in DENSE_FORMATS), None)
+    options = {"attn_implementation": attn_implementation} if attn_implementation else {}
+    with blaming(checkpoint.name, "a config.json that this release of transformers can build"):
+        model_class, dtype = model_class or architecture(config), dtype or torch.bfloat16
+        model = glue.meta_model(model_class, config, dtype=dtype, **options)
+    if patterns := glue.kept_in_fp32(model, dtype):
+        for key, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and any(re.search(each, key) for each in patterns):
+                tensor.data = tensor.data.float()
+    return model
+
+
+def _checked_device(device: Any) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        where = torch.empty(0, device=device).device
+    except (RuntimeError, TypeError, AssertionError, ImportError):  # backends fail in many ways
+        where = None
+    if where is None or where.type == "meta":
+        raise FormatError(f"device is {device!r}; expected a device of this machine")
+    return where

@@ -1,0 +1,201 @@
+"""Swaps a model's Linear layers for QuantLinear, and its experts for QuantExperts."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import NamedTuple, TypeVar
+
+from torch.nn import Linear, Module, Parameter
+
+from scalemul._errors import FormatError, ScalemulError
+from scalemul._formats.tensor_format import (
+    FormatLike,
+    TensorFormat,
+    as_scaled_format,
+    check_even,
+    dense_format,
+)
+from scalemul._models.experts import DenseExperts, quantized_expert
+from scalemul._ops.act import AUTO, act_name
+from scalemul.nn._quant_linear import QuantLinear
+from scalemul.nn._weight_reads import weights_read_by
+
+_Model = TypeVar("_Model", bound=Module)
+
+_HOOKS = (
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_is_full_backward_hook",
+    "_forward_hooks",
+    "_forward_hooks_always_called",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
+_TIED = "tied to another module"
+
+
+class Choice(NamedTuple):
+    """Every name of each module. Only names, so that a replaced weight is freed at once."""
+
+    linears: list[list[str]]
+    experts: list[list[str]]
+
+
+def quantize_model(
+    model: _Model,
+    format: FormatLike,
+    *,
+    act: FormatLike | None = None,
+    skip: Iterable[str] | str = (),
+) -> _Model:
+    """Replaces each `torch.nn.Linear` with a `QuantLinear`, in place, and returns `model`.
+
+    The stacked experts of a transformers model become a `QuantExperts`.
+    `act` is each new layer's: a format for its activations, "auto", or None to leave them wide.
+    An entry of `skip` is a run of whole name components, each of which may be a glob: "lm_head",
+    "mlp.gate", "layers.0", "*_proj". Also left as it is: a layer whose weight is tied to another
+    module's, one whose weight a parent reads, and one that is not a plain Linear.
+    """
+    choice = choose_layers(model, format, act, [skip] if isinstance(skip, str) else list(skip))
+    for names in choice.linears:
+        dense = model.get_submodule(names[0])
+        assert isinstance(dense, Linear)
+        _replace(model, names, QuantLinear.from_linear(dense, format, act=act))
+    for names in choice.experts:
+        experts = DenseExperts.of(model.get_submodule(names[0]))
+        assert experts is not None
+        _replace(model, names, _quantized_experts(experts, format, act))
+    return model
+
+
+def _quantized_experts(dense: DenseExperts, format: FormatLike, act: FormatLike | None) -> Module:
+    return dense.replacement(lambda index: quantized_expert(dense.views(index), format, act))
+
+
+def _replace(model: Module, names: list[str], layer: Module) -> None:
+    for hooks in _HOOKS:  # the same dicts, so that the hooks' handles still work
+        setattr(layer, hooks, getattr(model.get_submodule(names[0]), hooks))
+    for name in names:
+        model.set_submodule(name, layer)
+
+
+def choose_layers(
+    model: Module, format: FormatLike, act: FormatLike | None, skip: list[str]
+) -> Choice:
+    """What `quantize_model` replaces. All its refusals happen here, before anything changes."""
+    formats = [as_scaled_format(format)]
+    if (named := act_name(act)) is not None and named != AUTO:
+        formats.append(as_scaled_format(named))
+    if not isinstance(model, Module):
+        raise FormatError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
+    if isinstance(model, Linear):
+        raise FormatError(
+            "model is a Linear, which cannot be replaced in place; expected a module that holds "
+            "it. Use nn.QuantLinear.from_linear"
+        )
+    choice = layers_to_quantize(model, skip)
+    for first, *_ in choice.linears:
+        _check_sizes(model.get_parameter(f"{first}.weight").shape, first, formats)
+    for first, *_ in choice.experts:  # its last two sizes are the K of both products
+        for size in model.get_parameter(f"{first}.down_proj").shape[1:]:
+            _check_sizes((size, size), first, formats)
+    return choice
+
+
+def _check_sizes(shape: tuple[int, ...], name: str, formats: list[TensorFormat]) -> None:
+    try:
+        for format in formats:
+            check_even(shape, format, f"{name}.weight")
+    except FormatError as error:
+        raise FormatError(f"{error}. Put {name!r} in skip") from None
+
+
+def layers_to_quantize(model: Module, skip: list[str]) -> Choice:
+    skipped = _skipped_names(
+        (name for name, _ in model.named_modules(remove_duplicate=False)), skip
+    )
+    choice, left = Choice([], []), defaultdict(list)
+    for names, reason in _candidates(model):
+        layer = model.get_submodule(names[0])
+        if reason := "skipped" if skipped.intersection(names) else reason:
+            left[reason].append(names[0])
+            continue
+        for name, weight in layer.named_parameters():
+            if not name.endswith("bias"):
+                dense_format(weight.dtype, f"{names[0]}.{name}")
+        (choice.linears if isinstance(layer, Linear) else choice.experts).append(names)
+    if not any(choice):
+        found = ", ".join(f"{len(names)} {why} ({names[0]})" for why, names in left.items())
+        raise ScalemulError(
+            f"{type(model).__name__} has nothing to quantize; expected a torch.nn.Linear to "
+            f"replace, and found {found or 'none'}"
+        )
+    return choice
+
+
+def replaceable_linears(model: Module) -> list[list[str]]:
+    """Every name of each Linear that a QuantLinear could stand in for, if it were not tied."""
+    return [
+        names
+        for names, reason in _candidates(model)
+        if reason in (None, _TIED) and isinstance(model.get_submodule(names[0]), Linear)
+    ]
+
+
+def _candidates(model: Module) -> Iterator[tuple[list[str], str | None]]:
+    """Every name of each Linear and each module of experts, and any reason to leave it."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    reads = {cls: weights_read_by(cls) for cls in set(map(type, modules.values()))}
+    read = {
+        id(modules.get(f"{name}.{path}".lstrip(".")))
+        for name, parent in modules.items()
+        for path in reads[type(parent)]
+    }
+    holders = Counter(
+        _identity(parameter) for module in model.modules() for parameter in module.parameters(False)
+    )
+    aliases = defaultdict(list)
+    for name, module in modules.items():
+        if name and (isinstance(module, Linear) or DenseExperts.of(module)):
+            aliases[id(module)].append(name)
+
+    for names in aliases.values():
+        layer = modules[names[0]]
+        weight = layer.weight if isinstance(layer, Linear) else layer.down_proj
+        if id(layer) in read:
+            yield names, "whose weight a parent reads"
+        elif not _is_plain(layer, weight):
+            yield names, "not a plain Linear"
+        else:
+            yield names, _TIED if holders[_identity(weight)] > 1 else None
+
+
+def _skipped_names(names: Iterable[str], skip: list[str]) -> set[str]:
+    skipped: set[str] = set()
+    for entry in skip:
+        matches = isinstance(entry, str) and [n for n in names if n and _matches(n, entry)]
+        if not matches:
+            raise FormatError(
+                f"skip has {entry!r}, which matches no module; expected whole components of a "
+                "name in model.named_modules()"
+            )
+        skipped.update(matches)
+    return skipped
+
+
+def _matches(name: str, entry: str) -> bool:
+    parts, globs = name.split("."), entry.split(".")
+    starts = range(len(parts) - len(globs) + 1)
+    return any(all(map(fnmatchcase, parts[start:], globs)) for start in starts)
+
+
+def _is_plain(layer: Module, weight: object) -> bool:
+    """Whether its replacement would do all that this layer does."""
+    is_subclass = isinstance(layer, Linear) and type(layer) is not Linear
+    return not is_subclass and type(weight) is Parameter and "forward" not in vars(layer)
+
+
+def _identity(parameter: object) -> int:
+    """Equal for tied weights, even two Parameters of one memory, as `assign=True` leaves them."""
+    return (type(parameter) is Parameter and parameter.data_ptr()) or id(parameter)
