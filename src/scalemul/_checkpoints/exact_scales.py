@@ -23,9 +23,7 @@ def decode_multipliers(metadata: Mapping[str, str], file: Path) -> dict[str, flo
     if KEY not in metadata:
         return {}
     record = parse_settings(metadata[KEY], file, f"__metadata__.{KEY}")
-    if (version := record.get("version", int, 0)) != VERSION:
-        hint = ". Upgrade scalemul to load it" * (version > VERSION)
-        raise record.error("version", f"{VERSION}{hint}")
+    record.check_version(VERSION)
     multipliers = record.section("multipliers")
     for name, value in multipliers.values.items():
         if type(value) not in (int, float):

@@ -14,10 +14,10 @@ from scalemul._formats.tensor_format import (
     block_of,
     has_global_scale,
     is_microscaled,
+    long_axis,
     scaled_format,
     transposed,
     twin_of,
-    values_per_byte,
 )
 from scalemul._qtensor import scale_shape
 
@@ -33,6 +33,7 @@ class Scheme:
     format: TensorFormat
     act: str | None = None
     is_static: bool = False
+    offset: tuple[int, int] = (0, 0)  # of the first value in its block, for a shard of a weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,14 +42,15 @@ class Layer:
     parts: Parts
     format: TensorFormat  # of the matrices as they are stored
     shape: tuple[int, ...]  # likewise
+    offset: tuple[int, int]
     is_transposed: bool  # they are stored as [K, N]
 
 
 def checked_layer(parts: Parts, scheme: Scheme, is_transposed: bool = False) -> Layer:
     format = _format_of(parts, scheme.format)
     stored_format = transposed(format) if is_transposed else format
-    stored_shape = shape_of(parts, format, is_transposed)
-    _check_scale(parts.scale, stored_shape, stored_format)
+    stored_shape = shape_of(parts, stored_format)
+    _check_scale(parts.scale, stored_shape, stored_format, scheme.offset)
     *stack, rows, columns = stored_shape
     naming, module = parts.naming, parts.module
     for part, names, is_needed, user in (
@@ -66,19 +68,20 @@ def checked_layer(parts: Parts, scheme: Scheme, is_transposed: bool = False) -> 
     data, nbytes = parts.data, sum(part.nbytes for part in parts.stored)
     described = (shape, data.dtype, nbytes, format, scheme.act, scheme.is_static)
     entry = Entry(f"{module}.weight", data.file.path, *described)
-    return Layer(entry, parts, stored_format, stored_shape, is_transposed)
+    return Layer(entry, parts, stored_format, stored_shape, scheme.offset, is_transposed)
 
 
-def shape_of(parts: Parts, format: TensorFormat, is_transposed: bool) -> tuple[int, ...]:
-    """Of the values, as they are stored. Codes are packed along K."""
+def shape_of(parts: Parts, format: TensorFormat) -> tuple[int, ...]:
+    """Of the values as they are stored, which `format` must describe too."""
     shape = list(parts.data.shape)
     if format.element == "e2m1" and len(shape) > 2 and parts.naming.data.endswith("blocks"):
         shape[-2:] = [shape[-2] * shape[-1]]
     if len(shape) not in (2, 3):
         raise parts.data.error(f"has shape {list(parts.data.shape)}", "a matrix or a stack of them")
-    shape[-2 if is_transposed else -1] *= values_per_byte(format) * parts.data.dtype.itemsize
-    if parts.data.dtype == torch.int32:
-        return _unpadded(parts, shape)
+    if parts.data.dtype == torch.int32 and parts.naming.shape:
+        return _unpadded(parts, [*shape[:-1], 4 * shape[-1]])
+    if format.element == "e2m1":
+        shape[long_axis(format)] *= 2
     return tuple(shape)
 
 
@@ -113,13 +116,15 @@ def _format_of(parts: Parts, format: TensorFormat) -> TensorFormat:
     return format
 
 
-def _check_scale(scale: Stored, shape: tuple[int, ...], format: TensorFormat) -> None:
+def _check_scale(
+    scale: Stored, shape: tuple[int, ...], format: TensorFormat, offset: tuple[int, int]
+) -> None:
     assert format.scale is not None
     dtypes = (format.scale.dtype, *_FLOATS, *(() if has_global_scale(format) else EXPONENTS))
     if scale.dtype not in dtypes:
         expected = format.scale.dtype if is_microscaled(format) else "a float or an exponent"
         raise scale.error(f"has dtype {scale.dtype}", f"{expected} for {format}")
-    fits, block = scale_shape(shape, format), block_of(format)
+    fits, block = scale_shape(shape, format, offset), block_of(format)
     *stack, rows, columns = fits
     if block == (WHOLE, WHOLE):
         is_right = _is_one_a_matrix(scale.shape, tuple(stack))

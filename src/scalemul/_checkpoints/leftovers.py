@@ -70,9 +70,10 @@ def check_dense(
 
 
 def _is_scale(tensor: Stored, tensors: Mapping[str, Stored]) -> bool:
-    if _WEIGHT_PART.search(tensor.name) or is_cache_scale(tensor.name):
-        return True
     weight, last = _weight_beside(tensor, tensors), tensor.name.rpartition(".")[2]
+    # Some dense models have a q_scale, and a quantizer's never comes without a k_scale.
+    if _WEIGHT_PART.search(tensor.name) or (is_cache_scale(tensor.name) and last != "q_scale"):
+        return True
     if weight is None or len(weight.shape) < 2:
         return False
     is_block_scale = last == "scale" and (len(tensor.shape) > 1 or _holds_codes(weight))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from scalemul._checkpoints.layer import shape_of
 from scalemul._checkpoints.parts import Parts
-from scalemul._formats.tensor_format import TensorFormat
+from scalemul._formats.tensor_format import TensorFormat, transposed
 
 
 def is_transposed(
@@ -22,7 +22,8 @@ def is_transposed(
     parent, _, name = parts.module.rpartition(".")
 
     def sides(each: Parts, turned: bool) -> tuple[int, int]:
-        *_, rows, columns = shape_of(each, format_of(each), turned)
+        format = transposed(format_of(each)) if turned else format_of(each)
+        *_, rows, columns = shape_of(each, format)
         return (columns, rows) if turned else (rows, columns)
 
     gate_up, down = (layers.get(f"{parent}.{each}") for each in ("gate_up_proj", "down_proj"))

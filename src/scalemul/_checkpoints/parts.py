@@ -14,8 +14,9 @@ class Naming:
     scale: tuple[str, ...]
     global_scale: tuple[str, ...] = ()
     input_scale: tuple[str, ...] = ()
-    zero_points: tuple[str, ...] = ()  # all of these may be
     shape: tuple[str, ...] = ()  # of values that are packed into int32
+    zero_points: tuple[str, ...] = ()  # all of these may be
+    texts: tuple[str, ...] = ()  # likewise all of these, which describe the layer
     divisors: tuple[str, ...] = ()  # those of the above that divide
 
 
@@ -29,11 +30,12 @@ class Parts:
     input_scale: Stored | None
     shape: Stored | None
     zero_points: tuple[Stored, ...]
+    texts: tuple[Stored, ...]
 
     @property
     def stored(self) -> list[Stored]:
         parts = (self.data, self.scale, self.global_scale, self.input_scale, self.shape)
-        return [part for part in parts if part is not None] + list(self.zero_points)
+        return [part for part in parts if part is not None] + [*self.zero_points, *self.texts]
 
 
 def gather(tensors: Mapping[str, Stored], namings: Sequence[Naming]) -> dict[str, Parts]:
@@ -63,4 +65,6 @@ def _parts(tensors: Mapping[str, Stored], module: str, naming: Naming) -> Parts 
         return None
     others = first(naming.global_scale), first(naming.input_scale), first(naming.shape)
     data = tensors[module + naming.data]
-    return Parts(module, naming, data, scale, *others, every(naming.zero_points))
+    return Parts(
+        module, naming, data, scale, *others, every(naming.zero_points), every(naming.texts)
+    )

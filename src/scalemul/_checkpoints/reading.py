@@ -11,7 +11,7 @@ from scalemul._checkpoints.dialects import declared_dialect, evident_dialect
 from scalemul._checkpoints.dialects.dialect import Dialect
 from scalemul._checkpoints.entry import Entry
 from scalemul._checkpoints.exact_scales import decode_multipliers
-from scalemul._checkpoints.layer import Layer, checked_layer
+from scalemul._checkpoints.layer import Layer
 from scalemul._checkpoints.leftovers import check_dense, is_cache_scale, refuse_unimplemented
 from scalemul._checkpoints.location import Location, locate
 from scalemul._checkpoints.orientation import is_transposed
@@ -84,7 +84,7 @@ class Checkpoint:
         dialect = declared_dialect(config)  # first, to refuse a scheme before any download
         tensors = read_headers(location, config)
         refuse_unimplemented(tensors.values())
-        dialect = dialect or evident_dialect(config, tensors)
+        dialect = evident_dialect(config, tensors) or dialect
         self._layers = _layers_of(tensors, dialect, config) if dialect else {}
         taken = {part.name for layer in self._layers.values() for part in layer.parts.stored}
         self._dense = {name: tensor for name, tensor in tensors.items() if name not in taken}
@@ -143,7 +143,7 @@ def _layers_of(tensors: dict[str, Stored], dialect: Dialect, config: Settings) -
     for parts in gathered.values():
         dialect.check_not_skipped(parts)
         turned = is_transposed(parts, gathered, lambda p: dialect.scheme(p).format, hidden_size)
-        layer = checked_layer(parts, dialect.scheme(parts), turned)
+        layer = dialect.layer(parts, turned)
         layers[layer.entry.name] = layer
     return layers
 

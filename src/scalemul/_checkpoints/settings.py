@@ -69,6 +69,11 @@ class Settings:
         ):
             raise self.error(key, " or ".join(map(json.dumps, allowed)))
 
+    def check_version(self, known: int) -> None:
+        if (version := self.get("version", int, 0)) != known:
+            hint = ". Upgrade scalemul to load it" * (version > known)
+            raise self.error("version", f"{known}{hint}")
+
     def refuse(self, key: str, feature: str) -> None:
         """`key` must be absent, false or empty."""
         if self.values.get(key):

@@ -11,7 +11,8 @@ from scalemul._checkpoints.layer import Layer
 from scalemul._checkpoints.tensor_file import Stored
 from scalemul._errors import CheckpointError, FormatError
 from scalemul._formats.tensor_format import stored_shape
-from scalemul._qtensor import QTensor, assemble, held_scale, refuse_non_finite_codes, scale_shape
+from scalemul._qtensor import QTensor, assemble, refuse_non_finite_codes, scale_shape
+from scalemul._qtensor.scales import in_scale_type
 
 
 def read_weight(
@@ -32,7 +33,7 @@ def read_weight(
     data = _read_codes(layer, shape, index).to(device)
     if layer.is_transposed:
         data, scale = data.mT.contiguous(), scale.mT.contiguous()
-    weight = assemble(data.view(format.dtype), scale, format, global_scale=global_scale)
+    weight = assemble(data.view(format.dtype), scale, format, layer.offset, global_scale)
     try:
         refuse_non_finite_codes(weight, parts.data.name)
     except FormatError as error:
@@ -65,13 +66,13 @@ def _read_codes(layer: Layer, shape: tuple[int, ...], index: int | None) -> Tens
 
 
 def _read_scale(layer: Layer, shape: tuple[int, ...], index: int | None) -> Tensor:
-    part, fits = layer.parts.scale, scale_shape(shape, layer.format)
+    part, fits = layer.parts.scale, scale_shape(shape, layer.format, layer.offset)
     if math.prod(part.shape) == 1:
         scale = part.read().reshape(()).expand(fits).contiguous()
     else:
         scale = part.read(index).view(fits)
     try:
-        scale = held_scale(scale, torch.Size(shape), scale.device, layer.format)
+        scale = in_scale_type(scale, scale.device, layer.format)
     except FormatError as error:
         fault = str(error).removeprefix("scale")
         raise CheckpointError(f"{part.file.path}: {part.name}{fault}") from None

@@ -27,7 +27,7 @@ def held_scale(
     scale: Tensor, shape: torch.Size, device: torch.device, format: TensorFormat
 ) -> Tensor:
     """For values of `shape`: checked, in the format's scale type, with as many dimensions."""
-    scale = _in_scale_type(scale, device, format)
+    scale = in_scale_type(scale, device, format)
     fits, block = scale_shape(shape, format), block_of(format)
     if block == (WHOLE, WHOLE) and scale.numel() == 1 and scale.ndim <= len(shape):
         return scale.reshape(()).expand(fits)
@@ -50,7 +50,7 @@ def held_swizzled_scale(
     scale: Tensor, shape: torch.Size, device: torch.device, format: TensorFormat
 ) -> Tensor:
     """Libraries give these bytes many shapes, so only their count is checked."""
-    scale, fits = _in_scale_type(scale, device, format), swizzled_scale_shape(shape, format)
+    scale, fits = in_scale_type(scale, device, format), swizzled_scale_shape(shape, format)
     if scale.numel() != torch.Size(fits).numel():
         raise FormatError(
             f"scale has shape {list(scale.shape)}; expected {list(fits)}, or as many elements, for "
@@ -99,7 +99,7 @@ def held_global_scale(
     return given.reshape(stack)
 
 
-def _in_scale_type(scale: Tensor, device: torch.device, format: TensorFormat) -> Tensor:
+def in_scale_type(scale: Tensor, device: torch.device, format: TensorFormat) -> Tensor:
     assert format.scale is not None
     held = format.scale.dtype
     if held == torch.float8_e4m3fn and getattr(scale, "dtype", None) == torch.uint8:

@@ -120,7 +120,7 @@ def read_weight(state: Mapping[str, Any], prefix: str, like: QTensor, or_twin: b
 
     With `or_twin` its element may be the OCP or fnuz twin of `like`'s, and stays as it was stored.
     """
-    format, offset = _read_header(state, prefix + HEADER, like, or_twin)
+    format, offset = read_header(state, prefix + HEADER, like, or_twin)
     assert format.scale is not None
     wanted = {
         DATA: (stored_shape(like.shape, format), torch.uint8),
@@ -190,7 +190,7 @@ def _layout_of(weight: QTensor) -> dict[str, Any]:
     }
 
 
-def _read_header(
+def read_header(
     state: Mapping[str, Any], key: str, like: QTensor, or_twin: bool
 ) -> tuple[TensorFormat, Offset]:
     header = read_tensor(state, key, None, torch.uint8)

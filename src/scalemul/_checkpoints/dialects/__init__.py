@@ -7,6 +7,7 @@ from scalemul._checkpoints.dialects.dialect import Dialect
 from scalemul._checkpoints.dialects.fine_grained import FineGrained
 from scalemul._checkpoints.dialects.gpt_oss import OPENAI_NAMING, GptOss
 from scalemul._checkpoints.dialects.modelopt import ModelOpt, side_settings
+from scalemul._checkpoints.dialects.own import OWN_NAMING, Own
 from scalemul._checkpoints.dialects.quark import Quark
 from scalemul._checkpoints.settings import Settings
 
@@ -47,9 +48,10 @@ def declared_dialect(config: Settings) -> Dialect | None:
 
 
 def evident_dialect(config: Settings, names: Collection[str]) -> Dialect | None:
-    """One whose producer writes no config, since its tensors' names leave nothing open."""
-    if any(name.endswith(OPENAI_NAMING.data) for name in names):
-        return GptOss(Settings(config.file, {}), config)
+    """One whose names leave nothing open. Its producer writes no config, so any is stale."""
+    for naming, dialect in ((OWN_NAMING, Own), (OPENAI_NAMING, GptOss)):
+        if any(name.endswith(naming.data) for name in names):
+            return dialect(Settings(config.file, {}), config)
     return None
 
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from scalemul._checkpoints.layer import Scheme, checked_layer
+from scalemul._checkpoints.layer import Layer, Scheme, checked_layer
 from scalemul._checkpoints.parts import Naming, Parts
 from scalemul._checkpoints.patterns import Patterns
 from scalemul._checkpoints.settings import Settings
@@ -31,6 +31,9 @@ class Dialect(ABC):
 
     @abstractmethod
     def scheme(self, parts: Parts) -> Scheme: ...
+
+    def layer(self, parts: Parts, is_transposed: bool) -> Layer:
+        return checked_layer(parts, self.scheme(parts), is_transposed)
 
     def check_not_skipped(self, parts: Parts) -> None:
         """Loaders differ in how loosely they match, so only a match of the whole name counts."""

@@ -1,10 +1,18 @@
 """NVIDIA ModelOpt, as config.json or its side file hf_quant_config.json describes it."""
 
+from dataclasses import replace
+
 from scalemul._checkpoints.dialects.dialect import Dialect, fitting_scheme, group_at
 from scalemul._checkpoints.layer import Scheme
 from scalemul._checkpoints.parts import Naming, Parts
 from scalemul._checkpoints.settings import Settings, read_settings
-from scalemul._formats.tensor_format import GROUP, NAMED_FORMATS, block_of, scaled_format
+from scalemul._formats.tensor_format import (
+    GROUP,
+    NAMED_FORMATS,
+    ScaleFormat,
+    block_of,
+    scaled_format,
+)
 
 SIDE_FILE = "hf_quant_config.json"
 # The weights, the inputs, and whether their scale is static.
@@ -55,9 +63,13 @@ class ModelOpt(Dialect):
         module = parts.module
         while module and module not in self.by_layer:  # experts are listed by their parent
             module = module.rpartition(".")[0]
-        if module:
-            return self.by_layer[module]
-        return fitting_scheme(parts, self.every_scheme, self.settings)
+        listed = [self.by_layer[module]] if module else self.every_scheme
+        scheme = fitting_scheme(parts, listed, self.settings)
+        is_by_channel = scheme.format.scale == ScaleFormat((1, None))
+        if is_by_channel and len(parts.data.shape) == 3 and len(parts.scale.shape) == 1:
+            # It takes dim 0 for the channels, and in a stack those are the experts.
+            return replace(scheme, format=scaled_format(scheme.format.element, None, None))
+        return scheme
 
 
 def side_settings(config: Settings) -> Settings:
