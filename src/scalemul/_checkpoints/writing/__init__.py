@@ -1,0 +1,1 @@
+"""Writes compressed-tensors checkpoints, a tensor at a time, and whole or not at all."""
