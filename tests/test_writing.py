@@ -73,7 +73,8 @@ def assert_same_bits(actual, expected):
     for part in ("data", "scale", "global_scale"):
         if (bits := getattr(expected, part)) is not None:
             found, bits = (
-                t.cpu().flatten().view(torch.uint8) for t in (getattr(actual, part), bits)
+                t.cpu().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+                for t in (getattr(actual, part), bits)
             )
             assert torch.equal(found, bits), part
 

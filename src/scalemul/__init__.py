@@ -7,6 +7,7 @@ from scalemul._formats.signature import FormatSignature, format_signature, forma
 from scalemul._formats.tensor_format import ScaleFormat, TensorFormat
 from scalemul._models.loading import from_pretrained
 from scalemul._models.quantizing import quantize_model
+from scalemul._models.saving import save_pretrained
 from scalemul._ops.grouped import grouped_linear
 from scalemul._ops.matmul import linear, matmul
 from scalemul._ops.moe import moe
@@ -53,6 +54,7 @@ __all__ = [
     "quantize_model",
     "register_kernel",
     "route",
+    "save_pretrained",
     "select_kernel",
     "supports",
     "warmup",

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from scalemul._cli import bench, explain, generate, kernels, support, tune, verify
+from scalemul._cli import bench, explain, generate, kernels, quantize, support, tune, verify
 from scalemul._errors import ScalemulError
 from scalemul._tools.bench.report import package_version
 
@@ -36,6 +36,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"scalemul {package_version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (generate, bench, verify, tune, explain, support, kernels):
+    for command in (generate, quantize, bench, verify, tune, explain, support, kernels):
         command.add_to(commands)
     return parser

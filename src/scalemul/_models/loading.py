@@ -80,6 +80,7 @@ def from_pretrained(
             bar.update(total - bar.n)  # what the model has no use for
         if model.can_generate() and (settings := generation_config(checkpoint)) is not None:
             model.generation_config = settings
+    model._source_folder = checkpoint.folder.absolute()  # where saving finds the tokenizer
     return model.eval()
 
 

@@ -33,9 +33,9 @@ class Sources:
         }
         cache_scales = set(checkpoint.cache_scales)
         entries = (entry for entry in checkpoint.entries.values() if entry.name not in cache_scales)
-        unused = [entry for entry in entries if not self._place(entry)]
+        self.unused = [entry for entry in entries if not self._place(entry)]
         self._check_complete()
-        self._report(unused)
+        self._report(self.unused)
         if cache_scales:
             warnings.warn(
                 f"{checkpoint.name} has scales for a quantized KV cache, such as "
