@@ -1,7 +1,7 @@
 """Swaps a model's Linear layers for QuantLinear, and its experts for QuantExperts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple, TypeVar
 
@@ -112,9 +112,7 @@ def _check_sizes(shape: tuple[int, ...], name: str, formats: list[TensorFormat])
 
 
 def layers_to_quantize(model: Module, skip: list[str]) -> Choice:
-    skipped = _skipped_names(
-        (name for name, _ in model.named_modules(remove_duplicate=False)), skip
-    )
+    skipped = _skipped_names(dict(model.named_modules(remove_duplicate=False)), skip)
     choice, left = Choice([], []), defaultdict(list)
     for names, reason in _candidates(model):
         layer = model.get_submodule(names[0])
@@ -171,7 +169,7 @@ def _candidates(model: Module) -> Iterator[tuple[list[str], str | None]]:
             yield names, _TIED if holders[_identity(weight)] > 1 else None
 
 
-def _skipped_names(names: Iterable[str], skip: list[str]) -> set[str]:
+def _skipped_names(names: Collection[str], skip: list[str]) -> set[str]:
     skipped: set[str] = set()
     for entry in skip:
         matches = isinstance(entry, str) and [n for n in names if n and _matches(n, entry)]
