@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from scalemul._checkpoints.entry import Entry
-from scalemul._checkpoints.parts import Parts
+from scalemul._checkpoints.parts import Parts, part_name
 from scalemul._checkpoints.tensor_file import Stored
 from scalemul._formats.blocks import WHOLE
 from scalemul._formats.tensor_format import (
@@ -58,7 +58,7 @@ def checked_layer(parts: Parts, scheme: Scheme, is_transposed: bool = False) -> 
         (parts.input_scale, naming.input_scale, scheme.is_static, _inputs(scheme)),
     ):
         if part is None and is_needed:
-            wanted = module + names[0] if names else "one"
+            wanted = part_name(module, names[0]) if names else "one"
             raise parts.data.error("lacks a scale", f"{wanted} for the config's {user}")
         if part is not None and not is_needed:
             raise part.error("is a scale that nothing uses", f"none for the config's {user}")
@@ -67,7 +67,7 @@ def checked_layer(parts: Parts, scheme: Scheme, is_transposed: bool = False) -> 
     shape = (*stack, columns, rows) if is_transposed else stored_shape
     data, nbytes = parts.data, sum(part.nbytes for part in parts.stored)
     described = (shape, data.dtype, nbytes, format, scheme.act, scheme.is_static)
-    entry = Entry(f"{module}.weight", data.file.path, *described)
+    entry = Entry(part_name(module, ".weight"), data.file.path, *described)
     return Layer(entry, parts, stored_format, stored_shape, scheme.offset, is_transposed)
 
 

@@ -19,6 +19,9 @@ class Naming:
     texts: tuple[str, ...] = ()  # likewise all of these, which describe the layer
     divisors: tuple[str, ...] = ()  # those of the above that divide
 
+    def names_data(self, name: str) -> bool:
+        return f".{name}".endswith(self.data)
+
 
 @dataclass(frozen=True, slots=True)
 class Parts:
@@ -38,6 +41,11 @@ class Parts:
         return [part for part in parts if part is not None] + [*self.zero_points, *self.texts]
 
 
+def part_name(module: str, suffix: str) -> str:
+    """A layer that was saved by itself has no name."""
+    return module + suffix if module else suffix.removeprefix(".")
+
+
 def gather(tensors: Mapping[str, Stored], namings: Sequence[Naming]) -> dict[str, Parts]:
     """By module. Only codes with a scale beside them make a layer, whatever the config lists."""
     layers: dict[str, Parts] = {}
@@ -45,8 +53,8 @@ def gather(tensors: Mapping[str, Stored], namings: Sequence[Naming]) -> dict[str
         if data.dtype.is_floating_point and data.dtype.itemsize > 1:
             continue
         for naming in namings:
-            module = name.removesuffix(naming.data)
-            if name.endswith(naming.data) and (parts := _parts(tensors, module, naming)):
+            module = f".{name}".removesuffix(naming.data)[1:]
+            if naming.names_data(name) and (parts := _parts(tensors, module, naming)):
                 if module in layers:
                     raise data.error(f"is beside {layers[module].data.name}", "only one of them")
                 layers[module] = parts
@@ -56,7 +64,8 @@ def gather(tensors: Mapping[str, Stored], namings: Sequence[Naming]) -> dict[str
 
 def _parts(tensors: Mapping[str, Stored], module: str, naming: Naming) -> Parts | None:
     def every(suffixes: tuple[str, ...]) -> tuple[Stored, ...]:
-        return tuple(tensors[module + suffix] for suffix in suffixes if module + suffix in tensors)
+        names = (part_name(module, suffix) for suffix in suffixes)
+        return tuple(tensors[name] for name in names if name in tensors)
 
     def first(suffixes: tuple[str, ...]) -> Stored | None:
         return next(iter(every(suffixes)), None)
@@ -64,7 +73,7 @@ def _parts(tensors: Mapping[str, Stored], module: str, naming: Naming) -> Parts 
     if (scale := first(naming.scale)) is None:
         return None
     others = first(naming.global_scale), first(naming.input_scale), first(naming.shape)
-    data = tensors[module + naming.data]
+    data = tensors[part_name(module, naming.data)]
     return Parts(
         module, naming, data, scale, *others, every(naming.zero_points), every(naming.texts)
     )

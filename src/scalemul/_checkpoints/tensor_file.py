@@ -5,12 +5,12 @@ safetensors parses and checks the header. The bytes are then read by offset, bec
 keeps all that was read resident. No descriptor stays open between reads.
 """
 
+import ctypes
 import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy
 import torch
 from torch import Tensor
 
@@ -70,8 +70,8 @@ class Stored:
         try:
             with self.file.path.open("rb") as stream:
                 stream.seek(self.start + size * (index or 0))
-                # Unlike `.numpy()`, DLPack leaves the storage resizable, which FSDP needs.
-                count = stream.readinto(numpy.from_dlpack(raw).data) if size else 0
+                # `.numpy()` would bar resizing the storage for good, which FSDP does.
+                count = stream.readinto((ctypes.c_char * size).from_address(raw.data_ptr()))
                 is_intact = count == size and _stamp(os.fstat(stream.fileno())) == self.file.stamp
         except OSError as error:
             raise self.error(f"cannot be read ({error.strerror})", "its file to stay") from None

@@ -44,7 +44,7 @@ def read_weight(
 def read_factors(layer: Layer, part: Stored, multipliers: Mapping[str, float]) -> Tensor:
     """A global or input scale as FP32 multipliers: one number, or one for each matrix."""
     stored = part.read().flatten().tolist()
-    divides = part.name.removeprefix(layer.parts.module) in layer.parts.naming.divisors
+    divides = f".{part.name}".endswith(layer.parts.naming.divisors)
     for value in stored:
         if not 0 < value < math.inf:
             raise part.error(f"holds {value}", "a positive, finite scale")

@@ -50,7 +50,7 @@ def declared_dialect(config: Settings) -> Dialect | None:
 def evident_dialect(config: Settings, names: Collection[str]) -> Dialect | None:
     """One whose names leave nothing open. Its producer writes no config, so any is stale."""
     for naming, dialect in ((OWN_NAMING, Own), (OPENAI_NAMING, GptOss)):
-        if any(name.endswith(naming.data) for name in names):
+        if any(map(naming.names_data, names)):
             return dialect(Settings(config.file, {}), config)
     return None
 

@@ -81,7 +81,11 @@ class CompressedTensors(Dialect):
                 parts, self.every_scheme, self.settings, self.schemes.get(likely, [])
             )
         wanted = ".input_global_scale" if scheme.act == "nvfp4" else ".input_scale"
-        if scheme.is_static and (found := parts.input_scale) and not found.name.endswith(wanted):
+        if (
+            scheme.is_static
+            and (found := parts.input_scale)
+            and not found.name.endswith(wanted[1:])
+        ):
             raise found.error("is a scale that nothing uses", parts.module + wanted)
         return scheme
 

@@ -67,7 +67,7 @@ def _viewed(part: Stored, dtype: torch.dtype) -> Stored:
 
 
 def _text(parts: Parts, suffix: str) -> Stored | None:
-    found = next((part for part in parts.texts if part.name == parts.module + suffix), None)
+    found = next((part for part in parts.texts if f".{part.name}".endswith(suffix)), None)
     return found and _viewed(found, torch.uint8)
 
 
