@@ -17,7 +17,7 @@ OPTIONAL = ("cuda", "matplotlib", "safetensors", "transformers", "triton")
 
 @pytest.mark.parametrize("package", [sm, sm.nn, sm.compat, sm.compat.aiter])
 def test_only_the_names_in_all_look_public(package):
-    names = {*vars(package), *(module.name for module in pkgutil.iter_modules(package.__path__))}
+    names = {*dir(package), *(module.name for module in pkgutil.iter_modules(package.__path__))}
     assert {name for name in names if not name.startswith("_")} == set(package.__all__)
 
 
