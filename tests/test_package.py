@@ -74,6 +74,7 @@ def test_importing_loads_no_optional_package():
 import sys, torch
 before = set(sys.modules)
 import scalemul
+assert "torch.distributed.tensor" not in sys.modules
 print(*{name.partition(".")[0] for name in set(sys.modules) - before})
 """
     loaded = run_python(code, ROOT / "src").split()

@@ -18,6 +18,8 @@ if not torch.distributed.is_available():
 import parallel_worker
 from parallel_worker import CHECKS, CPU, NCCL, SHARED_GPU
 
+EXAMPLE = Path(__file__).parents[1] / "examples" / "tensor_parallel.py"
+
 
 def run_python(*arguments, device="cpu"):
     """Every process that it starts talks over loopback only, and ends with it."""
@@ -53,13 +55,62 @@ def test_every_rank_passes_every_check(world, ranks, tmp_path):
     assert [each.__name__ for each in CHECKS[world] if passed.count(each.__name__) != ranks] == []
 
 
-def test_the_styles_load_on_first_use_and_only_with_distributed():
-    code = """
-import sys, torch, scalemul as sm
-assert "torch.distributed.tensor" not in sys.modules
-torch.distributed.is_available = lambda: False
-sm.nn.RowwiseParallel
+def test_a_build_without_distributed_lacks_only_the_styles(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
+    with pytest.raises(AttributeError, match=r"RowwiseParallel needs torch\.distributed"):
+        sm.nn.RowwiseParallel()
+
+
+# Starting takes far longer than generating, so the example runs twice in one process group.
+TWICE = """
+import runpy, sys
+from unittest import mock
+
+example, dense, moe, *options = sys.argv[1:]
+for model, left_out in ((dense, "destroy_process_group"), (moe, "init_process_group")):
+    sys.argv = [example, model, *options]
+    with mock.patch(f"torch.distributed.{left_out}"):
+        runpy.run_path(example, run_name="__main__")
 """
-    assert (
-        "AttributeError: RowwiseParallel needs torch.distributed" in run_python("-c", code).stderr
+
+
+def saved_with_its_text(folder, kind, **changes):
+    """Saves a tiny model, and returns what one process generates from the words 5 9 14 3."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    from tiny_models import tiny_model
+
+    tiny_model(kind, **changes).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(64)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    model = sm.from_pretrained(folder, device="cpu", format="fp8_block", progress=False)
+    tokens = model.generate(torch.tensor([[5, 9, 14, 3]]), max_new_tokens=12, do_sample=False)
+    assert len(tokens[0, 4:].unique()) > 4
+    return " ".join(map(str, tokens[0, 4:].tolist()))
+
+
+def test_the_example_generates_under_torchrun_what_one_process_does(tmp_path):
+    pytest.importorskip("transformers")
+    dense, moe, script = tmp_path / "dense", tmp_path / "moe", tmp_path / "twice.py"
+    dense_text = saved_with_its_text(
+        dense, "llama", hidden_size=192, num_attention_heads=6, num_key_value_heads=3
     )
+    moe_text = saved_with_its_text(moe, "qwen3_moe", num_experts=5)
+    script.write_text(TWICE)
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
+    torchrun += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 --run-path --start-method fork"
+    options = "--format", "fp8_block", "--prompt", "5 9 14 3", "--max-new-tokens", 12
+    result = run_python(*torchrun.split(), script, EXAMPLE, dense, moe, *options)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines() == [
+        "2 x LlamaAttention: whole, since 2 ranks cannot share 3 key-value heads",
+        "2 x LlamaMLP: sharded",
+        "1 x lm_head: sharded",
+        dense_text,
+        "2 x Qwen3MoeAttention: sharded",
+        "2 x QuantExperts: sharded",
+        "1 x lm_head: sharded",
+        moe_text,
+    ]
