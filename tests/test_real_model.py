@@ -1,6 +1,7 @@
 """SmolLM2 with real text. SCALEMUL_TEST_MODEL names another copy of it: a Hub name or a folder.
 
 SCALEMUL_TEST_FORMAT and SCALEMUL_TEST_ACT choose what the perplexity is measured for.
+SCALEMUL_TEST_SAVED names the formats that go through `scalemul quantize`, with commas, or `all`.
 """
 
 import copy
@@ -10,9 +11,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch.utils._pytree import tree_map_only
 
 import scalemul as sm
+from saved_models import FORMATS
+from scalemul._cli import main
 from scalemul._tools.dense_checkpoint import load_dense_model
 
 MODEL = os.environ.get("SCALEMUL_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -20,6 +24,7 @@ FORMAT, ACT = (
     os.environ.get("SCALEMUL_TEST_FORMAT", "fp8_block"),
     os.environ.get("SCALEMUL_TEST_ACT"),
 )
+SAVED = os.environ.get("SCALEMUL_TEST_SAVED", "fp8_group")
 PASSAGE = (Path(__file__).parent / "fixtures" / "passage.txt").read_text()
 LAYERS = 3
 PROJECTIONS = 7  # q, k, v, o, gate, up and down
@@ -48,6 +53,20 @@ def test_perplexity_is_near_bf16_s():
     assert model.lm_head.weight is model.model.embed_tokens.weight
     four_bit_operands = sum(str(name).endswith("fp4") for name in (FORMAT, ACT))
     assert quantized == pytest.approx(dense, rel=(0.05, 0.5, 2)[four_bit_operands])
+
+
+@pytest.mark.parametrize("format", FORMATS if SAVED == "all" else SAVED.split(","))
+@torch.no_grad()
+def test_through_the_command_and_back(tmp_path, device, format):
+    assert main(["quantize", MODEL, str(tmp_path), "--format", format, "--device", device]) == 0
+    model, tokens = load()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert tokenizer(PASSAGE)["input_ids"] == tokens[0].tolist()
+    assert tokenizer.chat_template
+    loaded = sm.from_pretrained(tmp_path, device=device, progress=False)
+    sm.quantize_model(model.to(device), format)
+    tokens = tokens[:, :16].to(device)
+    assert torch.equal(loaded(tokens).logits, model(tokens).logits)
 
 
 @pytest.fixture(scope="module")
