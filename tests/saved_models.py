@@ -54,5 +54,9 @@ def in_transformers(folder, dtype):
 
 
 def assert_same_model(found, expected):
-    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    found_state, expected_state = found.state_dict(), expected.state_dict()
+    assert found_state.keys() == expected_state.keys()
+    for key, tensor in expected_state.items():
+        assert found_state[key].dtype == tensor.dtype, key
+        assert torch.equal(found_state[key], tensor), key
     assert torch.equal(logits_of(found), logits_of(expected))

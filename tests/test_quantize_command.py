@@ -121,6 +121,19 @@ def test_the_text_names_the_worst_layer_first(llama, out, capsys):
     assert "cannot run act=int8_group" in lines[9]
 
 
+@pytest.mark.parametrize(
+    ("kind", "options", "note"),
+    [
+        ("llama", ["--act", "auto"], "act=auto is stored as weight-only"),
+        ("mixtral", ["--format", "nvfp4"], "transformers alone drops the global scales"),
+        ("gpt_oss", [], "transformers alone cannot load this model's experts"),
+    ],
+)
+def test_it_says_what_other_loaders_will_miss(sources, out, capsys, kind, options, note):
+    assert run(sources / kind, out, *options) == 0
+    assert f"Note     {note}" in capsys.readouterr().out
+
+
 def test_what_else_the_folder_gets(llama, out):
     extra = {"mtp.fc.weight": torch.randn(4, 8)}
     edit_weights(llama, lambda state: state.update(extra))

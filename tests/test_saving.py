@@ -97,6 +97,17 @@ def test_skipped_experts_are_stored_as_transformers_stores_them(tmp_path, kind):
         assert torch.equal(theirs.get_parameter(name), tensor)
 
 
+def test_a_model_that_turns_its_experts_on_loading(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 64}
+    text = sizes | {"vocab_size": 64, "num_hidden_layers": 1, "num_experts": 8, "head_dim": 128}
+    text |= {"num_attention_heads": 1, "num_key_value_heads": 1, "moe_intermediate_size": 64}
+    vision = sizes | {"depth": 1, "num_heads": 2, "deepstack_visual_indexes": []}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    sm.save_pretrained(sm.quantize_model(model, "fp8_row", skip="experts"), tmp_path)
+    assert_same_model(load(tmp_path), model)
+
+
 def test_mixed_formats_and_static_scales(tmp_path):
     model = small("qwen3_moe")
     sm.quantize_model(model, "nvfp4", act="nvfp4", skip=["self_attn", "lm_head"])
@@ -110,6 +121,14 @@ def test_mixed_formats_and_static_scales(tmp_path):
     assert_same_model(load(tmp_path), model)
 
 
+def test_prepared_layers_are_stored_in_the_standard_layout(tmp_path, preparing_device):
+    model = sm.quantize_model(small("mixtral").to(preparing_device), "mxfp4")
+    assert model.lm_head._is_prepared
+    sm.save_pretrained(model, tmp_path)
+    assert model.lm_head._is_prepared
+    assert_same_model(load(tmp_path, preparing_device), model)
+
+
 def test_auto_is_stored_as_weight_only(tmp_path):
     sm.save_pretrained(sm.quantize_model(small(), "fp8_block", act="auto"), tmp_path)
     assert load(tmp_path).lm_head.act is None
@@ -117,7 +136,7 @@ def test_auto_is_stored_as_weight_only(tmp_path):
 
 def test_tied_weights_are_stored_once_unless_they_have_come_apart(tmp_path):
     model = sm.quantize_model(small(tie_word_embeddings=True), "fp8_row")
-    sm.save_pretrained(torch.compile(model), tmp_path / "tied")
+    sm.save_pretrained(torch.compile(model, backend="eager"), tmp_path / "tied")
     assert "lm_head.weight" not in load_file(tmp_path / "tied" / "model.safetensors")
     assert config_in(tmp_path / "tied")["quantization_config"]["ignore"] == ["lm_head"]
 

@@ -101,7 +101,10 @@ class Names:
             self._reversed = [rule.reverse_transform() for rule in reversed(renamings)]
         stored = rename_source_key(key, self._reversed, [], reverse=True)[0]
         conversion = self.conversion(self.renamed(stored))
-        if conversion is not None and "*" not in conversion.pattern:
+        if conversion is None or "*" in conversion.pattern:
+            return stored
+        # One that checks dims leaves a tensor of the model's own shape alone.
+        if not all(getattr(step, "check_dims", False) for step in conversion.rule.operations):
             raise CheckpointError(
                 f"{key} would be converted again by whoever loads it; expected a model whose "
                 "checkpoints hold it as it is"

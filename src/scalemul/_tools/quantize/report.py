@@ -7,7 +7,7 @@ from typing import Any
 
 from scalemul._checkpoints.writing import companions
 from scalemul._formats.blocks import WHOLE
-from scalemul._formats.tensor_format import block_of
+from scalemul._formats.tensor_format import block_of, has_global_scale
 from scalemul._ops.act import AUTO
 from scalemul._tools.quantize.plan import Plan
 
@@ -33,6 +33,10 @@ def _notes(plan: Plan, folder: Path) -> Iterator[str]:
         yield f"{plan.checkpoint.name} has no tokenizer to copy"
     if plan.act == AUTO:
         yield "act=auto is stored as weight-only; give it again when loading"
+    if has_global_scale(plan.scheme.weight) and plan.experts:
+        yield "transformers alone drops the global scales of nvfp4 experts; use sm.from_pretrained"
+    elif not all(map(plan.layout.keeps_experts_apart, plan.experts)):
+        yield "transformers alone cannot load this model's experts; use sm.from_pretrained"
     if plan.scheme.act is not None and (group := block_of(plan.scheme.act)[1]) != WHOLE:
         for name, width in plan.widths.items():
             if width % group:
