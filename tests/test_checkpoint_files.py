@@ -249,6 +249,18 @@ def test_a_scheme_is_refused_before_its_weights_are_downloaded(folder, fetched):
     assert fetched() == {"config.json", "tokenizer.json", INDEX}
 
 
+def test_offline_with_a_cache_that_lacks_only_what_is_optional(folder, monkeypatch):
+    def download(name, *, allow_patterns, **_):
+        if "vocab.json" not in allow_patterns:
+            return str(folder)
+        error = FileNotFoundError("The cached snapshot is incomplete")
+        error.snapshot_path = str(folder)  # as huggingface_hub 2 raises it
+        raise error
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert_loads("org/model", local_files_only=True)
+
+
 def test_offline_from_a_cache_of_links(folder, tmp_path):
     repository = tmp_path / "cache" / "models--org--model"
     (snapshot := repository / "snapshots" / COMMIT).mkdir(parents=True)

@@ -17,6 +17,7 @@ from checkpointing import (
     weight_in,
     write,
 )
+from oracle import FP8_DTYPES, finite_codes
 from scalemul._checkpoints.reading import open_checkpoint
 from scalemul.nn._stored_weight import text_as_tensor
 
@@ -230,6 +231,19 @@ def test_reading_refuses_values_that_would_be_wrong(tmp_path, kind, name, change
     damaged(tmp_path, kind, {name: change})
     with pytest.raises(sm.CheckpointError, match=f"model.safetensors: {name} {message}"):
         sm.load_weights(tmp_path, device=device)
+
+
+@pytest.mark.parametrize(
+    ("element", "code"),
+    [("e4m3", 0x7F), ("e5m2", 0x7C), ("e5m2", 0xFC), ("e4m3fnuz", 0x80), ("e5m2fnuz", 0x80)],
+)
+def test_one_code_that_is_not_finite_among_all_that_are(tmp_path, element, code):
+    codes, config = finite_codes(element)[None], FP8 | {"fmt": element[:4], "weight_block_size": None}
+    tensors = {"m.weight": codes.view(FP8_DTYPES[element]), "m.weight_scale": ONE}
+    loaded = sm.load_weights(write(tmp_path, tensors, config))["m.weight"]
+    assert torch.equal(loaded.data.view(torch.uint8), codes)
+    codes[0, 9] = code
+    assert_refused(sm.load_weights, write(tmp_path, tensors, config), "model.safetensors", "NaN")
 
 
 def test_a_skip_list_is_checked_against_whole_names(tmp_path):

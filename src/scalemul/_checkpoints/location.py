@@ -46,7 +46,13 @@ def locate(name: str | os.PathLike[str], **hub_options: Any) -> Location:
             f"{text!r} is not a folder or a file; expected a model's folder or Hub name"
         )
     # A `*` also matches a slash, and other folders hold other copies of the model.
-    folder = _download(text, _DESCRIPTIONS, ["*/*.json", "*/*.model"], hub_options)
+    try:
+        folder = _download(text, _DESCRIPTIONS, ["*/*.json", "*/*.model"], hub_options)
+    except CheckpointError as error:
+        # Offline, a cache that another library filled lacks the files that it had no use for.
+        if (cached := getattr(error.__cause__, "snapshot_path", None)) is None:
+            raise
+        folder = Path(cached)
     return Location(text, folder, hub_options=hub_options)
 
 

@@ -10,6 +10,7 @@ from scalemul._checkpoints.exact_scales import multiplier_for
 from scalemul._checkpoints.layer import Layer
 from scalemul._checkpoints.tensor_file import Stored
 from scalemul._errors import CheckpointError, FormatError
+from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._formats.tensor_format import stored_shape
 from scalemul._qtensor import QTensor, assemble, refuse_non_finite_codes, scale_shape
 from scalemul._qtensor.scales import in_scale_type
@@ -24,21 +25,21 @@ def read_weight(
     for zero_point in parts.zero_points:
         _check_zero(zero_point)
     shape = layer.shape if index is None else layer.shape[1:]
-    scale, global_scale = _read_scale(layer, shape, index).to(device), None
+    scale, global_scale = _read_scale(layer, shape, index), None
     if parts.global_scale is not None:
         global_scale = read_factors(layer, parts.global_scale, multipliers)
         if global_scale.ndim and index is not None:
             global_scale = global_scale[index].clone()
-        global_scale = global_scale.to(device)
-    data = _read_codes(layer, shape, index).to(device)
+    data = _read_codes(layer, shape, index)
     if layer.is_transposed:
         data, scale = data.mT.contiguous(), scale.mT.contiguous()
     weight = assemble(data.view(format.dtype), scale, format, layer.offset, global_scale)
     try:
-        refuse_non_finite_codes(weight, parts.data.name)
+        if _has_non_finite_code(data, format.element):
+            refuse_non_finite_codes(weight, parts.data.name)
     except FormatError as error:
         raise CheckpointError(f"{parts.data.file.path}: {error}") from None
-    return weight
+    return weight.to(device)
 
 
 def read_factors(layer: Layer, part: Stored, multipliers: Mapping[str, float]) -> Tensor:
@@ -79,6 +80,15 @@ def _read_scale(layer: Layer, shape: tuple[int, ...], index: int | None) -> Tens
     if count := _count_not_finite(scale):
         raise part.error(f"holds NaN or Inf in {count} of its entries", "finite scales")
     return scale
+
+
+def _has_non_finite_code(data: Tensor, element: str) -> bool:
+    """Such codes end the range of signed or of unsigned bytes, which is far faster to find."""
+    if element not in FP8_ELEMENTS or not data.numel():
+        return False
+    signed, kind = data.view(torch.int8), FP8_ELEMENTS[element]
+    ends = torch.stack([end.view(torch.uint8) for end in (data.max(), signed.min(), signed.max())])
+    return bool(kind.is_not_finite(ends.view(kind.dtype)).any())
 
 
 def _count_not_finite(scale: Tensor) -> int:

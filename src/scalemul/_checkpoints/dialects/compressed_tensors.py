@@ -140,6 +140,7 @@ def _format(args: Settings, strategies: tuple[str, ...]) -> TensorFormat:
         raise args.unimplemented("num_bits", number, "8, or 4 for floats")
     size = args.get("group_size", int, 0)
     implied = "group" if size > 0 else "channel" if size else "tensor"
+    implied = "block" if args.values.get("block_structure") else implied
     strategy = args.choice("strategy", {name: name for name in strategies}, implied)
     if number == "FP4":
         if not strategy.endswith("group") or size not in (16, 32):
