@@ -188,3 +188,14 @@ def test_transformers_mxfp4(tmp_path):
     (w,) = sm.load_weights(write(tmp_path, stored, GPT_OSS)).values()
     expected = convert_moe_packed_tensors(*stored.values(), dtype=torch.float32)
     assert torch.equal(values_of(w), expected.mT.double().cpu())
+
+
+def test_the_example_in_the_docs(monkeypatch):
+    monkeypatch.chdir(root := FIXTURES.parents[2])
+    page, names = (root / "docs" / "checkpoints.md").read_text(), {}
+    exec(page.split("```")[1].removeprefix("python"), names)
+    assert (names["w"].format.name, names["w"].shape, names["scale"].shape) == (
+        "nvfp4",
+        (32, 64),
+        (),
+    )

@@ -238,7 +238,10 @@ def test_reading_refuses_values_that_would_be_wrong(tmp_path, kind, name, change
     [("e4m3", 0x7F), ("e5m2", 0x7C), ("e5m2", 0xFC), ("e4m3fnuz", 0x80), ("e5m2fnuz", 0x80)],
 )
 def test_one_code_that_is_not_finite_among_all_that_are(tmp_path, element, code):
-    codes, config = finite_codes(element)[None], FP8 | {"fmt": element[:4], "weight_block_size": None}
+    codes, config = (
+        finite_codes(element)[None],
+        FP8 | {"fmt": element[:4], "weight_block_size": None},
+    )
     tensors = {"m.weight": codes.view(FP8_DTYPES[element]), "m.weight_scale": ONE}
     loaded = sm.load_weights(write(tmp_path, tensors, config))["m.weight"]
     assert torch.equal(loaded.data.view(torch.uint8), codes)

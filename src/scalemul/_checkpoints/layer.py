@@ -74,7 +74,7 @@ def checked_layer(parts: Parts, scheme: Scheme, is_transposed: bool = False) -> 
 def shape_of(parts: Parts, format: TensorFormat) -> tuple[int, ...]:
     """Of the values as they are stored, which `format` must describe too."""
     shape = list(parts.data.shape)
-    if format.element == "e2m1" and len(shape) > 2 and parts.naming.data.endswith("blocks"):
+    if parts.naming.has_block_axis:
         shape[-2:] = [shape[-2] * shape[-1]]
     if len(shape) not in (2, 3):
         raise parts.data.error(f"has shape {list(parts.data.shape)}", "a matrix or a stack of them")

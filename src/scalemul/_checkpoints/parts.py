@@ -18,6 +18,7 @@ class Naming:
     zero_points: tuple[str, ...] = ()  # all of these may be
     texts: tuple[str, ...] = ()  # likewise all of these, which describe the layer
     divisors: tuple[str, ...] = ()  # those of the above that divide
+    has_block_axis: bool = False  # the data is [..., blocks, the bytes of a block]
 
     def names_data(self, name: str) -> bool:
         return f".{name}".endswith(self.data)

@@ -4,12 +4,12 @@ from scalemul._checkpoints.dialects.dialect import MXFP4, Dialect
 from scalemul._checkpoints.layer import Scheme
 from scalemul._checkpoints.parts import Naming, Parts
 
-OPENAI_NAMING = Naming("_weight.blocks", ("_weight.scales",))
+OPENAI_NAMING = Naming("_weight.blocks", ("_weight.scales",), has_block_axis=True)
 
 
 class GptOss(Dialect):
     name = "mxfp4"
-    namings = (Naming("_blocks", ("_scales",)), OPENAI_NAMING)
+    namings = (Naming("_blocks", ("_scales",), has_block_axis=True), OPENAI_NAMING)
     skip_keys = ("modules_to_not_convert",)
 
     def scheme(self, parts: Parts) -> Scheme:
