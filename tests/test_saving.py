@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import scalemul as sm
-from oracle import make_weight, values_of
+from oracle import make_tensor, make_weight, values_of
 from saved_models import (
     FORMATS,
     assert_same_model,
@@ -80,11 +80,12 @@ def test_a_model_on_its_device_comes_back(tmp_path, device, kind, format, act):
     ],
 )
 def test_experts_have_their_usual_names(tmp_path, kind, format, expert, router):
-    sm.save_pretrained(sm.quantize_model(small(kind), format), tmp_path)
+    sm.save_pretrained(sm.quantize_model(small(kind).float(), format), tmp_path)
     assert f"model.layers.0.{router}" in config_in(tmp_path)["quantization_config"]["ignore"]
     up = sm.load_weights(tmp_path)[f"model.layers.0.{expert}.weight"]
     theirs = in_transformers(tmp_path, torch.float32).model.layers[0].mlp.experts
-    assert torch.equal(expert_matrices(theirs)["up"][3], values_of(up).float())
+    # transformers 5.17 takes FP8 experts through BF16.
+    assert relative_error(expert_matrices(theirs)["up"][3], values_of(up)) < 2**-8
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
@@ -119,6 +120,20 @@ def test_mixed_formats_and_static_scales(tmp_path):
     sm.save_pretrained(model, tmp_path)
     assert len(config_in(tmp_path)["quantization_config"]["config_groups"]) == 3
     assert_same_model(load(tmp_path), model)
+
+
+def test_transformers_uses_static_scales_as_scalemul_does(tmp_path):
+    model = sm.quantize_model(small(), "nvfp4", act="nvfp4", skip=["self_attn", "lm_head"])
+    sm.quantize_model(model, "fp8_tensor", act="fp8_tensor")
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, sm.nn.QuantLinear)}
+    for layer in layers.values():  # small enough to clip, so that a wrong scale shows
+        layer.input_scale = 2.0 ** (-12 if layer.act == "nvfp4" else -9)
+    sm.save_pretrained(model, tmp_path)
+    theirs = in_transformers(tmp_path, torch.bfloat16)
+    for name, layer in layers.items():
+        x = make_tensor((5, layer.in_features))
+        with torch.no_grad():
+            assert relative_error(theirs.get_submodule(name)(x), layer(x).double()) < 0.03
 
 
 def test_prepared_layers_are_stored_in_the_standard_layout(tmp_path, preparing_device):
