@@ -71,7 +71,7 @@ def test_malformed_arguments_are_refused(capsys, line, message):
 def test_generate_defaults(generate):
     assert main(["generate", "model", "--prompt", "Hi there"]) == 0
     generate.assert_called_once_with(
-        "model", "fp8_block", "Hi there", act=None, max_new_tokens=64, device=None
+        "model", None, "Hi there", act=None, max_new_tokens=64, device=None
     )
 
 

@@ -14,9 +14,13 @@ from scalemul._tools.bench.experts.settings import (
     Sizes,
     checked_expert_settings,
 )
+from scalemul._tools.bench.model.report import SUITE as MODEL_SUITE
+from scalemul._tools.bench.model.run import PROMPT_TOKENS, bench_model
 from scalemul._tools.bench.quantizers import STANDARD_SHAPE
 from scalemul._tools.bench.settings import LAYOUTS, PREPARED, STANDARD_SHAPES, STANDARD_TOKENS
 from scalemul._tools.bench.suites import GROUPS, QUANTIZERS, SUITES
+
+_LONE_SUITES = (*EXPERT_SUITES, MODEL_SUITE)
 
 
 def add_to(commands: argparse._SubParsersAction) -> None:
@@ -51,7 +55,13 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         nargs="+",
         metavar="NAME",
         help=f"run these in place of one format: {', '.join([*SUITES, *GROUPS])}; repeatable. "
-        f"Or one of {', '.join(EXPERT_SUITES)}, alone",
+        f"Or one of {', '.join(_LONE_SUITES)}, alone",
+    )
+    add(
+        "--model",
+        metavar="NAME",
+        help=f"for the {MODEL_SUITE} suite: a folder or Hub name whose config gives the shape "
+        "(default: Llama-3-8B's)",
     )
     add(
         "--layer",
@@ -107,6 +117,10 @@ def add_to(commands: argparse._SubParsersAction) -> None:
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     suites = arguments.suite or ()
+    if MODEL_SUITE in suites:
+        return _run_model(parser, arguments)
+    if arguments.model:
+        parser.error(f"--model needs --suite {MODEL_SUITE}")
     if any(name in EXPERT_SUITES for name in suites):
         return _run_experts(parser, arguments)
     if given := _given(arguments, "layer", "routing", "no_peers"):
@@ -158,6 +172,20 @@ def _run_experts(parser: argparse.ArgumentParser, arguments: argparse.Namespace)
         device=arguments.device,
     )
     bench_experts(settings, jobs=arguments.jobs, as_json=arguments.json, save=arguments.save)
+    return 0
+
+
+def _run_model(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    if set(arguments.suite) != {MODEL_SUITE}:
+        parser.error(f"{MODEL_SUITE} runs alone; leave out the other suites")
+    unused = "shape", "product_only", "layout", "against", "kernel", "quantizer_shape", "plot"
+    if given := _given(arguments, *unused, "layer", "routing", "no_peers", "jobs"):
+        parser.error(f"--suite {MODEL_SUITE} takes no {given}")
+    tokens, *others = arguments.tokens or [PROMPT_TOKENS]
+    if others:
+        parser.error(f"--suite {MODEL_SUITE} takes one --tokens, the length of the prompt")
+    options = {"device": arguments.device, "as_json": arguments.json, "save": arguments.save}
+    bench_model(arguments.model, arguments.format, arguments.act, tokens, **options)
     return 0
 
 

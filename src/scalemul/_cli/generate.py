@@ -2,26 +2,31 @@
 
 import argparse
 
-from scalemul._cli.arguments import add_format, count
+from scalemul._cli.arguments import count
 
 
 def add_to(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser(
         "generate",
-        help="quantize a language model and generate text with it",
-        description="Quantizes a transformers model's weights, then generates text with it.",
+        help="generate text with a quantized language model",
+        description="Loads a quantized checkpoint, or quantizes a dense one, and streams its text. "
+        "On a GPU each new token is one CUDA graph.",
         epilog="example: scalemul generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt Hello",
     )
     parser.set_defaults(run=_run)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a model's name on the Hugging Face Hub, or its folder")
     add("--prompt", required=True, metavar="TEXT", help="the text that the model is given")
-    add_format(parser)
+    add(
+        "--format",
+        help="the format to quantize a dense checkpoint to (default: fp8_block); a quantized one "
+        "runs as it is stored",
+    )
     add(
         "--act",
         metavar="FORMAT",
-        help="quantize the activations too: a format such as fp8_group, or auto for only where "
-        "that is faster (default: leave them as they are)",
+        help="quantize the activations too: a format such as fp8_group, auto for only where "
+        "that is faster, or none (default: as the checkpoint says)",
     )
     add(
         "--max-new-tokens",

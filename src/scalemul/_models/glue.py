@@ -1,4 +1,4 @@
-"""All that depends on transformers' internals, from 5.17 on."""
+"""What loading and saving need of transformers' internals, from 5.17 on."""
 
 import copy
 import re

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from scalemul._checkpoints.location import locate
 from scalemul._checkpoints.reading import Checkpoint
+from scalemul._checkpoints.settings import read_settings
 from scalemul._errors import CheckpointError, ScalemulError
 
 # The layers hold their own formats, and an implementation can name code to fetch from the Hub.
@@ -27,18 +29,27 @@ def import_transformers() -> Any:
 
 
 def model_config(checkpoint: Checkpoint) -> Any:
+    return _as_config(checkpoint.name, checkpoint.config)
+
+
+def config_of(name: str) -> Any:
+    """Of a folder or a Hub name, whose weights are neither needed nor downloaded."""
+    return _as_config(name, read_settings(locate(name).folder / "config.json").values)
+
+
+def _as_config(name: str, settings: dict[str, Any]) -> Any:
     transformers = import_transformers()
-    with blaming(checkpoint.name, "a folder or a Hub name with a model's config.json"):
-        if not checkpoint.config:
+    with blaming(name, "a folder or a Hub name with a model's config.json"):
+        if not settings:
             raise ValueError("it has no config.json")
         # Through a file, since transformers reads some configs right only from one.
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(_passed_on(checkpoint.config)))
+            Path(folder, "config.json").write_text(json.dumps(_passed_on(settings)))
             try:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             except Exception as error:
-                raise ValueError(str(error).replace(folder, checkpoint.name)) from error
-    config.name_or_path = checkpoint.name
+                raise ValueError(str(error).replace(folder, name)) from error
+    config.name_or_path = name
     return config
 
 

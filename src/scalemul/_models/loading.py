@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -67,19 +67,34 @@ def from_pretrained(
 
     hub: dict[str, Any] = {"revision": revision, "token": token, "cache_dir": cache_dir}
     with open_checkpoint(name_or_folder, local_files_only=local_files_only, **hub) as checkpoint:
-        if format is not None:
-            refuse_quantized(checkpoint)
-        model = empty_model(checkpoint, dtype, model_class, attn_implementation)
-        sources = Sources(model, checkpoint)
-        new_act = None if act == AS_STORED else act
-        choice = Choice([], []) if format is None else choose_layers(model, format, new_act, skip)
-        total = sum(entry.nbytes for entry in checkpoint.entries.values())
-        shown = {"unit": "B", "unit_scale": True, "disable": not progress}
-        with tqdm(desc="Loading", total=total, **shown) as bar, torch.no_grad():
-            Filler(model, sources, where, format, choice, act, bar.update).fill()
-            bar.update(total - bar.n)  # what the model has no use for
-        if model.can_generate() and (settings := generation_config(checkpoint)) is not None:
-            model.generation_config = settings
+        options = model_class, attn_implementation, progress
+        return load_model(checkpoint, where, dtype, format, act, skip, *options)
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: Any,
+    format: FormatLike | None,
+    act: FormatLike | None,
+    skip: Sequence[str] = (),
+    model_class: type | None = None,
+    attn_implementation: str | None = None,
+    progress: bool = True,
+) -> Any:
+    if format is not None:
+        refuse_quantized(checkpoint)
+    model = empty_model(checkpoint, dtype, model_class, attn_implementation)
+    sources = Sources(model, checkpoint)
+    new_act = None if act == AS_STORED else act
+    choice = Choice([], []) if format is None else choose_layers(model, format, new_act, list(skip))
+    total = sum(entry.nbytes for entry in checkpoint.entries.values())
+    shown = {"unit": "B", "unit_scale": True, "disable": not progress}
+    with tqdm(desc="Loading", total=total, **shown) as bar, torch.no_grad():
+        Filler(model, sources, device, format, choice, act, bar.update).fill()
+        bar.update(total - bar.n)  # what the model has no use for
+    if model.can_generate() and (settings := generation_config(checkpoint)) is not None:
+        model.generation_config = settings
     model._source_folder = checkpoint.folder.absolute()  # where saving finds the tokenizer
     return model.eval()
 

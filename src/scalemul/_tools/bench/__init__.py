@@ -13,6 +13,7 @@ from scalemul._tools.bench.experts.report import is_expert_report
 from scalemul._tools.bench.experts.tables import expert_tables
 from scalemul._tools.bench.lineup import line_up
 from scalemul._tools.bench.measure import measure_all
+from scalemul._tools.bench.model.report import SUITE, model_table
 from scalemul._tools.bench.quantizers import STANDARD_SHAPE, check_quantizer_memory
 from scalemul._tools.bench.report import (
     check_report_file,
@@ -101,8 +102,8 @@ def redraw(saved: Path | str, plot: Path | str | None = None) -> None:
     report: Any = read_report(Path(saved))
     if is_expert_report(report):
         if plot:
-            raise ScalemulError(f"{saved} is from an expert suite, which has no chart")
-        print(expert_tables(report))
+            raise ScalemulError(f"{saved} is from an expert or model suite, which has no chart")
+        print(model_table(report) if report["suite"] == SUITE else expert_tables(report))
         return
     has_suites = "runs" in report
     print(suite_tables(report) if has_suites else tables(report))

@@ -10,6 +10,8 @@ import torch
 
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import DENSE_ELEMENTS, as_format
+from scalemul._models.glue import meta_model
+from scalemul._models.library import blaming, config_of, import_transformers
 from scalemul._models.quantizing import layers_to_quantize
 from scalemul._ops.act import act_name, choose_act
 from scalemul._ops.prepare import reading_plan
@@ -19,7 +21,6 @@ from scalemul._selection.shapes_file import read_shapes
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
 from scalemul._tools.bench.settings import STANDARD_TOKENS
-from scalemul._tools.dense_checkpoint import blaming, import_transformers, load_config
 from scalemul.nn._quant_weight import PREPARE_VARIABLE
 
 
@@ -97,18 +98,10 @@ def _problem(layer: _Layer, m: int, sources: Sources, target: Target) -> Problem
 
 def _layers_of_model(name: str) -> list[_Layer]:
     """Those that `quantize_model` would replace. No weight is read or allocated."""
-    config, transformers = load_config(name), import_transformers()
+    config, transformers = config_of(name), import_transformers()
     with blaming(name, "a folder or a Hub name with a causal language model's config.json"):
         dtype = "fp16" if config.dtype == torch.float16 else "bf16"
-        with torch.device("meta"):
-            # A config can name an implementation that transformers would fetch from the Hub.
-            model = transformers.AutoModelForCausalLM.from_config(
-                config,
-                dtype=DENSE_ELEMENTS[dtype],
-                trust_remote_code=False,
-                attn_implementation="eager",
-                experts_implementation="eager",
-            )
+        model = meta_model(transformers.AutoModelForCausalLM, config, dtype=DENSE_ELEMENTS[dtype])
     linears = (model.get_submodule(names[0]) for names in layers_to_quantize(model, []).linears)
     return [
         _Layer(linear.out_features, linear.in_features, linear.bias is not None, dtype, True)

@@ -1,0 +1,97 @@
+"""What a captured step needs of transformers' internals, from 5.17 on."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest.mock import patch
+
+from torch import Tensor
+from torch.nn import Module
+
+_MASKED = ("sdpa", "eager")  # attention that takes a mask of numbers to add
+_ROTATE = "apply_rotary_pos_emb"
+
+
+def cache_argument(model: Any) -> str:
+    """What `forward` calls its cache of keys and values."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def has_static_shapes(model: Any) -> bool:
+    """Whether a step over a static cache runs the same kernels whatever the token."""
+    return bool(model._can_compile_fullgraph) and model.config._attn_implementation in _MASKED
+
+
+def attention_windows(model: Any) -> dict[str, int | None] | int | None:
+    """How far back attention looks, with None for all the way: by kind of layer, if it has kinds.
+
+    It raises KeyError for a kind that is not plain attention.
+    """
+    config = model.config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    windows = {"full_attention": None, "sliding_attention": window}
+    if (kinds := getattr(config, "layer_types", None)) is not None:
+        return {kind: windows[kind] for kind in kinds}
+    if getattr(config, "attention_chunk_size", None) is not None:
+        raise KeyError("chunked_attention")
+    return window
+
+
+def fixed_cache(layers: int, length: int, position: Tensor) -> Any:
+    """A static cache whose layers all write one token at `position` [1], which they only read.
+
+    None of them slides: such a layer counts its tokens in Python, which a graph does not run.
+    """
+    import transformers
+
+    class Layer(transformers.StaticLayer):
+        def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+            return self.keys.index_copy_(2, position, keys), self.values.index_copy_(
+                2, position, values
+            )
+
+        def fill(self, keys: Tensor, values: Tensor) -> None:
+            if not self.is_initialized:
+                self.lazy_initialization(keys, values)
+                self.cumulative_length = position[0]
+            self.keys[:, :, : keys.shape[2]] = keys
+            self.values[:, :, : keys.shape[2]] = values
+
+    return transformers.Cache(layers=[Layer(length) for _ in range(layers)])
+
+
+def norm_epsilon(module: Module) -> float | None:
+    """None unless it is one of transformers' own RMS norms."""
+    is_own = type(module).__module__.startswith("transformers.")
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    return eps if is_own and type(module).__name__.endswith("RMSNorm") else None
+
+
+@contextlib.contextmanager
+def wrapping_rotations(model: Module, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Each model's file has its own function for that, which its attention calls by name."""
+    with contextlib.ExitStack() as stack:
+        for file in {sys.modules[type(module).__module__] for module in model.modules()}:
+            if file.__name__.startswith("transformers.models.") and hasattr(file, _ROTATE):
+                stack.enter_context(patch.object(file, _ROTATE, wrap(getattr(file, _ROTATE))))
+        yield
+
+
+@contextlib.contextmanager
+def wrapping_attention(attend: Callable[..., Tensor]) -> Iterator[None]:
+    """`attend(query, key, value, mask, scale)` takes the plain calls of "sdpa" for one token."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as FUNCTIONS
+
+    own = FUNCTIONS["sdpa"]
+
+    def attention(module: Module, *tensors: Tensor, **options: Any) -> Any:
+        extras = (options.get(name) for name in ("position_bias", "softcap", "s_aux"))
+        is_plain = len(tensors) == 4 and all(extra is None for extra in extras)
+        if is_plain and tensors[3] is not None and tensors[3].shape[:3] == (1, 1, 1):
+            return attend(*tensors, options.get("scaling")), None
+        return own(module, *tensors, **options)
+
+    with patch.dict(FUNCTIONS._local_mapping, sdpa=attention):
+        yield
