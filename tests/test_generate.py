@@ -11,6 +11,7 @@ import transformers
 import scalemul as sm
 from scalemul._cli import main
 from scalemul._tools.generate import generate
+from tiny_models import tiny_model
 
 WORDS = [f"w{index}" for index in range(64)]
 PROMPT = " ".join(WORDS[1:41])
@@ -75,6 +76,23 @@ def test_the_command_takes_act(folder, capsys):
     assert "prompt (40 tokens): reference (int8_row) x 14" in report
 
 
+@pytest.mark.parametrize(
+    ("options", "shown"),
+    [([], "mxfp4 with act=mxfp8, on"), (["--act=none"], "mxfp4, on")],
+)
+def test_a_quantized_checkpoint_runs_as_it_is_stored(folder, capsys, device, options, shown):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = sm.quantize_model(tiny_model("qwen3_moe", torch.bfloat16), "mxfp4", act="mxfp8")
+    sm.save_pretrained(model, folder / "out", tokenizer=tokenizer)
+    options = [*options, "--max-new-tokens=3", "--device", device]
+    assert main(["generate", str(folder / "out"), "--prompt", PROMPT, *options]) == 0
+    text, report = capsys.readouterr().out.split("\n\n")
+    assert len(text.split()) == 3
+    assert f"2 layers of experts in {shown}" in report
+    assert re.search(r"each new token: .*moe on \w+.* x 2", report)
+    assert ("under a CUDA graph" in report) == (device == "cuda")
+
+
 def test_uses_the_chat_template(folder, capsys):
     (folder / "chat_template.jinja").write_text(
         "w1 {{ messages[0].content }} w2{% if add_generation_prompt %} w3{% endif %}"
@@ -89,6 +107,7 @@ def test_takes_the_gpu_and_its_kernels_by_default(folder, capsys):
     text, report = capsys.readouterr().out.split("\n\n")
     assert len(text.split()) == 6
     assert "reference x" not in report
+    assert "under a CUDA graph" in report
     if torch.cuda.get_device_capability() == (9, 0):
         assert "prompt (40 tokens): cuda_tiled x 14" in report
         assert "each new token: cuda_decode x 14" in report
@@ -134,8 +153,11 @@ def custom_code(folder):
     edit_config(folder, model_type="custom", auto_map={"AutoConfig": "custom.Config"})
 
 
-def quantized_by_its_config(folder):
-    edit_config(folder, quantization_config={"quant_method": "fp8"})
+def quantized_already(folder):
+    model = sm.from_pretrained(folder, format="int8_row", device="cpu")
+    sm.save_pretrained(model, folder / "out")
+    for file in (folder / "out").iterdir():
+        file.replace(folder / file.name)
 
 
 def quantized_without_saying_so(folder):
@@ -156,13 +178,13 @@ def cut_short(folder):
     ("damage", "message"),
     [
         (only_a_pickle, "has no model.safetensors"),
-        (pickle_behind_the_index, "keeps weights in a.bin"),
-        (pickle_named_in_the_config, "keeps weights in adapter_model.bin"),
+        (pickle_behind_the_index, 'is "a.bin"; expected weights in safetensors'),
+        (pickle_named_in_the_config, "adapter_model.bin.* safetensors"),
         (custom_code, "custom code"),
-        (quantized_by_its_config, "already quantized .*quantization_config"),
-        (quantized_without_saying_so, "already quantized .*up_proj.weight_scale"),
+        (quantized_already, "already quantized .*is int8_row"),
+        (quantized_without_saying_so, "up_proj.weight_scale"),
         (missing_a_tensor, "lacks 1 of its tensors, model.norm.weight"),
-        (cut_short, "cannot load .* safetensors"),
+        (cut_short, "model.safetensors"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_used_is_refused_in_one_line(folder, damage, message):
@@ -184,7 +206,7 @@ def test_a_sharded_checkpoint_loads(folder, capsys):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("absent", "absent' is not a folder"), ("", "cannot load .* with a model's config.json")],
+    [("absent", "absent' is not a folder"), ("", "has no model.safetensors")],
 )
 def test_a_folder_that_is_absent_or_empty(tmp_path, name, message):
     with pytest.raises(sm.CheckpointError, match=message):

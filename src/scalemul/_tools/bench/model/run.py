@@ -80,11 +80,11 @@ def bench_model(
         prompt_tokens=prompt_tokens,
         runs=[],
     )
-    for each in (("bf16", None), *runs):
+    for each, its_act in (("bf16", None), *runs):
         try:
-            report["runs"].append(_measure(config, *each, where, report))
+            report["runs"].append(_measure(config, each, its_act, where, report))
         except (NoGraphError, torch.OutOfMemoryError) as reason:
-            raise ScalemulError(f"cannot time {name} in {each[0]}: {reason}") from None
+            raise ScalemulError(f"cannot time {name} in {each}: {reason}") from None
         gc.collect()  # so that the next model has the room
     print(json.dumps(report, indent=1) if as_json else model_table(report), flush=True)
     if save:
