@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from scalemul._tools.dense_checkpoint import load_dense_model
 from torch.utils._pytree import tree_map_only
 
 import scalemul as sm
 from saved_models import FORMATS
 from scalemul._cli import main
-from scalemul._tools.dense_checkpoint import load_dense_model
 
 MODEL = os.environ.get("SCALEMUL_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 FORMAT, ACT = (

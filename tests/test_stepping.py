@@ -57,6 +57,15 @@ def test_steps_in_bf16(device, takes_shortcuts):
     assert relative_error(found, expected) < 3e-2
 
 
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-3), (torch.bfloat16, 3e-2)])
+def test_steps_over_a_long_cache(device, dtype, bound):
+    model, tokens = tiny_model(max_position_embeddings=600), torch.randint(64, (1, 600))
+    expected = in_float64(model)(tokens).logits[0, 596:].detach()
+    model.model.layers.to(dtype), model.model.embed_tokens.to(dtype), model.model.norm.to(dtype)
+    model.lm_head.to(dtype)  # the rotary frequencies stay FP32
+    assert relative_error(stepped_logits(model.to(device), tokens, 597), expected) < bound
+
+
 def test_shortcuts_cut_the_operations_and_leave_the_model_as_it_was():
     model, counts = tiny_model(), []
     rotate = (file := transformers.models.llama.modeling_llama).apply_rotary_pos_emb

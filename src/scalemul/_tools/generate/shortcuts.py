@@ -20,6 +20,9 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention
 from scalemul._tools.generate import internals
 
 _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# Up to this length on an H100, heads that share keys are faster as several queries of one head.
+# Past it cuDNN's own grouping wins, since that splits the keys among blocks.
+_SHORT_CACHE = 512
 
 
 class Shortcuts:
@@ -90,8 +93,11 @@ class _Rotation:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    """Heads that share keys go in as several queries, so the cache is not copied for each."""
-    grouped = query.reshape(1, key.shape[1], -1, query.shape[3])
+    """transformers would copy the cache for each of the heads that share it."""
+    is_short = key.shape[2] <= _SHORT_CACHE
+    queries = query.reshape(1, key.shape[1], -1, query.shape[3]) if is_short else query
     with sdpa_kernel(_BACKENDS, set_priority=True):
-        result = scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
+        result = scaled_dot_product_attention(
+            queries, key, value, mask, scale=scale, enable_gqa=not is_short
+        )
     return result.reshape(1, 1, query.shape[1], value.shape[3])
