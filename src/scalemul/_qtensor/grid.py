@@ -37,12 +37,12 @@ def scale_shape(
     )
 
 
-def row_slices(shape: torch.Size, multiple: int = 1) -> list[slice]:
-    """Cuts the rows into slices of about SLICE_ELEMENTS, each a multiple of `multiple` rows."""
+def row_slices(shape: torch.Size, multiple: int = 1, at_most: int = WHOLE) -> list[slice]:
+    """Slices of about SLICE_ELEMENTS, or `at_most` if less, each a multiple of `multiple` rows."""
     if torch.compiler.is_compiling():  # it fuses the temporaries away, and a loop would fix M
         return [slice(0, shape[-2])]
     row_elements = max(1, shape[:-2].numel() * shape[-1])
-    rows = max(1, SLICE_ELEMENTS // row_elements // multiple) * multiple
+    rows = max(1, min(SLICE_ELEMENTS, at_most) // row_elements // multiple) * multiple
     return list(block_spans(shape[-2], rows))
 
 

@@ -29,6 +29,8 @@ from scalemul._kernels.quantize.recipe import (
 from scalemul._qtensor import QTensor, row_slices, scale_shape
 
 Block = tuple[int, int]
+# A slice has about ten FP32 temporaries. These fit a CPU's cache, and add little to a load's peak.
+_CPU_SLICE_ELEMENTS = 1 << 17
 
 
 def launch(recipe: Recipe, t: Tensor, given: Sequence[Tensor], results: Sequence[QTensor]) -> None:
@@ -37,11 +39,15 @@ def launch(recipe: Recipe, t: Tensor, given: Sequence[Tensor], results: Sequence
         fill(q, t, given[index] if given else None, recipe.peak_block(dim), recipe)
 
 
+def _slices(t: Tensor, multiple: int = 1) -> list[slice]:
+    return row_slices(t.shape, multiple, _CPU_SLICE_ELEMENTS if t.is_cpu else WHOLE)
+
+
 def _fill(q: QTensor, t: Tensor, given: Tensor | None, block: Block, recipe: Recipe) -> None:
     if not t.numel():  # a row of no columns still has a scale
         q.scale.copy_(_scales(torch.zeros_like(q.scale), given, recipe))
         return
-    slices = row_slices(t.shape, 1 if block[0] == WHOLE else block[0])
+    slices = _slices(t, 1 if block[0] == WHOLE else block[0])
     if block[0] == WHOLE:
         peak = _peaks(_blocks(t[..., slices[0], :], block), recipe)
         for rows in slices[1:]:
@@ -73,7 +79,7 @@ def _fill_microscaled(
     scales = q.scale
     if recipe.is_swizzled:
         scales = scales.new_empty(scale_shape(t.shape, q.format))
-    for rows in row_slices(t.shape, block[0]):
+    for rows in _slices(t, block[0]):
         values = _blocks(t[..., rows, :], block)
         if whole is None:
             scale, divisor = _mx_scales(_peaks(values, recipe), recipe)
@@ -105,7 +111,7 @@ def _global_scales(t: Tensor, given: Tensor | None) -> Tensor:
     if given is not None:
         return given.clamp_min(SMALLEST_SCALE).where((given >= 0) & given.isfinite(), torch.nan)
     peak = t.new_zeros((*t.shape[:-2], 1, 1), dtype=torch.float32)
-    for rows in row_slices(t.shape) if t.numel() else ():
+    for rows in _slices(t) if t.numel() else ():
         peak = peak.maximum(t[..., rows, :].abs().nan_to_num_(0, 0).amax((-2, -1), keepdim=True))
     return (peak / torch.full_like(peak, E2M1_LARGEST * LARGEST_E4M3)).clamp_min(SMALLEST_SCALE)
 
