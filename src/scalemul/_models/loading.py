@@ -18,6 +18,7 @@ from scalemul._formats.tensor_format import (
 )
 from scalemul._models import glue
 from scalemul._models.filling import AS_STORED, Filler
+from scalemul._models.heap import HeapTrimmer
 from scalemul._models.library import (
     architecture,
     blaming,
@@ -91,7 +92,13 @@ def load_model(
     total = sum(entry.nbytes for entry in checkpoint.entries.values())
     shown = {"unit": "B", "unit_scale": True, "disable": not progress}
     with tqdm(desc="Loading", total=total, **shown) as bar, torch.no_grad():
-        Filler(model, sources, device, format, choice, act, bar.update).fill()
+        trimmer = HeapTrimmer()
+
+        def advance(count: int) -> None:
+            bar.update(count)
+            trimmer.after_reading(count)
+
+        Filler(model, sources, device, format, choice, act, advance).fill()
         bar.update(total - bar.n)  # what the model has no use for
     if model.can_generate() and (settings := generation_config(checkpoint)) is not None:
         model.generation_config = settings
