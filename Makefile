@@ -8,15 +8,17 @@ PYTEST_ARGS ?= -n 2
 BIN := $(VENV)/bin
 TRITON_TESTS := tests/test_compiles_triton.py tests/test_compiles_quantizers.py
 TRITON_TESTS += tests/test_compiles_expert_passes.py
-TRITON_oldest := triton==3.6.*
-TRITON_newest := triton
+TRANSFORMERS_TESTS := tests/test_from_pretrained.py tests/test_stepping.py -k "not peaks"
+PACKAGES_triton-oldest := "triton==3.6.*"
+PACKAGES_triton-newest := triton
+PACKAGES_transformers-oldest := "transformers==5.17.*" "huggingface_hub<2" httpx httpcore certifi
 
-.PHONY: demo test test-python lint format
+.PHONY: demo test test-python test-transformers-oldest lint format
 
 demo: $(VENV)/.installed-transformers
 	$(BIN)/scalemul generate "$(MODEL)" --format fp8_block --prompt "$(PROMPT)"
 
-test: lint test-python
+test: lint test-python test-transformers-oldest
 ifeq ($(shell uname),Linux)
 test: test-triton-oldest test-triton-newest
 endif
@@ -26,6 +28,9 @@ test-python: $(VENV)/.installed-test
 
 test-triton-%: $(VENV)/triton-%/.installed $(VENV)/.installed-test
 	PYTHONPATH=$(VENV)/triton-$* $(BIN)/pytest $(TRITON_TESTS) $(PYTEST_ARGS)
+
+test-transformers-oldest: $(VENV)/transformers-oldest/.installed $(VENV)/.installed-test
+	PYTHONPATH=$(VENV)/transformers-oldest $(BIN)/pytest $(TRANSFORMERS_TESTS) $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check
@@ -46,9 +51,9 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
 
-# Each in a folder of its own, since a GPU build of torch pins the environment's Triton.
-$(VENV)/triton-%/.installed: | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) "$(TRITON_$*)"
+# Other releases go in folders of their own. A GPU build of torch pins the environment's Triton.
+$(VENV)/%/.installed: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) $(PACKAGES_$*)
 	touch $@
 
-.PRECIOUS: $(BIN)/pip $(VENV)/triton-%/.installed
+.PRECIOUS: $(BIN)/pip $(VENV)/%/.installed
