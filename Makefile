@@ -29,8 +29,10 @@ test-python: $(VENV)/.installed-test
 test-triton-%: $(VENV)/triton-%/.installed $(VENV)/.installed-test
 	PYTHONPATH=$(VENV)/triton-$* $(BIN)/pytest $(TRITON_TESTS) $(PYTEST_ARGS)
 
+# The newest huggingface_hub registers a pytest plugin that the older one lacks.
 test-transformers-oldest: $(VENV)/transformers-oldest/.installed $(VENV)/.installed-test
-	PYTHONPATH=$(VENV)/transformers-oldest $(BIN)/pytest $(TRANSFORMERS_TESTS) $(PYTEST_ARGS)
+	PYTHONPATH=$(VENV)/transformers-oldest $(BIN)/pytest --disable-plugin-autoload -p xdist \
+		$(TRANSFORMERS_TESTS) $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check
