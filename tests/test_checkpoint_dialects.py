@@ -75,7 +75,7 @@ def test_fp8_blocks_come_from_the_config(tmp_path, config, format, act):
     assert checkpoint.entries["m.weight"].act == act
 
 
-@pytest.mark.parametrize("name", ["activation_scale", "input_scale", "qscale_act"])
+@pytest.mark.parametrize("name", ["activation_scale", "input_scale", "act_scale", "qscale_act"])
 @pytest.mark.parametrize("shape", [(), (1,)])
 def test_static_fp8_keeps_each_layers_own_scales(tmp_path, name, shape, device):
     layers, tensors = {"q": weight_in("fp8_tensor"), "k": weight_in("fp8_tensor", seed=1)}, {}
@@ -101,6 +101,45 @@ def test_fp4_experts_in_an_fp8_file(tmp_path, dtype, is_inside):
     weights = sm.load_weights(tmp_path)
     assert_holds(weights["experts.0.w1.weight"], expert)
     assert_holds(weights["wq.weight"], other)
+
+
+GROUPS_OF_32 = {"type": "float", "strategy": "group", "group_size": 32}
+QUARK_MX = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+
+
+@pytest.mark.parametrize(
+    ("config", "format", "act"),
+    [
+        ({"quant_method": "fp8"}, "fp8_tensor", "fp8_tensor"),
+        (FP8, "mxfp4", "fp8_group"),
+        (quark_config(QUARK_MX, QUARK_MX), "mxfp4", "mxfp4"),
+        (
+            compressed_config(
+                {"weights": GROUPS_OF_32, "input_activations": GROUPS_OF_32 | {"dynamic": True}},
+                format="mxfp8-quantized",
+            ),
+            "mxfp8",
+            "mxfp8",
+        ),
+    ],
+    ids=["activation_scheme", "expert_dtype", "is_dynamic", "scale_dtype"],
+)
+def test_a_key_that_the_rest_implies_may_be_missing(tmp_path, config, format, act):
+    w, is_static = weight_in(format), act == "fp8_tensor"
+    tensors = {"m.weight": w.data, "m.weight_scale": stored_scale(w)}
+    tensors |= {"m.input_scale": torch.tensor(0.5)} if is_static else {}
+    checkpoint = opened(tmp_path, tensors, config)
+    assert_holds(checkpoint.read("m.weight"), w)
+    entry = checkpoint.entries["m.weight"]
+    assert (entry.act, entry.is_static) == (act, is_static)
+
+
+def test_expert_dtype_is_judged_only_where_experts_are_packed(tmp_path):
+    w = weight_in("fp8_block")
+    checkpoint = opened(tmp_path, fp8_tensors("m", w), FP8, expert_dtype="bfloat16")
+    assert_holds(checkpoint.read("m.weight"), w)
+    with pytest.raises(sm.CheckpointError, match='expert_dtype is "int4"; expected "fp4"'):
+        opened(tmp_path, fp8_tensors("m", weight_in("mxfp4")), FP8, expert_dtype="int4")
 
 
 def test_an_fp8_embedding_has_one_scale_among_blocks(tmp_path):

@@ -30,7 +30,7 @@ _WEIGHT_PART = re.compile(
     r"|proj_(scales?|input_scale|activation_scale)|weight\.scales"
     r"|weight_shape|(weight|input|output)_zero_point)$"
 )
-_BESIDE_A_WEIGHT = ("input_scale", "activation_scale", "output_scale")
+_BESIDE_A_WEIGHT = ("input_scale", "activation_scale", "act_scale", "output_scale")
 _CACHE_PART = re.compile(r"(^|\.)((k|v|q|kv|prob)_(scale|zero_point)|[kv]_proj\.[kv]_bias)$")
 _CACHE_OUTPUT = re.compile(r"(^|\.)(\w*[qkv]_proj\.output|prob_output)_(scale|zero_point)$")
 

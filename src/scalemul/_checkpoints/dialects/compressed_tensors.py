@@ -102,11 +102,12 @@ class CompressedTensors(Dialect):
         weights.require("dynamic", False)
         if weights.values.get("actorder") not in (None, False, "weight", "static"):
             raise weights.unimplemented("actorder", "activation ordering (g_idx)", '"weight"')
-        format = _format(weights, ("tensor", "channel", "group", "tensor_group", "block"))
+        is_mx = group.get("format", str, self.settings.get("format", str, "")).startswith("mx")
+        format = _format(weights, ("tensor", "channel", "group", "tensor_group", "block"), is_mx)
         if not inputs:
             return Scheme(format)
         inputs.require("dynamic", True, False, "local")
-        act = _format(inputs, ("tensor", "token", "group", "tensor_group"))
+        act = _format(inputs, ("tensor", "token", "group", "tensor_group"), is_mx)
         is_static = inputs.values.get("dynamic") is not True
         assert act.scale is not None
         if is_static and act != NVFP4 and act.scale.block != (None, None):
@@ -132,7 +133,8 @@ def _preset(groups: Settings, key: str) -> Scheme | None:
     return Scheme(NAMED_FORMATS[weights], act, is_static)
 
 
-def _format(args: Settings, strategies: tuple[str, ...]) -> TensorFormat:
+def _format(args: Settings, strategies: tuple[str, ...], is_mx: bool) -> TensorFormat:
+    """`is_mx` is what the storage format implies, should `scale_dtype` be absent."""
     if not args.get("symmetric", bool, True):
         raise args.unimplemented("symmetric", "zero points", "true")
     kind = args.choice("type", {"int": "INT", "float": "FP"}, "int")
@@ -150,7 +152,7 @@ def _format(args: Settings, strategies: tuple[str, ...]) -> TensorFormat:
     if strategy == "tensor_group":
         raise args.unimplemented("strategy", f"a global scale for {number}", '"group"')
     if strategy == "group":
-        has_exponents = args.get("scale_dtype", str, "").endswith(("uint8", "e8m0fnu"))
+        has_exponents = args.get("scale_dtype", str, "uint8" * is_mx).endswith(("uint8", "e8m0fnu"))
         is_mx = has_exponents and (element, size) == ("e4m3", 32)
         return scaled_format(element, 1, group_at(args, "group_size"), "e8m0" if is_mx else "fp32")
     if strategy == "block":

@@ -8,6 +8,8 @@ from scalemul._checkpoints.parts import Naming, Parts
 from scalemul._checkpoints.settings import Settings
 from scalemul._formats.tensor_format import GROUP, scaled_format
 
+_ACTIVATION_SCHEMES = {"dynamic": False, "static": True}
+
 
 class FineGrained(Dialect):
     name = "fp8"
@@ -15,7 +17,7 @@ class FineGrained(Dialect):
         Naming(
             ".weight",
             (".weight_scale_inv", ".weight_scale", ".scale", ".qscale_weight"),
-            input_scale=(".activation_scale", ".input_scale", ".qscale_act"),
+            input_scale=(".activation_scale", ".input_scale", ".act_scale", ".qscale_act"),
         ),
         Naming("", ("_scale_inv",), input_scale=("_activation_scale",)),  # a stack of experts
     )
@@ -24,15 +26,15 @@ class FineGrained(Dialect):
     def __init__(self, settings: Settings, config: Settings) -> None:
         super().__init__(settings, config)
         self.element = settings.choice("fmt", {"e4m3": "e4m3", "e5m2": "e5m2"}, "e4m3")
-        schemes = {"dynamic": False, "static": True}
-        self.is_static = settings.choice("activation_scheme", schemes, "dynamic")
+        self.is_static: bool | None = None  # with no key, each layer's tensors tell
+        if settings.values.get("activation_scheme") is not None:
+            self.is_static = settings.choice("activation_scheme", _ACTIVATION_SCHEMES)
         self.is_mx = settings.get("quant_method", str, "").lower() == "mxfp8"
         self.block: tuple[int, int] | None = (1, 32) if self.is_mx else None
         if settings.values.get("weight_block_size") is not None:
             self.block = block_at(settings, "weight_block_size")
         self.has_block_key = self.is_mx or "weight_block_size" in settings.values
-        holder = settings if settings.values.get("expert_dtype") else config
-        self.has_fp4 = holder.choice("expert_dtype", {"fp8": False, "fp4": True}, "fp8")
+        self.expert_settings = settings if settings.values.get("expert_dtype") else config
         self.has_tables = bool(settings.strings("modules_to_convert"))
         self.has_cache_scheme = any(
             map(settings.values.get, ("kv_cache_scheme", "kv_cache_quant_algo"))
@@ -50,6 +52,9 @@ class FineGrained(Dialect):
         act = scaled_format("e4m3", 1, block[1] if block else None)
         if block == (1, 32) and (self.is_mx or scale.dtype in EXPONENTS):
             format, act = scaled_format(self.element, 1, 32, "e8m0"), MXFP8
-        if self.has_fp4 and parts.data.dtype in NIBBLE_PAIRS:
+        is_named = self.expert_settings.values.get("expert_dtype")
+        if parts.data.dtype in NIBBLE_PAIRS and (is_named or scale.dtype in EXPONENTS):
+            self.expert_settings.require("expert_dtype", "fp4")
             format = MXFP4
-        return Scheme(format, "fp8_tensor" if self.is_static else act.name, self.is_static)
+        is_static = parts.input_scale is not None if self.is_static is None else self.is_static
+        return Scheme(format, "fp8_tensor" if is_static else act.name, is_static)

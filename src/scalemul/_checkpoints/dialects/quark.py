@@ -11,7 +11,8 @@ from scalemul._checkpoints.layer import Scheme
 from scalemul._checkpoints.parts import Naming, Parts
 from scalemul._checkpoints.patterns import Patterns
 from scalemul._checkpoints.settings import Settings
-from scalemul._formats.tensor_format import TensorFormat, scaled_format
+from scalemul._formats.blocks import WHOLE
+from scalemul._formats.tensor_format import TensorFormat, block_of, scaled_format
 
 _ELEMENTS = {"fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2", "int8": "int8", "fp4": "e2m1"}
 _DENSE = ("bfloat16", "float16")
@@ -86,9 +87,10 @@ def _scheme(layer: Settings, feeds_attention: bool = False) -> Scheme | None:
     format = _format(weight, is_weight=True)
     if not inputs:
         return Scheme(format)
-    act, is_static = _format(inputs, is_weight=False), not inputs.get("is_dynamic", bool, False)
-    assert act.scale is not None
-    if is_static and act.scale.block != (None, None):
+    act = _format(inputs, is_weight=False)
+    is_in_parts = block_of(act) != (WHOLE, WHOLE)
+    is_static = not inputs.get("is_dynamic", bool, is_in_parts)
+    if is_static and is_in_parts:
         raise inputs.unimplemented("is_dynamic", "static scales for parts of an input", "true")
     return Scheme(format, act.name, is_static)
 
