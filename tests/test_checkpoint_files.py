@@ -78,6 +78,16 @@ def in_a_subfolder(folder):
     put("m.weight_scale_inv", f"./more/{SECOND}")(folder)
 
 
+def with_a_shard_named_as_a_whole_model(folder):
+    (folder / FIRST).rename(folder / "model.safetensors")
+    overwrite(INDEX, lambda raw: raw.replace(FIRST.encode(), b"model.safetensors"))(folder)
+
+
+def under_a_stale_index(folder):
+    remove(FIRST, SECOND)(folder)
+    save_file(TENSORS, folder / "model.safetensors")
+
+
 def as_windows_saves(folder):
     for file in folder.glob("*.json"):
         text = json.dumps(
@@ -97,6 +107,8 @@ def as_windows_saves(folder):
         remove(INDEX),
         named_in_the_config,
         in_a_subfolder,
+        with_a_shard_named_as_a_whole_model,
+        under_a_stale_index,
         as_windows_saves,
     ],
 )

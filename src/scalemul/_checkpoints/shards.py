@@ -43,13 +43,20 @@ def _starting_files(location: Location, config: Settings) -> list[str]:
         _check_present(folder / named, f"{config.file.name} names it in transformers_weights")
         return [named]
     location.fetch([f"model{_WEIGHTS}"])
-    for name in (f"model{_WEIGHTS}", f"model{_INDEX}"):
-        if (folder / name).exists():
-            return [name]
+    if (folder / f"model{_WEIGHTS}").exists() and not _is_one_shard_of_several(folder):
+        return [f"model{_WEIGHTS}"]
+    if (folder / f"model{_INDEX}").exists():
+        return [f"model{_INDEX}"]
     if not (names := _names_ending(folder, _INDEX)):
         location.fetch([f"*{_WEIGHTS}"], ignore=["*/*"])
         names = _names_ending(folder, _WEIGHTS)
     return _only_set(location, names)
+
+
+def _is_one_shard_of_several(folder: Path) -> bool:
+    """compressed-tensors adds a speculative head's file to model.safetensors, and indexes both."""
+    homes = read_settings(folder / f"model{_INDEX}").section("weight_map").values.values()
+    return {home == f"model{_WEIGHTS}" for home in homes} == {True, False}
 
 
 def _only_set(location: Location, names: list[str]) -> list[str]:
