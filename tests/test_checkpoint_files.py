@@ -234,7 +234,7 @@ def fetched(folder, tmp_path, monkeypatch):
     (folder / "original").mkdir()
     for name in ("model.safetensors", "config.json", "tokenizer.model", "consolidated.00.pth"):
         (folder / "original" / name).touch()
-    for name in ("tokenizer.json", "pytorch_model.bin", "modeling.py"):
+    for name in ("tokenizer.json", "LICENSE", "pytorch_model.bin", "modeling.py"):
         (folder / name).touch()
     return lambda: {str(f.relative_to(snapshot)) for f in snapshot.rglob("*") if f.is_file()}
 
@@ -251,14 +251,14 @@ def fetched(folder, tmp_path, monkeypatch):
 def test_only_what_is_needed_is_downloaded(folder, fetched, change, weights):
     change(folder)
     assert_loads("org/model", revision="v2", token="key")
-    assert fetched() == {"config.json", "tokenizer.json", *weights}
+    assert fetched() == {"config.json", "tokenizer.json", "LICENSE", *weights}
 
 
 def test_a_scheme_is_refused_before_its_weights_are_downloaded(folder, fetched):
     configure(quantization_config={"quant_method": "gptq"})(folder)
     with pytest.raises(sm.CheckpointError, match="GPTQ"):
         sm.load_weights("org/model", revision="v2", token="key")
-    assert fetched() == {"config.json", "tokenizer.json", INDEX}
+    assert fetched() == {"config.json", "tokenizer.json", "LICENSE", INDEX}
 
 
 def test_offline_with_a_cache_that_lacks_only_what_is_optional(folder, monkeypatch):

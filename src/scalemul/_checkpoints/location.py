@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from scalemul._checkpoints import companions
 from scalemul._errors import CheckpointError
 
-_DESCRIPTIONS = (
-    *("config.json", "generation_config.json", "hf_quant_config.json", "*processor_config.json"),
-    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken", "tokenizer.model.v*"),
-    *("chat_template.json", "*.jinja", "*.safetensors.index.json"),
-)
+_DESCRIPTIONS = ("config.json", "hf_quant_config.json", "*.safetensors.index.json", *companions.ALL)
+# A `*` also matches a slash, and other folders hold other copies of the model.
+_NESTED = ("*/*.json", "*/*.model", "*/*.spm", "*/*.tiktoken")
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".gguf")
 
 
@@ -45,9 +43,8 @@ def locate(name: str | os.PathLike[str], **hub_options: Any) -> Location:
         raise CheckpointError(
             f"{text!r} is not a folder or a file; expected a model's folder or Hub name"
         )
-    # A `*` also matches a slash, and other folders hold other copies of the model.
     try:
-        folder = _download(text, _DESCRIPTIONS, ["*/*.json", "*/*.model"], hub_options)
+        folder = _download(text, _DESCRIPTIONS, _NESTED, hub_options)
     except CheckpointError as error:
         # Offline, a cache that another library filled lacks the files that it had no use for.
         if (cached := getattr(error.__cause__, "snapshot_path", None)) is None:

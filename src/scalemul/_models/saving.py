@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from scalemul._checkpoints import companions
 from scalemul._checkpoints.location import locate
-from scalemul._checkpoints.writing import companions
 from scalemul._checkpoints.writing.shards import DEFAULT_SHARD_SIZE, shard_bytes
 from scalemul._checkpoints.writing.staging import staged
 from scalemul._checkpoints.writing.writer import Writer

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from tqdm import tqdm
 
+from scalemul._checkpoints import companions
 from scalemul._checkpoints.reading import open_checkpoint
-from scalemul._checkpoints.writing import companions
 from scalemul._checkpoints.writing.destination import check_destination, resolved
 from scalemul._checkpoints.writing.schemes import scheme_of
 from scalemul._checkpoints.writing.shards import DEFAULT_SHARD_SIZE, shard_bytes
@@ -19,8 +19,6 @@ from scalemul._tools.device import checked_device
 from scalemul._tools.quantize.conversion import Conversion
 from scalemul._tools.quantize.plan import Plan
 from scalemul._tools.quantize.report import as_text, report_of
-
-_COMPANIONS = companions.TOKENIZER + companions.PROCESSOR + companions.GENERATION + companions.LEGAL
 
 
 def quantize_checkpoint(
@@ -50,7 +48,7 @@ def quantize_checkpoint(
         with staged(
             folder, overwrite=overwrite, sources=sources, nbytes=plan.fewest_bytes
         ) as place:
-            companions.copy_companions(checkpoint.folder, place, _COMPANIONS)
+            companions.copy_companions(checkpoint.folder, place, companions.ALL)
             writer = Writer(place, limit)
             bar = tqdm(desc="Quantizing", total=plan.source_bytes, unit="B", unit_scale=True)
             with bar, torch.no_grad():

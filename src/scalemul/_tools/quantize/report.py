@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from scalemul._checkpoints.writing import companions
+from scalemul._checkpoints import companions
 from scalemul._formats.blocks import WHOLE
 from scalemul._formats.tensor_format import block_of, has_global_scale
 from scalemul._ops.act import AUTO

@@ -6,16 +6,17 @@ from pathlib import Path
 
 VOCABULARIES = (
     *("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt"),
-    *("*.model", "tokenizer.model.v*", "*.tiktoken"),
+    *("*.model", "tokenizer.model.v*", "*.tiktoken", "*.spm"),
 )
 TOKENIZER = (
     *VOCABULARIES,
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("bpe.codes", "normalizer.json"),
     *("chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
 PROCESSOR = ("*processor_config.json",)
 LEGAL = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt")
-GENERATION = ("generation_config.json",)
+ALL = (*TOKENIZER, *PROCESSOR, *LEGAL, "generation_config.json")
 
 
 def files_like(folder: Path, patterns: Iterable[str]) -> list[Path]:
