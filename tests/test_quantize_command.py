@@ -150,6 +150,18 @@ def test_what_else_the_folder_gets(llama, out):
     assert written | {"auto_map": settings["auto_map"]} == settings != written
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", None])
+def test_dense_tensors_keep_their_stored_dtype_and_bits(llama, out, dtype):
+    edit_weights(llama, lambda state: state.update({"model.norm.weight": torch.rand(576)}))
+    (llama / "config.json").write_text(json.dumps(config_in(llama) | {"dtype": dtype}))
+    assert run(llama, out) == 0
+    dense, stored = map(sm.load_weights, (llama, out))
+    for name in ("model.norm.weight", "model.embed_tokens.weight"):
+        torch.testing.assert_close(stored[name], dense[name], rtol=0, atol=0)
+    assert config_in(out)["dtype"] == (dtype or "bfloat16")
+    assert_same_model(saved_models.load(out), in_memory(llama, "fp8_block"))
+
+
 @pytest.mark.parametrize("factor", [1, 2])
 def test_a_tied_head_that_is_stored_too(llama, out, factor):
     edit_weights(

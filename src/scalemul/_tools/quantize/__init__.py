@@ -36,10 +36,8 @@ def quantize_checkpoint(
     """Writes what `quantize_model` would make of `model`, and prints its size and errors."""
     where, limit, folder = checked_device(device), shard_bytes(max_shard_size), resolved(out)
     scheme_of("each layer", format, act)
-    with reporting_failures(folder):
-        check_destination(
-            folder, overwrite, [resolved(model)] if model else []
-        )  # before a download
+    with reporting_failures(folder):  # before a download
+        check_destination(folder, overwrite, [resolved(model)] if model else [])
     import_transformers()
     with open_checkpoint(model) as checkpoint:
         refuse_quantized(checkpoint)

@@ -40,7 +40,10 @@ class Conversion:
         for experts in plan.sources.experts.values():
             self._write_experts(experts)
         ignore = plan.ignore + self._copy_unused()
-        self.writer.finish(saved_config(plan.checkpoint.config, self._is_untied), ignore)
+        config = saved_config(plan.checkpoint.config, self._is_untied)
+        if not (config.get("dtype") or config.get("torch_dtype")):  # fewer tensors now show it
+            config["dtype"] = str(plan.model.config.dtype).removeprefix("torch.")
+        self.writer.finish(config, ignore)
         return self._errors
 
     def _write_tied(self, keys: list[str], like: Tensor) -> None:
@@ -48,7 +51,11 @@ class Conversion:
         plan, first = self.plan, None
         for key in keys:
             source, name = plan.sources.tensors[key], key.removesuffix(".weight")
-            value = source.read(like, self.device if name in plan.linears else CPU)
+            if name in plan.linears:
+                value = source.read(like, self.device)
+            else:  # as stored: a model's config has one dtype, and its checkpoint can have several
+                is_float = like.is_floating_point() and source.entry.dtype.is_floating_point
+                value = source.read(like.to(source.entry.dtype) if is_float else like, CPU)
             self.advance(source.entry.nbytes)
             if isinstance(like, Parameter) and not _is_finite(value):  # a mask may hold -inf
                 raise source.error("holds NaN or Inf; expected finite weights")

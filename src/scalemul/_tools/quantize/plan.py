@@ -39,6 +39,5 @@ class Plan:
 
         self.source_bytes = sum(entry.nbytes for entry in checkpoint.entries.values())
         values = sum(count * math.prod(weight.shape) for _, count, weight in matrices)
-        dense_bytes = sum(parameter.nbytes for parameter in self.model.parameters())
-        dense_bytes -= sum(count * weight.nbytes for _, count, weight in matrices)
-        self.fewest_bytes = dense_bytes + values // values_per_byte(self.scheme.weight)
+        others = sum(parameter.numel() for parameter in self.model.parameters()) - values
+        self.fewest_bytes = 2 * others + values // values_per_byte(self.scheme.weight)
