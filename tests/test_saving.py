@@ -227,6 +227,19 @@ def test_any_module_is_saved_for_load_weights(tmp_path):
     assert config_in(tmp_path)["quantization_config"]["ignore"] == ["2"]
 
 
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [("input_scale", torch.ones(1)), ("table", torch.ones(4, 4, dtype=torch.uint8))],
+)
+def test_what_would_not_load_replaces_nothing(tmp_path, name, tensor):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 4))
+    sm.save_pretrained(model, tmp_path)
+    model[0].register_buffer(name, tensor)
+    with pytest.raises(sm.FormatError, match=f"would not load.*model.safetensors: 0.{name} is"):
+        sm.save_pretrained(model, tmp_path, overwrite=True)
+    assert list(sm.load_weights(tmp_path)) == ["0.bias", "0.weight"]
+
+
 def _set(path, value):
     def change(model):
         parent, _, leaf = path.rpartition(".")

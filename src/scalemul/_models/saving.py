@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from scalemul._checkpoints import companions
 from scalemul._checkpoints.location import locate
+from scalemul._checkpoints.reading import open_checkpoint
 from scalemul._checkpoints.writing.shards import DEFAULT_SHARD_SIZE, shard_bytes
 from scalemul._checkpoints.writing.staging import staged
 from scalemul._checkpoints.writing.writer import Writer
@@ -72,6 +73,16 @@ def save_pretrained(
         for key, item in contents.items.items():
             _write(writer, layout, key, item)
         writer.finish(config, ignore)
+        _check_it_opens(place, folder)
+
+
+def _check_it_opens(place: Path, folder: str | os.PathLike[str]) -> None:
+    """A module's own tensor may pass for a stray scale, or for codes, which no reader accepts."""
+    try:
+        open_checkpoint(place)
+    except CheckpointError as error:
+        fault = str(error).replace(str(place), os.fspath(folder))
+        raise FormatError(f"the checkpoint would not load, so it is not written: {fault}") from None
 
 
 def _write(writer: Writer, layout: Layout, key: str, item: Any) -> None:
