@@ -10,6 +10,7 @@ from scalemul._checkpoints.parts import Parts, part_name
 from scalemul._checkpoints.tensor_file import Stored
 from scalemul._formats.blocks import WHOLE
 from scalemul._formats.tensor_format import (
+    DENSE_FORMATS,
     TensorFormat,
     block_of,
     has_global_scale,
@@ -21,7 +22,6 @@ from scalemul._formats.tensor_format import (
 )
 from scalemul._qtensor import scale_shape
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
 NIBBLE_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 
@@ -120,7 +120,7 @@ def _check_scale(
     scale: Stored, shape: tuple[int, ...], format: TensorFormat, offset: tuple[int, int]
 ) -> None:
     assert format.scale is not None
-    dtypes = (format.scale.dtype, *_FLOATS, *(() if has_global_scale(format) else EXPONENTS))
+    dtypes = (format.scale.dtype, *DENSE_FORMATS, *(() if has_global_scale(format) else EXPONENTS))
     if scale.dtype not in dtypes:
         expected = format.scale.dtype if is_microscaled(format) else "a float or an exponent"
         raise scale.error(f"has dtype {scale.dtype}", f"{expected} for {format}")
@@ -139,7 +139,7 @@ def _check_scale(
 
 
 def _check_one_a_matrix(part: Stored, stack: tuple[int, ...]) -> None:
-    if part.dtype not in _FLOATS:
+    if part.dtype not in DENSE_FORMATS:
         raise part.error(f"has dtype {part.dtype}", "torch.float32, bfloat16 or float16")
     if not _is_one_a_matrix(part.shape, stack):
         each = f", or {list(stack)} for one a matrix" * bool(stack)

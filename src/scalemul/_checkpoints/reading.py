@@ -1,5 +1,6 @@
 """Opens a checkpoint of any dialect as named tensors, each dense or a QTensor."""
 
+import contextlib
 import os
 import re
 from typing import Any, Self
@@ -40,7 +41,7 @@ def load_weights(
     A quantized weight is one QTensor named `<module>.weight`, whatever its parts are called. A
     static activation scale is `<module>.input_scale`, in FP32, and multiplies.
     """
-    device, weights = _checked_device(device), {}
+    device, weights = present_device(device), {}
     with open_checkpoint(
         folder,
         revision=revision,
@@ -153,8 +154,9 @@ def _natural_order(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
 
 
-def _checked_device(device: Device) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (AssertionError, ImportError, RuntimeError, TypeError):  # by the kind of device
-        raise FormatError(f"device is {device!r}; expected one that this machine has") from None
+def present_device(device: Device) -> torch.device:
+    """With its index."""
+    with contextlib.suppress(AssertionError, ImportError, RuntimeError, TypeError):  # by backend
+        if (where := torch.empty(0, device=device).device).type != "meta":
+            return where
+    raise FormatError(f"device is {device!r}; expected a device of this machine")

@@ -1,7 +1,7 @@
 """A checkpoint's JSON, read key by key, so that each error can name its file and key."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from scalemul._errors import CheckpointError
 
 T = TypeVar("T")
+# Those of config.json that describe the files of weights, and not the model.
+STORAGE_KEYS = ("quantization_config", "compression_config", "transformers_weights")
 _KINDS = {
     bool: "true or false",
     dict: "an object",
@@ -107,6 +109,15 @@ def parse_settings(text: bytes | str, file: Path, key: str = "") -> Settings:
     if not isinstance(values, dict):
         raise CheckpointError(f"{source} holds {_shown(values)}; expected a JSON object")
     return Settings(file, values, key and f"{key}.")
+
+
+def without_keys(values: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
+    """At any depth, since a model's parts have configs of their own."""
+    return {
+        key: without_keys(value, keys) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if key not in keys
+    }
 
 
 def _whole(value: object) -> object:

@@ -54,7 +54,7 @@ def _starting_files(location: Location, config: Settings) -> list[str]:
 
 
 def _is_one_shard_of_several(folder: Path) -> bool:
-    """compressed-tensors adds a speculative head's file to model.safetensors, and indexes both."""
+    """As when a speculative head's file has been added to model.safetensors, with an index."""
     homes = read_settings(folder / f"model{_INDEX}").section("weight_map").values.values()
     return {home == f"model{_WEIGHTS}" for home in homes} == {True, False}
 

@@ -50,6 +50,15 @@ class DenseExperts(NamedTuple):
             parts.setdefault(role, {})[part] = one.T if is_turned else one
         return as_expert({role: Projection(**each) for role, each in parts.items()}, self.layout)
 
+    def put(self, index: int, expert: Expert) -> None:
+        """Copies dense matrices and biases into the module's own memory."""
+        parts: list[Any] = [*zip(self.views(index), expert, strict=True)]
+        for view, one in parts:
+            if view is not None:
+                view.weight.copy_(one.weight)
+                if view.bias is not None:
+                    view.bias.copy_(one.bias)
+
     def replacement(self, read: Callable[[int], Expert]) -> QuantExperts:
         """It holds the quantized experts that `read` gives."""
         shell = copy.copy(self.module)

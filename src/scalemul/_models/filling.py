@@ -123,7 +123,7 @@ class Filler:
         else:
             dense.module.to_empty(device=self.device, recurse=False)
             for index in range(dense.size):
-                _copy(read(index), dense.views(index))
+                dense.put(index, read(index))
         self.advance(sum(source.entry.nbytes for source in stored.sources))
 
 
@@ -131,11 +131,3 @@ def _are_the_same(a: Tensor | QTensor, b: Tensor | QTensor) -> bool:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b)
     return a.format == b.format and torch.equal(a.dequantize(), b.dequantize())
-
-
-def _copy(values: Any, views: Any) -> None:
-    for value, view in zip(values, views, strict=True):
-        if view is not None:
-            view.weight.copy_(value.weight)
-            if view.bias is not None:
-                view.bias.copy_(value.bias)

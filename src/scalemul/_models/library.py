@@ -9,12 +9,14 @@ from typing import Any
 
 from scalemul._checkpoints.location import locate
 from scalemul._checkpoints.reading import Checkpoint
-from scalemul._checkpoints.settings import read_settings
+from scalemul._checkpoints.settings import STORAGE_KEYS, read_settings, without_keys
 from scalemul._errors import CheckpointError, ScalemulError
 
 # The layers hold their own formats, and an implementation can name code to fetch from the Hub.
-_NOT_PASSED_ON = ("quantization_config", "compression_config", "transformers_weights")
-_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+_NOT_PASSED_ON = (
+    *STORAGE_KEYS,
+    *(f"{start}{part}_implementation" for start in ("", "_") for part in ("attn", "experts")),
+)
 
 
 def import_transformers() -> Any:
@@ -44,21 +46,15 @@ def _as_config(name: str, settings: dict[str, Any]) -> Any:
             raise ValueError("it has no config.json")
         # Through a file, since transformers reads some configs right only from one.
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(_passed_on(settings)))
+            Path(folder, "config.json").write_text(
+                json.dumps(without_keys(settings, _NOT_PASSED_ON))
+            )
             try:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             except Exception as error:
                 raise ValueError(str(error).replace(folder, name)) from error
     config.name_or_path = name
     return config
-
-
-def _passed_on(settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _passed_on(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if key not in _NOT_PASSED_ON and key.lstrip("_") not in _IMPLEMENTATIONS
-    }
 
 
 def generation_config(checkpoint: Checkpoint) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from tqdm import tqdm
 
-from scalemul._checkpoints.reading import Checkpoint, open_checkpoint
+from scalemul._checkpoints.reading import Checkpoint, open_checkpoint, present_device
 from scalemul._errors import CheckpointError, FormatError
 from scalemul._formats.tensor_format import (
     DENSE_FORMATS,
@@ -55,7 +55,8 @@ def from_pretrained(
     None for weight-only; or anything that `linear` takes.
     """
     import_transformers()
-    where = _checked_device(device)
+    usual = "cuda" if torch.cuda.is_available() else "cpu"
+    where = present_device(usual if device is None else device)
     skip = [skip] if isinstance(skip, str) else list(skip)
     if not (isinstance(act, str) and act == AS_STORED):
         act_name(act)
@@ -135,15 +136,3 @@ def empty_model(
             if tensor.is_floating_point() and any(re.search(each, key) for each in patterns):
                 tensor.data = tensor.data.float()
     return model
-
-
-def _checked_device(device: Any) -> torch.device:
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        where = torch.empty(0, device=device).device
-    except (RuntimeError, TypeError, AssertionError, ImportError):  # backends fail in many ways
-        where = None
-    if where is None or where.type == "meta":
-        raise FormatError(f"device is {device!r}; expected a device of this machine")
-    return where

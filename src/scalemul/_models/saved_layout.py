@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Embedding, Linear, Module
 
+from scalemul._checkpoints.settings import STORAGE_KEYS, without_keys
 from scalemul._checkpoints.writing.writer import Writer
 from scalemul._models import glue
 from scalemul._models.experts import DenseExperts
@@ -88,12 +89,8 @@ def _has_a_matrix(module: Module) -> bool:
 
 def saved_config(settings: Mapping[str, Any], is_untied: bool) -> dict[str, Any]:
     """Less what describes other files: the source's weights, and code, which is never copied."""
-    dropped = ("auto_map", "compression_config", "quantization_config", "transformers_weights")
-    saved = {
-        key: saved_config(value, is_untied and key == "text_config")
-        if isinstance(value, dict)
-        else value
-        for key, value in settings.items()
-        if key not in dropped
-    }
-    return saved | {"tie_word_embeddings": False} if is_untied else saved
+    saved = without_keys(settings, (*STORAGE_KEYS, "auto_map"))
+    for config in (saved, saved.get("text_config")):
+        if is_untied and config is not None:
+            config["tie_word_embeddings"] = False
+    return saved

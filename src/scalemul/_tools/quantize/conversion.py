@@ -17,6 +17,7 @@ from scalemul._models.stored_experts import StoredExperts
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor, row_slices
 from scalemul._tools.quantize.plan import Plan
+from scalemul.nn._expert_stacking import Expert
 from scalemul.nn._quant_stack import Projection
 
 CPU = torch.device("cpu")
@@ -80,26 +81,23 @@ class Conversion:
             return
         module = stored.dense.module.to_empty(device=CPU)
         for index in range(count):
-            views = projections(stored.dense.views(index))
-            for role, one in self._read_expert(stored, index, CPU)[1].items():
-                for view, value in zip(views[role][:2], one[:2], strict=True):
-                    if isinstance(view, Tensor):
-                        view.copy_(value)
+            stored.dense.put(index, self._read_expert(stored, index, CPU))
         layout.write_dense_experts(self.writer, name, stored.dense)
         module.to_empty(device="meta")
         self.advance(nbytes)
 
     def _write_expert(self, stored: StoredExperts, index: int, is_chosen: bool) -> None:
         plan = self.plan
-        expert, dense = self._read_expert(stored, index, self.device if is_chosen else CPU)
+        expert = self._read_expert(stored, index, self.device if is_chosen else CPU)
         if is_chosen:
+            dense: dict[str, Any] = projections(expert)
             expert = quantized_expert(expert, plan.format, plan.act)
             for role, one in projections(expert).items():
                 error = _relative_error(one.weight, dense[role].weight)
                 self._errors[plan.layout.expert(stored.name, index, role)] = error
         plan.layout.write_expert(self.writer, stored.name, index, expert)
 
-    def _read_expert(self, stored: StoredExperts, index: int, device: torch.device) -> Any:
+    def _read_expert(self, stored: StoredExperts, index: int, device: torch.device) -> Expert:
         dense: dict[str, Any] = projections(expert := stored.read(index, device))
         for role, one in dense.items():
             for part, value in (("weight", one.weight), ("bias", one.bias)):
@@ -109,7 +107,7 @@ class Conversion:
                         f"{self.plan.layout.expert(stored.name, index, role)}.{part} holds NaN or "
                         "Inf; expected finite weights"
                     )
-        return expert, dense
+        return expert
 
     def _copy_unused(self) -> list[str]:
         """What transformers leaves out, such as a speculative head, may serve another loader."""
