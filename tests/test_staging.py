@@ -1,11 +1,10 @@
 """A folder is written whole or not at all, and nothing is replaced by surprise."""
 
+import multiprocessing
 import os
 import shutil
 import signal
 import stat
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -182,41 +181,31 @@ def test_a_write_that_fails_keeps_the_old_folder(out):
     assert contents(out.parent) == before
 
 
-# One import of torch serves every case, each in a fork that signals itself.
-_SIGNALLED = """
-import os, pathlib, signal, sys, torch
-from scalemul._checkpoints.writing.staging import staged
-from scalemul._checkpoints.writing.writer import Writer
+def exit_code_of_a_fork(out, number=None):
+    """It signals itself while it writes, or else is killed between the two renames."""
 
-def die_at_the_second_rename(path, target, rename=pathlib.Path.rename):
-    if path.name == "new":
-        signal.raise_signal(signal.SIGKILL)
-    rename(path, target)
+    def die_at_the_second_rename(path, target, rename=Path.rename):
+        if path.name == "new":
+            signal.raise_signal(signal.SIGKILL)
+        rename(path, target)
 
-for case in ("SIGTERM", "SIGKILL", "swap"):
-    if child := os.fork():
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
-        continue
-    pathlib.Path.rename = die_at_the_second_rename
-    with staged(f"{sys.argv[1]}/{case}/out", overwrite=True) as folder:
-        writer = Writer(folder, 1)
-        for name in "abc":
-            writer.add_dense(name, torch.zeros(4))
-        if case != "swap":
-            signal.raise_signal(getattr(signal, case))
-        writer.finish({})
-    os._exit(0)
-"""
+    def overwrite():
+        Path.rename = die_at_the_second_rename
+        save(out, 0.0, then=lambda: number and signal.raise_signal(number), size=1, overwrite=True)
+
+    process = multiprocessing.get_context("fork").Process(target=overwrite, daemon=True)
+    process.start()
+    process.join(60)
+    return process.exitcode
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs POSIX")
+@pytest.mark.filterwarnings("ignore:.*is multi-threaded, use of fork")
 def test_signals(tmp_path):
     ended, killed, swapped = (tmp_path / case / "out" for case in ("SIGTERM", "SIGKILL", "swap"))
-    for out in (ended, killed, swapped):
+    for out, number in ((ended, signal.SIGTERM), (killed, signal.SIGKILL), (swapped, None)):
         save(out)
-    environment = os.environ | {"PYTHONPATH": str(Path(sm.__file__).parents[1])}
-    codes = subprocess.check_output([sys.executable, "-c", _SIGNALLED, tmp_path], env=environment)
-    assert list(map(int, codes.split())) == [-signal.SIGTERM, -signal.SIGKILL, -signal.SIGKILL]
+        assert exit_code_of_a_fork(out, number) == -(number or signal.SIGKILL)
     assert (value_in(ended), names(ended.parent)) == (1, ["out"])
 
     left = killed.with_name(".out.scalemul-partial")
