@@ -1,6 +1,8 @@
 import json
 import re
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -13,13 +15,16 @@ from scalemul._cli import main
 from scalemul._tools.generate import generate
 from tiny_models import tiny_model
 
-WORDS = [f"w{index}" for index in range(64)]
+FIXTURES = Path(__file__).parent / "fixtures" / "checkpoints"
+# transformers matches stop strings only with a tokenizer that can spell the first.
+WORDS = ["abcdef", *(f"w{index}" for index in range(1, 64))]
 PROMPT = " ".join(WORDS[1:41])
 
 
-@pytest.fixture
-def folder(tmp_path):
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
     """A random two-layer Llama with a tokenizer of whole words."""
+    tmp_path = tmp_path_factory.mktemp("saved")
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=len(WORDS),
@@ -34,10 +39,15 @@ def folder(tmp_path):
     )
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path)
     vocabulary = {word: index for index, word in enumerate(WORDS)}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w0"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token=WORDS[0]))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
 
 
 def edit_config(folder, **changes):
@@ -93,6 +103,29 @@ def test_a_quantized_checkpoint_runs_as_it_is_stored(folder, capsys, device, opt
     assert ("under a CUDA graph" in report) == (device == "cuda")
 
 
+@pytest.mark.parametrize("name", ["modelopt_nvfp4_experts", "quark_mixed"])
+def test_a_producers_checkpoint_runs_with_a_bom_in_each_config(folder, capsys, name):
+    shutil.copytree(FIXTURES / name, folder, dirs_exist_ok=True)
+    model = sm.from_pretrained(folder, device="cpu")
+    tokens = model.generate(torch.tensor([[5, 3]]), max_new_tokens=3)
+    for file in folder.glob("*config.json"):
+        file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
+    generate(str(folder), None, "w5 w3", max_new_tokens=3, device="cpu")
+    assert capsys.readouterr().out.split()[:3] == [WORDS[token] for token in tokens[0, 2:]]
+
+
+def test_the_generation_config_ends_the_text_but_chooses_no_search_or_cache(folder, capsys, device):
+    def text_with(**settings):
+        (folder / "generation_config.json").write_text(json.dumps(settings))
+        generate(str(folder), "fp8_block", PROMPT, max_new_tokens=4, device=device)
+        return capsys.readouterr().out.split("\n\n")[0].split()
+
+    words = text_with()
+    others = {"penalty_alpha": 0.6, "top_k": 4, "cache_implementation": "quantized"}
+    found = text_with(do_sample=True, stop_strings=[words[1]], **others)
+    assert found == words[: words.index(words[1]) + 1]
+
+
 def test_uses_the_chat_template(folder, capsys):
     (folder / "chat_template.jinja").write_text(
         "w1 {{ messages[0].content }} w2{% if add_generation_prompt %} w3{% endif %}"
@@ -128,6 +161,12 @@ def test_takes_the_gpu_and_its_kernels_by_default(folder, capsys):
 def test_bad_arguments(folder, arguments, message):
     with pytest.raises(sm.FormatError, match=message):
         generate(**{"model": str(folder), "format": "fp8_block", "prompt": PROMPT} | arguments)
+
+
+def test_a_tokenizer_with_more_words_than_the_model(folder):
+    edit_config(folder, vocab_size=40)
+    with pytest.raises(sm.FormatError, match="prompt has token 40; expected tokens below 40"):
+        generate(str(folder), "fp8_block", PROMPT)
 
 
 def only_a_pickle(folder, name="pytorch_model.bin"):

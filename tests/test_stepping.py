@@ -27,6 +27,15 @@ MODELS = {
     },
     "phi": {"partial_rotary_factor": 0.5},
     "glm": {},  # its rotary pairs are neighbours
+    "gemma4_text": {  # its last layer has no keys and values of its own
+        "num_hidden_layers": 3,
+        "num_kv_shared_layers": 1,
+        "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+        "sliding_window": 8,
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 0,
+        "tie_word_embeddings": False,
+    },
 }
 
 
@@ -99,10 +108,36 @@ def test_decoding_follows_the_generation_config(device):
     assert torch.equal(decode(model, stepper, prompt, max_new_tokens=12), ended)
 
 
-def test_a_model_with_another_kind_of_state_says_why_it_has_no_graph():
-    model = tiny_model("lfm2", layer_types=["conv", "full_attention"])
-    with pytest.raises(NoGraphError, match=r"layers of 'conv'|static cache"):
-        Stepper(model, 8)
+@pytest.mark.parametrize(
+    ("kind", "changes", "reason"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of 'conv'|static cache"),
+        ("bloom", {}, r"its step fails \(ValueError"),  # its ALiBi needs a mask of two dimensions
+    ],
+)
+def test_a_model_that_cannot_step_says_why(kind, changes, reason):
+    with torch.inference_mode(), pytest.raises(NoGraphError, match=reason):
+        Stepper(tiny_model(kind, **changes), 8)
+
+
+def test_a_step_that_keeps_its_position_as_a_graph_would_is_refused(monkeypatch):
+    run = Stepper._run
+    monkeypatch.setattr(Stepper, "_run", lambda self: (self._position.fill_(1), run(self))[1])
+    with torch.inference_mode(), pytest.raises(NoGraphError, match="its step is wrong by"):
+        Stepper(tiny_model(dtype=torch.bfloat16), 8)
+
+
+def test_coarse_activations_are_not_taken_for_a_wrong_step():
+    model = sm.quantize_model(tiny_model(dtype=torch.bfloat16), "mxfp4", act="mxfp4")
+    with torch.inference_mode():
+        assert Stepper(model, 8).error > 0.1
+
+
+@pytest.mark.gpu
+def test_dense_experts_are_captured():
+    model, tokens = tiny_model("qwen3_moe"), TOKENS[:1]
+    expected = in_float64(model)(tokens).logits[0, 4:].detach()
+    assert relative_error(stepped_logits(model.cuda(), tokens, 5), expected) < 1e-3
 
 
 @pytest.mark.gpu
@@ -114,8 +149,9 @@ def test_a_step_that_reads_a_value_on_the_host_is_not_captured():
         assert len(decode(model, None, TOKENS[:1].cuda(), max_new_tokens=2)) == 2
 
 
-def test_the_model_suite(tmp_path, capsys, device):
-    tiny_model().config.save_pretrained(tmp_path)
+def test_the_model_suite(tmp_path, capsys, monkeypatch, device):
+    monkeypatch.setattr("scalemul._tools.bench.model.run.ROUNDS", 1)
+    tiny_model(num_hidden_layers=1).config.save_pretrained(tmp_path)
     saved = tmp_path / "report.json"
     options = f"--format mxfp4 --tokens 3 --device {device}".split()
     assert main(["bench", "--suite=model", f"--model={tmp_path}", f"--save={saved}", *options]) == 0
@@ -135,6 +171,13 @@ def test_the_model_suite_times_no_step_that_is_wrong(tmp_path, capsys, monkeypat
         main(["bench", "--suite=model", f"--model={tmp_path}", "--tokens=3", "--device=cpu"]) == 1
     )
     assert "is wrong by" in capsys.readouterr().err
+
+
+def test_the_model_suite_counts_new_tokens_against_the_context(tmp_path, capsys):
+    transformers.GPT2Config(n_positions=16).save_pretrained(tmp_path)
+    options = f"--model={tmp_path}", "--tokens=10", "--device=cpu"
+    assert main(["bench", "--suite=model", *options]) == 1
+    assert "would have 20 tokens; expected at most 16" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

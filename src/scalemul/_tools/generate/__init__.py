@@ -5,13 +5,12 @@ import time
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from scalemul._checkpoints.reading import open_checkpoint
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import as_scaled_format
 from scalemul._models.filling import AS_STORED
-from scalemul._models.library import blaming, import_transformers, model_config
+from scalemul._models.library import import_transformers, model_config
 from scalemul._models.loading import load_model
 from scalemul._ops.act import act_name
 from scalemul._targets import as_target
@@ -24,6 +23,7 @@ from scalemul._tools.generate.report import (
     tally,
 )
 from scalemul._tools.generate.stepping import NoGraphError, Stepper
+from scalemul._tools.generate.tokenizing import check_tokens, encode, load_tokenizer
 
 DEFAULT_FORMAT = "fp8_block"
 WEIGHT_ONLY = "none"  # as an `act`
@@ -53,12 +53,9 @@ def generate(
     where, transformers = checked_device(device), import_transformers()
     with open_checkpoint(model) as checkpoint:
         config = model_config(checkpoint)
-        with blaming(model, "a tokenizer beside the model"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                checkpoint.folder, config=config, trust_remote_code=False
-            )
-        tokens = _encode(tokenizer, prompt).to(where)
-        _check_length(config, tokens.shape[1], max_new_tokens)
+        tokenizer = load_tokenizer(checkpoint, config)
+        tokens = encode(tokenizer, prompt).to(where)
+        check_tokens(config, tokens, max_new_tokens)
         network = load_model(
             checkpoint,
             where,
@@ -76,7 +73,10 @@ def generate(
     stepper, manner = _stepper_for(network, tokens.shape[1] + max_new_tokens)
     warm_up, start = time.perf_counter() - start, time.perf_counter()
     streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    count = len(decode(network, stepper, tokens, streamer, max_new_tokens=max_new_tokens))
+    limits: dict[str, Any] = {"max_new_tokens": max_new_tokens}
+    if strings := network.generation_config.stop_strings:
+        limits["stopping_criteria"] = [transformers.StopStringCriteria(tokenizer, strings)]
+    count = len(decode(network, stepper, tokens, streamer, **limits))
     seconds = time.perf_counter() - start
 
     print(
@@ -98,23 +98,3 @@ def _stepper_for(network: Any, length: int) -> tuple[Stepper | None, str]:
             return Stepper(network, length), " under a CUDA graph"
     except NoGraphError as reason:
         return None, f" with no CUDA graph, since {reason}"
-
-
-def _encode(tokenizer: Any, prompt: str) -> Tensor:
-    if tokenizer.chat_template is None:
-        return tokenizer(prompt, return_tensors="pt")["input_ids"]
-    chat = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(
-        chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
-    )["input_ids"]
-
-
-def _check_length(config: Any, prompt_length: int, max_new_tokens: int) -> None:
-    if prompt_length == 0:
-        raise FormatError("prompt has no tokens; expected text that the model's tokenizer knows")
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if limit and 0 < limit < prompt_length + max_new_tokens:
-        raise FormatError(
-            f"prompt has {prompt_length} tokens and max_new_tokens is {max_new_tokens}; expected "
-            f"at most {limit} in all, the model's context"
-        )

@@ -11,6 +11,24 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from scalemul._tools.generate.stepping import Stepper
 
+# Over the generation config, which may ask for another search, or for a cache that transformers
+# would compile the model for. Stop strings need the tokenizer, so they come as a criterion.
+_GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": None,
+    "dola_layers": None,
+    "prompt_lookup_num_tokens": None,
+    "assistant_early_exit": None,
+    "use_mtp": None,
+    "token_healing": False,
+    "use_cache": True,
+    "cache_implementation": None,
+    "stop_strings": None,
+    "return_dict_in_generate": False,
+}
+
 
 def choosing_attention() -> AbstractContextManager[Any]:
     """Not cuDNN's: it plans anew for each length, which with a growing cache is each token."""
@@ -19,25 +37,15 @@ def choosing_attention() -> AbstractContextManager[Any]:
 
 
 def decode(
-    model: Any, stepper: Stepper | None, prompt: Tensor, streamer: Any = None, **limits: int
+    model: Any, stepper: Stepper | None, prompt: Tensor, streamer: Any = None, **limits: Any
 ) -> Tensor:
     """The new tokens, on the CPU. With no stepper, transformers' own loop runs."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = _GREEDY | limits
     if stepper is not None:
         options["custom_generate"] = functools.partial(_loop, stepper, streamer)
     with torch.inference_mode(), choosing_attention():
-        tokens = model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            do_sample=False,
-            num_beams=1,
-            num_return_sequences=1,
-            use_cache=True,
-            return_dict_in_generate=False,
-            streamer=streamer,
-            **options,
-            **limits,
-        )
+        mask = torch.ones_like(prompt)
+        tokens = model.generate(prompt, attention_mask=mask, streamer=streamer, **options)
     return tokens[0, prompt.shape[1] :].cpu()
 
 

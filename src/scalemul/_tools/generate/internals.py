@@ -12,6 +12,11 @@ from torch.nn import Module
 
 _MASKED = ("sdpa", "eager")  # attention that takes a mask of numbers to add
 _ROTATE = "apply_rotary_pos_emb"
+_PLAIN_LAYERS = (
+    *("full_attention", "sliding_attention"),
+    *("DynamicLayer", "DynamicSlidingWindowLayer"),
+    "DummyLayer",  # it uses an earlier layer's keys and values
+)
 
 
 def cache_argument(model: Any) -> str:
@@ -27,16 +32,30 @@ def has_static_shapes(model: Any) -> bool:
 def attention_windows(model: Any) -> dict[str, int | None] | int | None:
     """How far back attention looks, with None for all the way: by kind of layer, if it has kinds.
 
-    It raises KeyError for a kind that is not plain attention.
+    transformers' cache keeps to a config's window even if the model has none, and so does this.
     """
     config = model.config.get_text_config()
     window = getattr(config, "sliding_window", None)
-    windows = {"full_attention": None, "sliding_attention": window}
-    if (kinds := getattr(config, "layer_types", None)) is not None:
-        return {kind: windows[kind] for kind in kinds}
-    if getattr(config, "attention_chunk_size", None) is not None:
-        raise KeyError("chunked_attention")
-    return window
+    if (kinds := getattr(config, "layer_types", None)) is None:
+        return window
+    return {kind: window if kind == "sliding_attention" else None for kind in kinds}
+
+
+def other_state(model: Any) -> str | None:
+    """A kind of layer that is not plain attention over keys and values, if it has one."""
+    import transformers
+
+    config = model.config.get_text_config()
+    is_chunked = getattr(config, "attention_chunk_size", None) is not None
+    kinds = getattr(config, "layer_types", None) or ["chunked_attention"] * is_chunked
+    layers = transformers.DynamicCache(config=model.config).layers
+    kinds = [*kinds, *(type(layer).__name__ for layer in layers)]
+    return next((kind for kind in kinds if kind not in _PLAIN_LAYERS), None)
+
+
+def gathering_experts(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Dense experts copy the weights that a token chose, as when transformers decodes on a GPU."""
+    return model._optimize_model_for_decode()
 
 
 def fixed_cache(layers: int, length: int, position: Tensor) -> Any:

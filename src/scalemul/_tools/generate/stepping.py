@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 from scalemul._formats.blocks import ceil_div
 from scalemul._models.library import import_transformers
 from scalemul._tools.generate import internals
+from scalemul._tools.generate.checking import compare, trial_tokens
 from scalemul._tools.generate.shortcuts import Shortcuts
 
 _CACHE_MULTIPLE = 16  # attention pads any other mask again in each layer
@@ -22,12 +23,19 @@ class NoGraphError(Exception):
 
 
 class Stepper:
-    """For one sequence of up to `length` tokens. On a CPU it runs the same step with no graph."""
+    """For one sequence of up to `length` tokens. On a CPU it runs the same step with no graph.
+
+    `error` is how far its logits were from those of transformers' own step, over a few tokens.
+    """
 
     def __init__(self, model: Any, length: int, takes_shortcuts: bool = True) -> None:
+        if not internals.has_static_shapes(model):
+            raise NoGraphError(f"{type(model).__name__} does not run on a static cache")
+        if kind := internals.other_state(model):
+            raise NoGraphError(f"it has layers of {kind!r}")
         self._model, self._cache_argument = model, internals.cache_argument(model)
         self._shortcuts = Shortcuts(model) if takes_shortcuts else None
-        self._windows = _checked_windows(model)
+        self._windows = internals.attention_windows(model)
         length, device = ceil_div(length, _CACHE_MULTIPLE) * _CACHE_MULTIPLE, model.device
         self._token = torch.zeros(1, 1, dtype=torch.int64, device=device)
         self._position = torch.zeros_like(self._token)
@@ -35,16 +43,22 @@ class Stepper:
         self._cache: Any = None
         self._graph: torch.cuda.CUDAGraph | None = None
 
-        self.start(self._token)
-        self._run()  # compiles its kernels
-        if device.type == "cuda":
-            self._capture()
+        with _blaming_the_model():
+            first, *later = (tokens := trial_tokens(model)).split(1, dim=1)
+            self.start(first)
+            self._run()  # compiles its kernels
+            if device.type == "cuda":
+                self._capture()
+            self.start(first)
+            found = torch.cat([self.step(token).clone() for token in later])
+            self.error, is_rounding = compare(model, tokens, found)
+        if not is_rounding:
+            raise NoGraphError(f"its step is wrong by {self.error:.2g}, against transformers' own")
 
     def start(self, prompt: Tensor) -> Tensor:
         """Begins a sequence with `prompt` [1, T], and gives the logits [1, V] of its next token."""
-        grown = (
-            import_transformers().DynamicCache()
-        )  # it needs no mask, and so gets flash attention
+        # It needs no mask, and so gets flash attention.
+        grown = import_transformers().DynamicCache()
         logits = self._logits(prompt, grown, logits_to_keep=1)
         if self._cache is None:
             sizes = len(grown.layers), self._slots.numel()
@@ -81,40 +95,41 @@ class Stepper:
             return self._model(input_ids=tokens, use_cache=True, **options).logits[:, -1]
 
     def _capture(self) -> None:
-        with torch.cuda.device(self._token.device):
-            with _refusing_to_wait():  # a capture that fails leaves the device in a poor state
-                self._run()
+        with torch.cuda.device(self._token.device), contextlib.ExitStack() as stack:
+            # Tried first, since a capture that fails leaves the device in a poor state.
+            if self._waits():
+                stack.enter_context(internals.gathering_experts(self._model))
+                if self._waits():
+                    raise NoGraphError("its step reads a value on the host")
+            stack.callback(torch.cuda.set_stream, torch.cuda.current_stream())  # if it does fail
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
                 self._output = self._run()
         self._graph = graph
 
-
-def _checked_windows(model: Any) -> dict[str, int | None] | int | None:
-    transformers = import_transformers()
-    if not internals.has_static_shapes(model):
-        raise NoGraphError(f"{type(model).__name__} does not run on a static cache")
-    try:
-        windows = internals.attention_windows(model)
-    except KeyError as kind:
-        raise NoGraphError(f"it has layers of {kind}") from None
-    plain = transformers.DynamicLayer, transformers.cache_utils.DynamicSlidingWindowLayer
-    for layer in transformers.DynamicCache(config=model.config).layers:
-        if type(layer) not in plain:
-            raise NoGraphError(f"its cache has a {type(layer).__name__}")
-    return windows
+    def _waits(self) -> bool:
+        """Whether a step makes the host wait for the GPU."""
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            self._run()
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+        return False
 
 
 @contextlib.contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
+def _blaming_the_model() -> Iterator[None]:
+    """One that wants another mask or cache fails in any way, and so may a capture."""
     try:
         yield
-    except RuntimeError as error:
-        if "synchronizing" not in str(error):
-            raise
-        raise NoGraphError("its step reads a value on the host") from None
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+    except NoGraphError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise NoGraphError(f"its step fails ({type(error).__name__}: {reason})") from error

@@ -28,14 +28,12 @@ from scalemul._tools.bench.report import (
 )
 from scalemul._tools.bench.settings import timed_device
 from scalemul._tools.bench.timing import ROUNDS
-from scalemul._tools.generate import internals
 from scalemul._tools.generate.decoding import choosing_attention, decode
 from scalemul._tools.generate.report import weight_bytes
 from scalemul._tools.generate.stepping import NoGraphError, Stepper
 
 STANDARD_RUNS = (("fp8_block", None), ("fp8_block", "auto"), ("mxfp4", None))
 PROMPT_TOKENS, CONTEXT, NEW_TOKENS = 4096, 128, 128
-MAX_ERROR = 0.1  # two orders of BF16 roundings through a deep model; a wrong step is near 1.4
 _LLAMA_3_8B = {
     "vocab_size": 128256,
     "hidden_size": 4096,
@@ -67,7 +65,8 @@ def bench_model(
     where = timed_device(device)
     config = config_of(model) if model else import_transformers().LlamaConfig(**_LLAMA_3_8B)
     name = model or "Llama-3-8B's shape"
-    _check_fits(name, config, prompt_tokens, where)
+    context, count = min(CONTEXT, prompt_tokens), max(2, min(NEW_TOKENS, prompt_tokens))
+    _check_fits(name, config, max(prompt_tokens, context + count), where)
     report = ModelReport(
         version=VERSION,
         suite=SUITE,
@@ -75,8 +74,8 @@ def bench_model(
         clock="cuda_graph" if where.type == "cuda" else "wall",
         libraries=library_versions(where) | {"transformers": package_version("transformers")},
         model=name,
-        context=min(CONTEXT, prompt_tokens),
-        new_tokens=max(2, min(NEW_TOKENS, prompt_tokens)),
+        context=context,
+        new_tokens=count,
         prompt_tokens=prompt_tokens,
         runs=[],
     )
@@ -91,10 +90,13 @@ def bench_model(
         write_report(report, save)
 
 
-def _check_fits(name: str, config: Any, prompt_tokens: int, device: torch.device) -> None:
+def _check_fits(name: str, config: Any, length: int, device: torch.device) -> None:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if limit and prompt_tokens > limit:
-        raise FormatError(f"the prompt has {prompt_tokens} tokens; expected at most {limit}")
+    if limit and 0 < limit < length:
+        raise FormatError(
+            f"the longest sequence would have {length} tokens; expected at most {limit}, the "
+            "model's context. Give --tokens a smaller number"
+        )
     with blaming(name, "a causal language model's config.json"):
         causal = import_transformers().AutoModelForCausalLM
         needed = weight_bytes(meta_model(causal, config, dtype=torch.bfloat16))
@@ -121,9 +123,7 @@ def _measure(config: Any, format: str, act: str | None, device: torch.device, re
     with torch.inference_mode(), choosing_attention():
         for takes_shortcuts in (True, False):
             stepper = Stepper(model, context.shape[1] + count, takes_shortcuts)
-            errors.append(_error(model, stepper, context))
-            if not errors[-1] <= MAX_ERROR:
-                raise ScalemulError(f"the captured step in {format} is wrong by {errors[-1]:.2g}")
+            errors.append(stepper.error)
             token_ms = _token_ms(model, stepper, context, count)
             stepper = Stepper(model, prompt.shape[1] + 1, takes_shortcuts)
             timings.append(Timing(token_ms=token_ms, prompt_ms=_prompt_ms(stepper, prompt)))
@@ -131,14 +131,6 @@ def _measure(config: Any, format: str, act: str | None, device: torch.device, re
     return Run(
         format=format, act=act, weight_bytes=held, error=max(errors), fused=fused, plain=plain
     )
-
-
-def _error(model: Any, stepper: Stepper, context: Tensor) -> float:
-    cache = {internals.cache_argument(model): import_transformers().DynamicCache()}
-    model(context, **cache)
-    stepper.start(context)
-    expected = model(context[:, :1], **cache).logits[:, -1].double()
-    return float((stepper.step(context[:, :1]) - expected).norm() / expected.norm())
 
 
 class _Stopwatch:
