@@ -126,7 +126,8 @@ def test_the_text_names_the_worst_layer_first(llama, out, capsys):
     [
         ("llama", ["--act", "auto"], "act=auto is stored as weight-only"),
         ("mixtral", ["--format", "nvfp4"], "transformers alone drops the global scales"),
-        ("gpt_oss", [], "transformers alone cannot load this model's experts"),
+        ("mixtral", [], "transformers alone cannot load this model's experts"),
+        ("gpt_oss", ["--format", "fp8_row"], "transformers alone cannot load this model's experts"),
     ],
 )
 def test_it_says_what_other_loaders_will_miss(sources, out, capsys, kind, options, note):

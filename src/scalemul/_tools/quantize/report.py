@@ -33,9 +33,11 @@ def _notes(plan: Plan, folder: Path) -> Iterator[str]:
         yield f"{plan.checkpoint.name} has no tokenizer to copy"
     if plan.act == AUTO:
         yield "act=auto is stored as weight-only; give it again when loading"
-    if has_global_scale(plan.scheme.weight) and plan.experts:
+    weight = plan.scheme.weight
+    is_fp8_in_parts = weight.element == "e4m3" and block_of(weight)[1] != WHOLE
+    if has_global_scale(weight) and plan.experts:
         yield "transformers alone drops the global scales of nvfp4 experts; use sm.from_pretrained"
-    elif not all(map(plan.layout.keeps_experts_apart, plan.experts)):
+    elif any(is_fp8_in_parts or not plan.layout.keeps_experts_apart(e) for e in plan.experts):
         yield "transformers alone cannot load this model's experts; use sm.from_pretrained"
     if plan.scheme.act is not None and (group := block_of(plan.scheme.act)[1]) != WHOLE:
         for name, width in plan.widths.items():
