@@ -21,15 +21,19 @@ from scalemul.nn import ColwiseParallel, ExpertParallel, RowwiseParallel
 MLP = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
 ATTENTION = {f"{name}_proj": ColwiseParallel() for name in "qkv"} | {"o_proj": RowwiseParallel()}
 
+# Those plans need whole heads on each rank, and nothing between the projections that spans the
+# ranks, such as a norm over all of the features. Read a model's code before you add its type.
+MODEL_TYPES = {
+    *("llama", "mistral", "mixtral", "smollm3", "granite", "gpt_oss", "deepseek_v3", "glm4_moe"),
+    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3", "gemma3_text"),
+}
 
-def why_whole(module: Module, plan: dict, ranks: int) -> str | None:
-    """Each rank needs whole heads, and nothing between the projections may span the ranks."""
+
+def why_whole(module: Module, plan: dict, model_type: str, ranks: int) -> str | None:
+    if model_type not in MODEL_TYPES:
+        return f"{model_type} is not in the example's MODEL_TYPES"
     if plan is ATTENTION and (heads := module.k_proj.out_features // module.head_dim) % ranks:
         return f"{ranks} ranks cannot share {heads} key-value heads"
-    for name, parameter in module.named_parameters():
-        fits_a_head = plan is ATTENTION and parameter.shape == (module.head_dim,)
-        if name.partition(".")[0] not in (*plan, "sinks") and not fits_a_head:
-            return f"{name} spans all of its features"
     return None
 
 
@@ -42,7 +46,7 @@ def shard(model: Module, mesh: DeviceMesh) -> Counter:
             plan = ExpertParallel()
         elif children >= MLP.keys() or children >= ATTENTION.keys():
             plan = MLP if children >= MLP.keys() else ATTENTION
-            reason = why_whole(module, plan, mesh.size())
+            reason = why_whole(module, plan, model.config.model_type, mesh.size())
         elif module is model.get_output_embeddings() and isinstance(module, sm.nn.QuantLinear):
             plan = ColwiseParallel(output_layouts=Replicate())
         else:

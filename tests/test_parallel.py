@@ -61,17 +61,36 @@ def test_a_build_without_distributed_lacks_only_the_styles(monkeypatch):
         sm.nn.RowwiseParallel()
 
 
-# Starting takes far longer than generating, so the example runs twice in one process group.
-TWICE = """
+# Starting takes far longer than generating. So torchrun forks its ranks after the slow imports,
+# and they run the example for each model in one process group.
+TORCHRUN = """
+from torch.distributed.run import main
+from transformers import AutoTokenizer, LlamaForCausalLM
+import scalemul.nn._parallel
+main()
+"""
+EACH_MODEL = """
 import runpy, sys
 from unittest import mock
+import torch.distributed as dist
 
-example, dense, moe, *options = sys.argv[1:]
-for model, left_out in ((dense, "destroy_process_group"), (moe, "init_process_group")):
-    sys.argv = [example, model, *options]
-    with mock.patch(f"torch.distributed.{left_out}"):
+example, folder, *options = sys.argv[1:]
+for model in ("llama", "qwen3_moe", "gemma3n_text"):
+    sys.argv = [example, f"{folder}/{model}", *options]
+    with mock.patch.object(dist, "destroy_process_group"):
         runpy.run_path(example, run_name="__main__")
+    dist.init_process_group = mock.Mock()
+dist.destroy_process_group()
 """
+# Its MLP takes a mean over all of its features.
+SPARSE_GEMMA = {
+    "num_hidden_layers": 1,
+    "num_kv_shared_layers": 0,
+    "activation_sparsity_pattern": [0.95],
+    "vocab_size_per_layer_input": 64,
+    "hidden_size_per_layer_input": 16,
+    "tie_word_embeddings": False,
+}
 
 
 def saved_with_its_text(folder, kind, **changes):
@@ -81,7 +100,7 @@ def saved_with_its_text(folder, kind, **changes):
 
     from tiny_models import tiny_model
 
-    tiny_model(kind, **changes).save_pretrained(folder)
+    tiny_model(kind, **changes).save_pretrained(folder := folder / kind)
     words = Tokenizer(models.WordLevel({str(token): token for token in range(64)}, "0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
@@ -93,16 +112,15 @@ def saved_with_its_text(folder, kind, **changes):
 
 def test_the_example_generates_under_torchrun_what_one_process_does(tmp_path):
     pytest.importorskip("transformers")
-    dense, moe, script = tmp_path / "dense", tmp_path / "moe", tmp_path / "twice.py"
-    dense_text = saved_with_its_text(
-        dense, "llama", hidden_size=192, num_attention_heads=6, num_key_value_heads=3
-    )
-    moe_text = saved_with_its_text(moe, "qwen3_moe", num_experts=5)
-    script.write_text(TWICE)
-    torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
-    torchrun += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 --run-path --start-method fork"
+    heads = {"hidden_size": 192, "num_attention_heads": 6, "num_key_value_heads": 3}
+    dense_text = saved_with_its_text(tmp_path, "llama", **heads)
+    moe_text = saved_with_its_text(tmp_path, "qwen3_moe", num_experts=5)
+    sparse_text = saved_with_its_text(tmp_path, "gemma3n_text", **SPARSE_GEMMA)
+    (script := tmp_path / "each_model.py").write_text(EACH_MODEL)
+    torchrun = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    torchrun += " --local-addr 127.0.0.1 --run-path --start-method fork"
     options = "--format", "fp8_block", "--prompt", "5 9 14 3", "--max-new-tokens", 12
-    result = run_python(*torchrun.split(), script, EXAMPLE, dense, moe, *options)
+    result = run_python("-c", TORCHRUN, *torchrun.split(), script, EXAMPLE, tmp_path, *options)
     assert result.returncode == 0, result.stderr
     assert result.stdout.splitlines() == [
         "2 x LlamaAttention: whole, since 2 ranks cannot share 3 key-value heads",
@@ -113,4 +131,8 @@ def test_the_example_generates_under_torchrun_what_one_process_does(tmp_path):
         "2 x QuantExperts: sharded",
         "1 x lm_head: sharded",
         moe_text,
+        "1 x Gemma3nTextAttention: whole, since gemma3n_text is not in the example's MODEL_TYPES",
+        "1 x Gemma3nTextMLP: whole, since gemma3n_text is not in the example's MODEL_TYPES",
+        "1 x lm_head: sharded",
+        sparse_text,
     ]
