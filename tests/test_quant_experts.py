@@ -14,7 +14,7 @@ from scalemul._selection.expert_problems import Activation
 from scalemul.nn._expert_stacking import Expert
 from scalemul.nn._quant_stack import Projection
 from static_oracle import statically_rounded
-from tiny_models import logits_of, relative_error, rounded_to, tiny_model
+from tiny_models import TOKENS, logits_of, relative_error, rounded_to, tiny_model
 
 E, H, INNER = 3, 160, 192
 FIXTURE = Path(__file__).parent / "fixtures" / "quant_experts_v1.safetensors"
@@ -46,7 +46,8 @@ def make_inputs(tokens=20, device="cpu", dtype=torch.float32):
 
 def oracle(experts, x, ids, weights):
     def product(x, one):
-        x = x if one.input_scale is None else statically_rounded(x, one.act, one.input_scale)
+        if one.input_scale is not None:  # with the gradient of the identity
+            x = x - x.detach() + statically_rounded(x.detach(), one.act, one.input_scale)
         return x @ one.weight.dequantize(torch.float64).cpu().T + one.bias.cpu()
 
     x, total = x.double().cpu(), 0
@@ -120,6 +121,54 @@ def test_it_compiles_whole_and_replays_with_new_routing(scale, device):
             assert torch.equal(y, layer(*others))
 
 
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-3), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize(
+    ("format", "act", "scale"),
+    [("fp8_block", None, None), ("nvfp4", None, None), ("int8_row", "int8_tensor", 0.04)],
+)
+def test_gradients_reach_the_input_the_weights_and_the_biases(
+    format, act, scale, dtype, bound, device
+):
+    experts = make_experts(format, act, scale, device)
+    layer, (x, ids, weights) = layer_of(experts, dtype), make_inputs(device=device, dtype=dtype)
+    ids[0, 0], weights[0, 0], layer._first = -1, torch.nan, 0  # padding, as a shard takes it
+    with torch.no_grad():
+        untracked = layer(x, ids, weights)
+    y = layer(x.requires_grad_(), ids, weights.requires_grad_())
+    assert torch.equal(y, untracked)
+    found = torch.autograd.grad(y, [x, weights, *layer.parameters()], grad := torch.randn_like(y))
+
+    x, weights = (t.detach().double().nan_to_num().requires_grad_() for t in (x, weights))
+    biases = [one.bias.requires_grad_() for expert in experts for one in expert]
+    y = oracle(experts, x, ids, weights)
+    grad_x, grad_weights, *parts = torch.autograd.grad(y, [x, weights, *biases], grad.cpu())
+    grad_biases = torch.cat(parts).view(E, -1)
+    found = *found[:2], torch.cat(found[2:], dim=1)
+    for ours, expected in zip(found, (grad_x, grad_weights, grad_biases), strict=True):
+        assert relative_error(ours, expected) < (bound if scale is None else bound + 2e-2)
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("gpt_oss", {}), ("mixtral", {"hidden_act": "relu2"})])
+def test_a_backward_pass_goes_through_a_quantized_model(kind, changes):
+    model = tiny_model(kind, num_hidden_layers=1, **changes)
+    twin = rounded_to(model, "mxfp4")
+    for each in (twin, sm.quantize_model(model, "mxfp4")):
+        each(TOKENS, labels=TOKENS).loss.backward()
+    for name, parameter in model.named_parameters():
+        if ".experts." not in name:
+            assert relative_error(parameter.grad, twin.get_parameter(name).grad) < 1e-3
+
+
+def test_its_gradients_compile_whole():
+    layer, (x, ids, weights) = layer_of(make_experts("fp8_row")), make_inputs()
+    inputs = [x.requires_grad_(), weights.requires_grad_(), *layer.parameters()]
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    grads = (torch.autograd.grad(run(x, ids, weights).sum(), inputs) for run in (compiled, layer))
+    for found, expected in zip(*grads, strict=True):
+        assert relative_error(found, expected) < 1e-5
+
+
 def stacks(format="nvfp4", device="cpu", inner=INNER, hidden=H):
     shapes = (E, 2 * inner, hidden), (E, hidden, inner)
     return [sm.quantize(torch.randn(shape, device=device) / 12, format) for shape in shapes]
@@ -188,3 +237,16 @@ def test_a_model_on_the_meta_device_takes_quantized_experts_or_dense_ones():
         model.load_state_dict(source.state_dict(), assign=True)
         assert isinstance(model.model.layers[0].mlp.experts, sm.nn.QuantExperts) == (not skip)
         assert torch.equal(logits_of(model), logits_of(source))
+
+
+def test_dense_experts_load_whole_or_not_at_all_and_keep_the_hooks():
+    block = tiny_model("mixtral").model.layers[0].mlp
+    state, calls, x = block.state_dict(), [], torch.randn(1, 3, H)
+    dense, quantized = block(x), sm.quantize_model(block, "mxfp4")(x)
+    block.experts.register_forward_hook(lambda *_: calls.append(1))
+    with pytest.raises(sm.CheckpointError, match="gate_up_proj is missing"):
+        block.load_state_dict({"experts.down_proj": state["experts.down_proj"]}, strict=False)
+    assert torch.equal(block(x), quantized)
+    block.load_state_dict(state)
+    assert torch.equal(block(x), dense)
+    assert len(calls) == 2

@@ -262,7 +262,7 @@ EXPERTS = "model.layers.0.mlp.experts"
         (_set("lm_head.weight", make_weight(99, 160).narrow(0, 3, 64)), "starts at [3, 0] inside"),
         (_set("lm_head._shard", "any"), "lm_head is sharded across ranks"),
         (_set(f"{EXPERTS}.act", "nvfp4"), "gate_up is nvfp4 with no input_scale"),
-        (lambda model: model.get_submodule(EXPERTS)._keep(range(2)), "only some of its experts"),
+        (_set(f"{EXPERTS}._first", 0), "only some of its experts"),
         (lambda model: model.lm_head.to("meta"), "lm_head.weight is on the meta device"),
         (_set("model.norm.weight", _parameter(9)), "norm.weight has shape [9]; expected [160]"),
         (_set("model.norm.weight", _parameter(160, dtype=torch.float8_e4m3fn)), "outside a scale"),

@@ -18,7 +18,8 @@ from scalemul._qtensor import QTensor, assemble
 from scalemul._qtensor.reblock import by_rows, reblocked
 from scalemul._selection.expert_problems import ACTIVATIONS, Activation
 from scalemul.nn._expert_stacking import Expert, halves
-from scalemul.nn._quant_experts import Gating, QuantExperts
+from scalemul.nn._expert_steps import Gating
+from scalemul.nn._quant_experts import QuantExperts
 from scalemul.nn._quant_stack import Projection
 
 

@@ -1,5 +1,6 @@
 """A layer's experts, with quantized weights."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -9,7 +10,6 @@ from torch.nn import Module, Parameter
 
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import FormatLike, TensorFormat
-from scalemul._kernels.experts.reference import activated
 from scalemul._ops.act import act_name
 from scalemul._ops.autocast import autocast
 from scalemul._ops.moe import moe
@@ -22,17 +22,17 @@ from scalemul._ops.moe_problem import (
 from scalemul._qtensor import QTensor, check_tensor
 from scalemul._selection.expert_problems import Activation
 from scalemul.nn._expert_stacking import Expert, stacked, unstacked
+from scalemul.nn._expert_steps import Gating, Steps, WithGradientsOfSteps, needs_gradient
 from scalemul.nn._quant_stack import QuantStack
-
-# One that `moe` has, or any function of FP32 gates (None if there are none) and ups.
-Gating = Activation | Callable[[Tensor | None, Tensor], Tensor]
+from scalemul.nn._stored_weight import read_tensor
 
 
 class QuantExperts(Module):
     """`moe` as a module that holds copies of its stacks. `dtype` is that of the inputs to come.
 
     Its children are `gate_up` and `down`. A loaded layer that one call of `moe` would not give
-    exactly runs as grouped products, and its repr says why.
+    exactly runs as grouped products, and its repr says why. The stacks are frozen; gradients reach
+    the input, the routing weights and the biases.
     """
 
     _gating: Gating
@@ -132,6 +132,19 @@ class QuantExperts(Module):
         """What the experts that it holds add to the layer's result."""
         if self._why_not_one_call() is not None:
             return self._sum_by_steps(x, ids, weights, out_dtype)
+        biases = [stack.bias for stack in self._stacks.values()]
+        is_tracked = needs_gradient(x, weights, *biases) and isinstance(x, Tensor)
+        if not is_tracked or torch.compiler.is_exporting():
+            return self._moe(x, ids, weights, out_dtype)
+        if torch.compiler.is_compiling():  # which cannot trace a backward pass inside another
+            return self._sum_by_steps(x, ids, weights, out_dtype)
+        steps, run = self._steps(), functools.partial(self._moe, out_dtype=out_dtype)
+        (x, _), _ = autocast((x, steps.stacks["down"].weight), None, None)
+        return WithGradientsOfSteps.apply(run, steps, x, ids, weights, *biases)
+
+    def _moe(
+        self, x: Tensor, ids: Tensor, weights: Tensor, out_dtype: torch.dtype | None
+    ) -> Tensor:
         gating, stacks = self._gating, self._stacks
         assert isinstance(gating, Activation)
         first, second, start = stacks["gate_up"], stacks["down"], self._first
@@ -155,39 +168,17 @@ class QuantExperts(Module):
     def _sum_by_steps(
         self, x: Tensor, ids: Tensor, weights: Tensor, out_dtype: torch.dtype | None
     ) -> Tensor:
-        """With `moe`'s roundings. Like it, it reads no value on the host."""
-        stacks = self._stacks
-        down = stacks["down"]
-        (x, _), _ = autocast((x, down.weight), None, None)
+        steps = self._steps()
+        check_tensor(x, "x")
+        (x, _), _ = autocast((x, steps.stacks["down"].weight), None, None)
         check_routing(x, weights, ids)
         if self._first is None and ids.is_cpu and not torch.compiler.is_compiling():
             check_id_values(ids, self.num_experts)
-        count, slots = down._stack[0], ids.flatten() - (self._first or 0)
-        is_local = (slots >= 0) & (slots < count)
-        experts, order = torch.where(is_local, slots, count).sort(stable=True)
-        every = torch.arange(count, device=ids.device, dtype=experts.dtype)
-        offsets = torch.searchsorted(experts, every, right=True, out_int32=True)
-        experts = experts.clamp(max=count - 1)
+        return steps.run(x, ids, weights).to(out_dtype or x.dtype)
 
-        rows = x.unsqueeze(0).flatten(0, -2)[order // ids.shape[-1]]
-        if "gate_up" in stacks:
-            gate, up = stacks["gate_up"](rows, offsets, experts).chunk(2, dim=-1)
-        else:
-            gate = stacks["gate"](rows, offsets, experts) if "gate" in stacks else None
-            up = stacks["up"](rows, offsets, experts)
-        gating = self._gating
-        h = activated(gate, up, gating) if isinstance(gating, Activation) else gating(gate, up)
-        y = down(h.to(x.dtype), offsets, experts).to(x.dtype)
-
-        y = torch.empty_like(y).index_copy(0, order, y) * weights.reshape(-1, 1).float()
-        y = torch.where(is_local[:, None], y, 0).view(*ids.shape, down.out_features)
-        return y.sum(-2).to(out_dtype or x.dtype)
-
-    def _keep(self, span: range) -> None:
-        """Drops every other expert. Ids stay as they were."""
-        for stack in self._stacks.values():
-            stack.keep(span)
-        self._first, self._dense = (self._first or 0) + span.start, None
+    def _steps(self) -> Steps:
+        stacks = {name: stack.whole for name, stack in self._stacks.items()}
+        return Steps(stacks, self._gating, self._first or 0)
 
     def _experts(self) -> Iterator[Expert]:
         """Each as separate matrices, in the format that they came in if that still holds them."""
@@ -198,13 +189,17 @@ class QuantExperts(Module):
         dense = self._dense
         if dense is None or not any(prefix + name in state_dict for name in dense._parameters):
             return super()._load_from_state_dict(state_dict, prefix, *args)
+        # All are checked first, or a failed load would leave memory that holds nothing.
+        for name, shape in dense.named_parameters(recurse=False):
+            read_tensor(state_dict, prefix + name, shape.shape, None)
         down = self._stacks["down"]
         like: dict[str, Any] = {"device": down.weight_data.device, "dtype": down._input_dtype}
         empty = {
             name: Parameter(torch.empty_like(shape, **like), shape.requires_grad)
             for name, shape in dense.named_parameters(recurse=False)
         }
-        state = vars(dense) | {"_parameters": empty, "training": self.training}
+        hooks = {name: value for name, value in vars(self).items() if "_hook" in name}
+        state = vars(dense) | hooks | {"_parameters": empty, "training": self.training}
         vars(self).clear()
         vars(self).update(state)
         object.__setattr__(self, "__class__", type(dense))

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from scalemul._formats.tensor_format import FormatLike
-from scalemul._ops.grouped import grouped_linear
 from scalemul._qtensor import QTensor, matrix_at
 from scalemul._qtensor.repacked import prepared
-from scalemul.nn._input_scale import INPUT_SCALE, quantize_rows
+from scalemul.nn._input_scale import INPUT_SCALE
 from scalemul.nn._quant_weight import QuantWeight
 
 
@@ -47,28 +46,11 @@ class QuantStack(QuantWeight):
         bias, scale = (None if t is None else t[index] for t in (self.bias, self.input_scale))
         return Projection(matrix_at(self.weight, index)._standard(), bias, self.act, scale)
 
-    def keep(self, span: range) -> None:
-        """Only these matrices, in memory of their own."""
-        weight, bias, scale = self.weight, self.bias, self.input_scale
-        self._stack = (len(span),)
-        self.weight = weight.narrow(0, span.start, len(span))
-        self.input_scale = None if scale is None else scale[span.start : span.stop]
-        if bias is not None:
-            kept = bias.detach()[span.start : span.stop].clone()
-            self.bias = torch.nn.Parameter(kept, bias.requires_grad)
-
     @property
     def is_static(self) -> bool:
         return INPUT_SCALE in self._buffers
 
-    def forward(self, rows: Tensor, offsets: Tensor, experts: Tensor) -> Tensor:
-        """In FP32, for rows that are sorted by their `experts`."""
-        weight, bias, scale = self.weight, self.bias, self.input_scale
-        if scale is None or self.act is None:
-            return grouped_linear(
-                rows, weight, offsets, bias, act=self.act, out_dtype=torch.float32
-            )
-        codes, factor = quantize_rows(rows, self.act, scale[experts, None])
-        y = grouped_linear(codes, weight, offsets, out_dtype=torch.float32)
-        y = y if factor is None else y * factor
-        return y if bias is None else y + bias[experts]
+    @property
+    def whole(self) -> Projection:
+        """Of every expert at once."""
+        return Projection(self.weight, self.bias, self.act, self.input_scale)
