@@ -148,7 +148,9 @@ def test_gradients_reach_the_input_the_weights_and_the_biases(
         assert relative_error(ours, expected) < (bound if scale is None else bound + 2e-2)
 
 
-@pytest.mark.parametrize(("kind", "changes"), [("gpt_oss", {}), ("mixtral", {"hidden_act": "relu2"})])
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("gpt_oss", {}), ("mixtral", {"hidden_act": "relu2"})]
+)
 def test_a_backward_pass_goes_through_a_quantized_model(kind, changes):
     model = tiny_model(kind, num_hidden_layers=1, **changes)
     twin = rounded_to(model, "mxfp4")

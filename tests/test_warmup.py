@@ -79,6 +79,26 @@ def test_act_warms_the_quantizer_and_the_product_that_follows_it(builds, monkeyp
     assert sorted(builds) == warmed
 
 
+def test_a_static_scale_warms_what_its_layer_runs(builds, monkeypatch):
+    monkeypatch.setattr("scalemul._ops.quantize_eager._calls", quantizers := {})
+    monkeypatch.setattr("scalemul._warmup.activation_quantizer", None)
+    signatures = sm.format_signatures(a="fp8_row", b="fp8_block")
+    build = lambda problem, *_: (builds.append(problem.m), lambda *_: None)[1]  # noqa: E731
+    sm.register_kernel(sm.KernelSpec(name="rows", op="matmul", signatures=signatures, build=build))
+    model = model_on("cpu")[:1]
+    model[0].act, model[0].input_scale = "fp8_tensor", 0.01
+    quantizers.clear()
+    sm.warmup(model, tokens=3)
+    assert (builds, len(quantizers)) == ([3], 1)
+    model(make_tensor((3, K)))
+    assert (builds, len(quantizers)) == ([3], 1)
+
+
+def test_experts_are_passed_over():
+    stacks = (sm.quantize(torch.ones(2, rows, 32), "fp8_row") for rows in (64, 32))
+    assert sm.warmup(sm.nn.QuantExperts(*stacks)) == []
+
+
 def test_a_shapes_file(builds, tmp_path):
     (tmp_path / "shapes.csv").write_text("m,n,k\n2,64,32\n")
     sm.warmup(tmp_path / "shapes.csv", device="cpu")

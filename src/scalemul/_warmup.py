@@ -23,7 +23,9 @@ from scalemul._selection.plan import Plan, build_launch, fresh_plan_for, plan_fo
 from scalemul._selection.problem import Layout, Problem, checked_size, layout_name, with_packing
 from scalemul._selection.shapes_file import read_shapes
 from scalemul._targets import as_target
-from scalemul.nn import QuantLinear
+from scalemul._targets.detect import checked_device
+from scalemul.nn import QuantExperts, QuantLinear
+from scalemul.nn._input_scale import quantize_rows
 
 EVERY_TOKEN_COUNT = range(1, 4097)
 
@@ -32,6 +34,7 @@ class _Job(NamedTuple):
     choice: ActChoice
     kernel: str | None
     device: torch.device
+    static_act: str | None = None
 
     def plan(self) -> Plan:
         return plan_for(self.choice.problem, self.kernel)
@@ -41,7 +44,10 @@ class _Job(NamedTuple):
 
     def build_quantizer(self) -> None:
         asked, format, _ = self.choice
-        if format is not None:
+        if self.static_act is not None:  # `quantize` compiles at its first call, and no sooner
+            x = torch.zeros(asked.m, asked.k, dtype=asked.signature["a"].dtype, device=self.device)
+            quantize_rows(x, self.static_act, x.new_ones((), dtype=torch.float32))
+        elif format is not None:
             activation_quantizer(asked, format, self.device)
 
 
@@ -52,11 +58,12 @@ def warmup(
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
 ) -> list[Plan]:
-    """Compiles and loads, in parallel, the kernels that calls will need. It runs none of them.
+    """Compiles and loads, in parallel, the kernels that calls will need. It runs no product.
 
     `problems` is a model, a shapes file, or dicts of `select_kernel`'s arguments. A model is warmed
     where it lies, for each count in `tokens` (by default 1 to 4096) and activations of `dtype`.
-    Where a layer's or a dict's `act` quantizes them, the quantizer is compiled too.
+    Where a layer's or a dict's `act` quantizes them, the quantizer is compiled too. Experts are
+    not warmed, since their kernels depend on the routing's shape.
     """
     extras: list[_Job] = []
     if isinstance(problems, Module):
@@ -68,7 +75,7 @@ def warmup(
     elif tokens is not None or dtype is not None:
         raise FormatError("tokens or dtype is given beside problems; expected them with a model")
     elif isinstance(problems, str | os.PathLike):
-        where = _device(device)
+        where = checked_device(device)
         shapes = read_shapes(problems, as_target(where))
         jobs = [_Job(ActChoice(problem), requested_kernel(None), where) for problem in shapes]
         extras = [extra for job in dict.fromkeys(jobs) for extra in _if_prepared(job)]
@@ -127,7 +134,7 @@ def _jobs_of_model(
     model: Module, tokens: Iterable[int] | int | None, dtype: torch.dtype | None
 ) -> Iterator[_Job]:
     layers = [layer for layer in model.modules() if isinstance(layer, QuantLinear)]
-    if not layers:
+    if not layers and not any(isinstance(each, QuantExperts) for each in model.modules()):
         raise FormatError(
             f"{type(model).__name__} has no QuantLinear; expected a model after quantize_model"
         )
@@ -135,17 +142,21 @@ def _jobs_of_model(
     given = tokens if isinstance(tokens, Iterable) else [tokens]
     counts = EVERY_TOKEN_COUNT if tokens is None else [checked_size("tokens", m) for m in given]
     distinct = {
-        (act_name(layer.act), layer.weight.device, *problems_of_layer(layer, [1], dtype)): layer
+        (
+            act_name(layer.act),
+            layer.input_scale is not None,
+            layer.weight.device,
+            *problems_of_layer(layer, [1], dtype),
+        ): layer
         for layer in layers
     }
-    for layer in distinct.values():
-        act, device = act_name(layer.act), layer.weight.device
+    for (act, is_static, device, *_), layer in distinct.items():
         choices = [
             choose_act(each, act, kernel) for each in problems_of_layer(layer, counts, dtype)
         ]
         if tokens is None:
             choices = list({_code_of(each, kernel): each for each in reversed(choices)}.values())
-        yield from (_Job(choice, kernel, device) for choice in choices)
+        yield from (_Job(choice, kernel, device, act if is_static else None) for choice in choices)
 
 
 def _code_of(choice: ActChoice, kernel: str | None) -> Hashable:
@@ -173,16 +184,6 @@ def _job_of_call(call: Any, device: torch.device | str | None) -> _Job:
         raise FormatError(f"op is {op!r}; expected matmul, the only op that warmup compiles")
     check_kernel_type(kernel := arguments.pop("kernel", None))
     operands = (value.device for value in call.values() if isinstance(value, Operand))
-    where = _device(arguments.pop("target", None) or device or next(operands, None))
+    where = checked_device(arguments.pop("target", None) or device or next(operands, None))
     choice = choice_asked(target=where, kernel=kernel, **arguments)
     return _Job(choice, requested_kernel(kernel), where)
-
-
-def _device(device: Any) -> torch.device:
-    """With its index, as a tensor's device has."""
-    try:
-        named = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        as_target(named)
-        return torch.empty(0, device=named).device
-    except (RuntimeError, TypeError, AssertionError, ImportError):  # backends fail in many ways
-        raise FormatError(f"device is {device!r}; expected a device of this machine") from None

@@ -1,6 +1,5 @@
 """Opens a checkpoint of any dialect as named tensors, each dense or a QTensor."""
 
-import contextlib
 import os
 import re
 from typing import Any, Self
@@ -23,6 +22,7 @@ from scalemul._checkpoints.tensor_file import Stored
 from scalemul._checkpoints.values import read_factors, read_weight
 from scalemul._errors import CheckpointError, FormatError
 from scalemul._qtensor import QTensor
+from scalemul._targets.detect import checked_device
 
 Device = torch.device | str | int
 
@@ -41,7 +41,7 @@ def load_weights(
     A quantized weight is one QTensor named `<module>.weight`, whatever its parts are called. A
     static activation scale is `<module>.input_scale`, in FP32, and multiplies.
     """
-    device, weights = present_device(device), {}
+    device, weights = checked_device(device), {}
     with open_checkpoint(
         folder,
         revision=revision,
@@ -152,11 +152,3 @@ def _layers_of(tensors: dict[str, Stored], dialect: Dialect, config: Settings) -
 def _natural_order(name: str) -> str:
     """Puts layer 2 before layer 10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
-
-
-def present_device(device: Device) -> torch.device:
-    """With its index."""
-    with contextlib.suppress(AssertionError, ImportError, RuntimeError, TypeError):  # by backend
-        if (where := torch.empty(0, device=device).device).type != "meta":
-            return where
-    raise FormatError(f"device is {device!r}; expected a device of this machine")

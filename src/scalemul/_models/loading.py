@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from tqdm import tqdm
 
-from scalemul._checkpoints.reading import Checkpoint, open_checkpoint, present_device
+from scalemul._checkpoints.reading import Checkpoint, open_checkpoint
 from scalemul._errors import CheckpointError, FormatError
 from scalemul._formats.tensor_format import (
     DENSE_FORMATS,
@@ -29,6 +29,7 @@ from scalemul._models.library import (
 from scalemul._models.quantizing import Choice, choose_layers
 from scalemul._models.sources import Sources
 from scalemul._ops.act import act_name
+from scalemul._targets.detect import checked_device
 
 
 def from_pretrained(
@@ -55,8 +56,7 @@ def from_pretrained(
     None for weight-only; or anything that `linear` takes.
     """
     import_transformers()
-    usual = "cuda" if torch.cuda.is_available() else "cpu"
-    where = present_device(usual if device is None else device)
+    where = checked_device(device)
     skip = [skip] if isinstance(skip, str) else list(skip)
     if not (isinstance(act, str) and act == AS_STORED):
         act_name(act)

@@ -40,6 +40,18 @@ def as_target(target: TargetLike | None) -> Target:
     return _detect_gpu(torch.cuda.current_device() if device.index is None else device.index)
 
 
+def checked_device(device: Any) -> torch.device:
+    """With its index, as a tensor's device has. None means the GPU, or the CPU if there is none."""
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        where = torch.empty(0, device=default if device is None else device).device
+    except (RuntimeError, TypeError, AssertionError, ImportError):  # backends fail in many ways
+        where = None
+    if where is None or where.type == "meta":
+        raise FormatError(f"device is {device!r}; expected a device of this machine")
+    return where
+
+
 @functools.cache
 def _detect_gpu(index: int) -> Target:
     card: Any = torch.cuda.get_device_properties(index)  # torch's stubs lack some of its fields
