@@ -1,6 +1,7 @@
 """Whole models from checkpoints, against their dequantized originals in float64."""
 
 import copy
+import itertools
 import json
 import subprocess
 import sys
@@ -188,6 +189,67 @@ def test_a_base_models_checkpoint_and_another_class(tmp_path):
     assert torch.equal(logits_of(model), logits_of(source))
 
 
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_llama_4s_experts_stay_packed(tmp_path, is_stacked, device):
+    options = {"num_local_experts": 4, "intermediate_size_mlp": 64, "num_hidden_layers": 1}
+    source, name = tiny_model("llama4_text", **options), "model.layers.0.feed_forward.experts"
+    tensors = as_stored(source, tmp_path)
+    for part, stack in source.get_submodule(name).named_parameters():
+        w = sm.quantize(tensors.pop(f"{name}.{part}").mT.contiguous(), "e4m3[32x32]")
+        stack.data = w.dequantize().mT.contiguous()
+        if is_stacked:
+            tensors |= {f"{name}.{part}": w.T.data, f"{name}.{part}_scale_inv": w.T.scale}
+            continue
+        roles = part.split("_")[:-1]
+        for index, (at, role) in itertools.product(range(4), enumerate(roles)):
+            data, scale = (t[index].chunk(len(roles))[at] for t in (w.data, w.scale))
+            module = f"{name}.{index}.{role}_proj"
+            tensors |= {f"{module}.weight": data, f"{module}.weight_scale_inv": scale}
+    tensors = {key: t.clone(memory_format=torch.contiguous_format) for key, t in tensors.items()}
+    scheme = FP8 | {"weight_block_size": [32, 32]}
+    folder = write(tmp_path, tensors, scheme, **source.config.to_dict())
+    model = load(folder, act=None, device=device)
+    assert "runs as moe" in repr(model)
+    assert relative_error(logits_of(model), logits_of(in_float64(source))) < 1e-3
+
+
+def test_quantized_stacks_that_transformers_would_transpose(tmp_path):
+    text = tiny_model("qwen3_moe", num_hidden_layers=1).config.to_dict()
+    del text["model_type"]
+    text["rope_parameters"]["mrope_section"] = [4, 6, 6]
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+    vision |= {"out_hidden_size": 160, "patch_size": 2, "deepstack_visual_indexes": []}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    source = transformers.Qwen3VLMoeModel(config)
+    tensors, name = source.state_dict(), "language_model.layers.0.mlp.experts"
+    stacks = {}
+    for part in ("gate_up", "down"):  # Qwen stores them as [E, K, N]
+        w = sm.quantize(tensors[key := f"{name}.{part}_proj"].mT.contiguous(), "fp8_block")
+        tensors[key], tensors[f"{key}_scale_inv"], stacks[part] = w.data, w.scale, w.dequantize().mT
+    folder = write(tmp_path, tensors, FP8, **config.to_dict())
+    experts = load(folder, model_class=type(source)).get_submodule(name)
+    for part, expected in stacks.items():
+        assert torch.equal(experts.get_submodule(part).weight.dequantize(), expected)
+
+
+def test_layers_for_multi_token_prediction_are_passed_over(tmp_path):
+    edit = adding("model.layers.2.mlp.up_proj")
+    folder, original = quantized_checkpoint(tmp_path, "llama", edit=edit)
+    edit_json(folder / "config.json", lambda config: config.update(num_nextn_predict_layers=1))
+    assert relative_error(logits_of(load(folder, act=None)), logits_of(original)) < 1e-3
+
+
+def test_a_frozen_table_that_is_not_stored_is_computed_and_a_dense_scale_is_spare(tmp_path):
+    sizes = {"vocab_size": 16, "d_model": 16, "encoder_layers": 0, "decoder_layers": 0}
+    config = transformers.MarianConfig(**sizes, pad_token_id=0, decoder_start_token_id=0)
+    source = transformers.MarianMTModel(config)
+    tensors = as_stored(source, tmp_path) | {"logit_scale": torch.ones(())}
+    assert "model.encoder.embed_positions.weight" not in tensors
+    with pytest.warns(UserWarning, match="logit_scale"):
+        loaded = load(write(tmp_path, tensors, **source.config.to_dict())).state_dict()
+    assert all(torch.equal(t, loaded[name]) for name, t in source.state_dict().items())
+
+
 def test_what_cannot_stay_as_stored_is_warned_of(tmp_path):
     table = sm.quantize(torch.randn(64, 160), "fp8_block")
 
@@ -259,6 +321,7 @@ def test_a_checkpoint_that_does_not_fit_its_model_is_refused(tmp_path, edit, mes
         ({"dtype": torch.int8}, "dtype torch.int8"),
         ({"format": "bf16"}, "format is bf16"),
         ({"act": "fp9"}, "act is 'fp9'"),
+        ({"model_class": "llama"}, "model_class is 'llama'"),
         ({"skip": "lm_head"}, "skip only with a format"),
     ],
 )

@@ -210,7 +210,11 @@ def test_bad_stacks_and_ids_are_refused():
         sm.nn.QuantExperts(both, both)
     x, ids, weights = make_inputs()
     with pytest.raises(sm.FormatError, match="ids holds 3"):
-        layer_of(make_experts("nvfp4"))(x, ids + 1, weights)
+        (layer := layer_of(make_experts("nvfp4", "nvfp4", 4e-4)))(x, ids + 1, weights)
+    with pytest.raises(sm.FormatError, match=r"x has dtype torch\.float64"):
+        layer(x.double(), ids, weights)
+    with pytest.raises(sm.FormatError, match=r"x has shape \[20, 32\]"):
+        layer(x[:, :32], ids, weights)
 
 
 @pytest.mark.parametrize(

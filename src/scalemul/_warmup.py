@@ -142,21 +142,22 @@ def _jobs_of_model(
     given = tokens if isinstance(tokens, Iterable) else [tokens]
     counts = EVERY_TOKEN_COUNT if tokens is None else [checked_size("tokens", m) for m in given]
     distinct = {
-        (
-            act_name(layer.act),
-            layer.input_scale is not None,
-            layer.weight.device,
-            *problems_of_layer(layer, [1], dtype),
-        ): layer
+        (_quantizing(layer), layer.weight.device, *problems_of_layer(layer, [1], dtype)): layer
         for layer in layers
     }
-    for (act, is_static, device, *_), layer in distinct.items():
+    for layer in distinct.values():
+        (act, is_static), device = _quantizing(layer), layer.weight.device
         choices = [
             choose_act(each, act, kernel) for each in problems_of_layer(layer, counts, dtype)
         ]
         if tokens is None:
             choices = list({_code_of(each, kernel): each for each in reversed(choices)}.values())
         yield from (_Job(choice, kernel, device, act if is_static else None) for choice in choices)
+
+
+def _quantizing(layer: QuantLinear) -> tuple[str | None, bool]:
+    """Its `act`, and whether the scale of that is static."""
+    return act_name(layer.act), layer.input_scale is not None
 
 
 def _code_of(choice: ActChoice, kernel: str | None) -> Hashable:

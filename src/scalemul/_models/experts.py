@@ -68,9 +68,23 @@ class DenseExperts(NamedTuple):
         )
         for name, each in self.module.named_parameters(recurse=False):
             shell._parameters[name] = Parameter(each.detach().to("meta"), each.requires_grad)
-        layer = QuantExperts._of(read, self.size, _gating(shell, self.layout), self.dtype)
+        kind = QuantExpertsOfCopies if self.layout.takes_copies else QuantExperts
+        layer = kind._of(read, self.size, _gating(shell, self.layout), self.dtype)
         vars(layer)["_dense"] = shell  # not a child
         return layer.train(self.module.training)
+
+
+class QuantExpertsOfCopies(QuantExperts):
+    """Llama 4's: rows [E * T, H] hold each token once for each expert, times its weight there."""
+
+    _takes_padding = True
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        rows = hidden_states.reshape(self.num_experts, -1, hidden_states.shape[-1])
+        every = torch.arange(self.num_experts, device=rows.device)[:, None, None]
+        # With no bias, the zeros of an expert that was not chosen need no product.
+        ids = torch.where(rows.ne(0).any(-1, keepdim=True), every, -1).flatten(0, 1)
+        return self._sum(rows.flatten(0, 1), ids, torch.ones_like(ids, dtype=torch.float32), None)
 
 
 def as_expert(projections: Mapping[str, Projection], layout: ExpertsLayout) -> Expert:

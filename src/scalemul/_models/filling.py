@@ -41,7 +41,8 @@ class Filler:
         wanted, groups = model.state_dict(keep_vars=True), sources.tied_keys()
         stored = {key for keys in groups if self._stored(keys) for key in keys}
         buffers = (name for name, _ in model.named_buffers(remove_duplicate=False))
-        glue.compute_buffers(model, [name for name in buffers if name not in stored], self.device)
+        names = {*buffers, *(key for keys in groups for key in keys)}
+        glue.compute_constants(model, names - stored, self.device)
 
         layers = {f"{name}.weight": names for names in replaceable_linears(model) for name in names}
         chosen = {f"{name}.weight" for names in self.choice.linears for name in names}

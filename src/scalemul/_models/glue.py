@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from scalemul._errors import CheckpointError
 
@@ -21,15 +21,17 @@ def meta_model(model_class: Any, config: Any, **options: Any) -> Any:
         return model_class._from_config(config, **options)
 
 
-def compute_buffers(model: Any, names: Iterable[str], device: torch.device) -> None:
+def compute_constants(model: Any, names: Iterable[str], device: torch.device) -> None:
     """Those that no checkpoint holds, such as rotary frequencies. The rest is still on meta."""
     for name in names:
         path, _, leaf = name.rpartition(".")
         module = model.get_submodule(path)
-        setattr(module, leaf, torch.zeros_like(getattr(module, leaf), device=device))
+        zeros = torch.zeros_like(like := getattr(module, leaf), device=device)
+        setattr(module, leaf, Parameter(zeros, False) if isinstance(like, Parameter) else zeros)
     for module in model.modules():
         module._is_hf_initialized = False
-    model.initialize_weights()
+    with torch.device("cpu"):  # the same bits, whatever the default device
+        model.initialize_weights()
 
 
 def untie(model: Any) -> None:
@@ -45,6 +47,10 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> list[str]:
 
 def may_be_unused(model: Any, key: str) -> bool:
     patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), r"(inv_freq|position_ids)$"]
+    config = model.config.get_text_config()
+    if count := getattr(config, "num_nextn_predict_layers", 0):  # multi-token prediction
+        layers = range(config.num_hidden_layers, config.num_hidden_layers + count)
+        patterns += [rf"(^|\.)layers\.{layer}\." for layer in layers]
     return any(re.search(pattern, key) for pattern in patterns)
 
 
@@ -103,8 +109,7 @@ class Names:
         conversion = self.conversion(self.renamed(stored))
         if conversion is None or "*" in conversion.pattern:
             return stored
-        # One that checks dims leaves a tensor of the model's own shape alone.
-        if not all(getattr(step, "check_dims", False) for step in conversion.rule.operations):
+        if not conversion.only_turns_misfits:
             raise CheckpointError(
                 f"{key} would be converted again by whoever loads it; expected a model whose "
                 "checkpoints hold it as it is"
@@ -124,6 +129,11 @@ class Conversion(NamedTuple):
     rule: Any
     pattern: str
 
+    @property
+    def only_turns_misfits(self) -> bool:
+        """Whether it is a transpose that leaves a tensor of the model's own shape alone."""
+        return all(getattr(step, "check_dims", False) for step in self.rule.operations)
+
 
 class ExpertsLayout(NamedTuple):
     """How a module of transformers' experts interface holds its stacks."""
@@ -132,6 +142,7 @@ class ExpertsLayout(NamedTuple):
     has_bias: bool
     is_transposed: bool  # [E, K, N]
     is_interleaved: bool  # gate and up rows alternate
+    takes_copies: bool = False  # a weighted copy of every token for each expert, and no ids
 
     @property
     def parameters(self) -> dict[str, tuple[str, str]]:
@@ -144,12 +155,15 @@ class ExpertsLayout(NamedTuple):
 def experts_layout(module: Module) -> ExpertsLayout | None:
     """None for any other module, and for experts that do more than two products and a gate."""
     flags = vars(module)
-    if not {"has_gate", "has_bias", "is_transposed", "is_concatenated"} <= flags.keys():
+    if type(module).__name__ == "Llama4TextExperts" and "has_gate" not in flags:
+        layout = ExpertsLayout(True, False, True, False, takes_copies=True)
+    elif {"has_gate", "has_bias", "is_transposed", "is_concatenated"} <= flags.keys():
+        is_interleaved = flags["has_gate"] and not flags["is_concatenated"]
+        layout = ExpertsLayout(
+            flags["has_gate"], flags["has_bias"], flags["is_transposed"], is_interleaved
+        )
+    else:
         return None
-    is_interleaved = flags["has_gate"] and not flags["is_concatenated"]
-    layout = ExpertsLayout(
-        flags["has_gate"], flags["has_bias"], flags["is_transposed"], is_interleaved
-    )
     is_all = module.state_dict(keep_vars=True).keys() == layout.parameters.keys()
     does_more = flags.get("has_post_expert_norm") or flags.get("_is_expert_parallel")
     return layout if is_all and not does_more else None
@@ -157,4 +171,7 @@ def experts_layout(module: Module) -> ExpertsLayout | None:
 
 def apply_gate(experts: Any, projected: Tensor) -> Tensor:
     """The module's activation, of its first product's result."""
+    if not hasattr(experts, "has_gate"):  # Llama 4
+        gate, up = projected.chunk(2, dim=-1)
+        return up * experts.act_fn(gate)
     return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)

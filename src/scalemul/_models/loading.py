@@ -67,6 +67,12 @@ def from_pretrained(
     if dtype not in (None, "auto"):
         dense_format(dtype, "the model (dtype)")  # type: ignore[arg-type]
 
+    builders = "from_config", "_from_config"
+    if model_class is not None and not any(hasattr(model_class, name) for name in builders):
+        raise FormatError(
+            f"model_class is {model_class!r}; expected a model or Auto class of transformers"
+        )
+
     hub: dict[str, Any] = {"revision": revision, "token": token, "cache_dir": cache_dir}
     with open_checkpoint(name_or_folder, local_files_only=local_files_only, **hub) as checkpoint:
         options = model_class, attn_implementation, progress

@@ -94,6 +94,11 @@ def choose_layers(
             "model is a Linear, which cannot be replaced in place; expected a module that holds "
             "it. Use nn.QuantLinear.from_linear"
         )
+    if DenseExperts.of(model):
+        raise FormatError(
+            f"model is a {type(model).__name__}, which cannot be replaced in place; expected a "
+            "module that holds it"
+        )
     choice = layers_to_quantize(model, skip)
     for first, *_ in choice.linears:
         _check_sizes(model.get_parameter(f"{first}.weight").shape, first, formats)

@@ -57,9 +57,12 @@ class Sources:
         key = self._in_model(renamed)
         conversion = self.names.conversion(renamed)
         part = self._expert_part(key or "")
-        is_one_expert = part is not None and part.index is not None
-        if conversion is not None and not is_one_expert and self._convert(source, conversion):
-            return True
+        if conversion is not None:
+            # The readers give a quantized stack as [E, N, K], whichever way it is stored.
+            is_turned = entry.format is not None and conversion.only_turns_misfits
+            is_ready = part is not None and (part.index is not None or is_turned)
+            if not is_ready and self._convert(source, conversion):
+                return True
         if key := key or self._in_model(entry.name):
             self._assign(key, source)
         return key is not None
@@ -106,7 +109,9 @@ class Sources:
             keys[0]
             for keys in self.tied_keys()
             if not any(key in self.tensors for key in keys)
-            and not (self._is_buffer(keys[0]) and glue.may_be_missing(self._model, keys[0]))
+            and (
+                self._wanted[keys[0]].requires_grad or not glue.may_be_missing(self._model, keys[0])
+            )
         ]
         missing += [key for experts in self.experts.values() for key in experts.missing()]
         if missing:
@@ -117,17 +122,14 @@ class Sources:
         for experts in self.experts.values():
             experts.check_alike()
 
-    def _is_buffer(self, key: str) -> bool:
-        path, _, leaf = key.rpartition(".")
-        return leaf in self._model.get_submodule(path)._buffers
-
     def _report(self, unused: list[Entry]) -> None:
         model = type(self._model).__name__
         unused = [
             e for e in unused if not glue.may_be_unused(self._model, self.names.renamed(e.name))
         ]
         for entry in unused:
-            if entry.format is not None or "scale" in entry.name.rpartition(".")[2]:
+            is_scale = self._checkpoint.dialect and "scale" in entry.name.rpartition(".")[2]
+            if entry.format is not None or is_scale:
                 raise Source(self._checkpoint, entry).error(
                     f"has no place in {model}; expected no scale that nothing uses"
                 )

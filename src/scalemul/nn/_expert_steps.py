@@ -40,6 +40,7 @@ class Steps(NamedTuple):
             return _product(rows, one, offsets, experts)
 
         rows = x.unsqueeze(0).flatten(0, -2)[order // ids.shape[-1]]
+        gate: Any
         if "gate_up" in stacks:
             gate, up = times(rows, "gate_up").chunk(2, dim=-1)
         else:

@@ -19,7 +19,7 @@ from scalemul._ops.autocast import autocast
 from scalemul._ops.matmul import linear
 from scalemul._ops.matmul_problem import LINEAR, check_operands
 from scalemul._ops.quantize import quantize
-from scalemul._qtensor import QTensor
+from scalemul._qtensor import QTensor, check_tensor
 from scalemul._targets.fp8_types import format_on_device
 from scalemul.nn._stored_weight import read_tensor
 
@@ -84,6 +84,7 @@ def quantize_rows(x: Tensor, act: FormatLike, scale: Tensor) -> tuple[QTensor, T
 
 
 def static_linear(x: Tensor, w: QTensor, bias: Tensor | None, act: Any, scale: Any) -> Tensor:
+    check_tensor(x, "x")
     (x, _), _ = autocast((x, w), None, None)
     dtype = check_operands(x, w, bias, None, None, LINEAR)
     codes, _ = quantize_rows(x.unsqueeze(0).flatten(0, -2), act, scale)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from scalemul._errors import FormatError
-from scalemul._formats.tensor_format import FormatLike, TensorFormat
+from scalemul._formats.tensor_format import FormatLike, TensorFormat, dense_format
 from scalemul._ops.act import act_name
 from scalemul._ops.autocast import autocast
 from scalemul._ops.moe import moe
@@ -37,6 +37,7 @@ class QuantExperts(Module):
 
     _gating: Gating
     _first: int | None = None  # the id of its first expert, if it holds only some
+    _takes_padding = False  # an id of -1, which adds nothing
     _given_format: TensorFormat | None = None  # of the matrices, before they were stacked
     _dense: Module | None = None  # what it replaced, with no weights
 
@@ -113,6 +114,11 @@ class QuantExperts(Module):
     def _stacks(self) -> dict[str, QuantStack]:
         return {name: m for name, m in self._modules.items() if isinstance(m, QuantStack)}
 
+    @property
+    def _start(self) -> int | None:
+        """The id of its first expert, or None if an id that it lacks is an error."""
+        return self._first or 0 if self._takes_padding else self._first
+
     def _why_not_one_call(self) -> str | None:
         stacks = self._stacks
         if not isinstance(self._gating, Activation):
@@ -147,7 +153,7 @@ class QuantExperts(Module):
     ) -> Tensor:
         gating, stacks = self._gating, self._stacks
         assert isinstance(gating, Activation)
-        first, second, start = stacks["gate_up"], stacks["down"], self._first
+        first, second, start = stacks["gate_up"], stacks["down"], self._start
         is_clamped = gating.name == "clamped_swiglu"
         return moe(
             x,
@@ -169,10 +175,15 @@ class QuantExperts(Module):
         self, x: Tensor, ids: Tensor, weights: Tensor, out_dtype: torch.dtype | None
     ) -> Tensor:
         steps = self._steps()
-        check_tensor(x, "x")
-        (x, _), _ = autocast((x, steps.stacks["down"].weight), None, None)
+        down = steps.stacks["down"].weight
+        for name, tensor in (("x", x), ("ids", ids), ("weights", weights)):
+            check_tensor(tensor, name)
+        (x, _), _ = autocast((x, down), None, None)
+        dense_format(x.dtype, "x")
+        if x.shape[-1:] != down.shape[1:2]:
+            raise FormatError(f"x has shape {list(x.shape)}; expected [..., {down.shape[1]}]")
         check_routing(x, weights, ids)
-        if self._first is None and ids.is_cpu and not torch.compiler.is_compiling():
+        if self._start is None and ids.is_cpu and not torch.compiler.is_compiling():
             check_id_values(ids, self.num_experts)
         return steps.run(x, ids, weights).to(out_dtype or x.dtype)
 

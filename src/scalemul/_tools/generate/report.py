@@ -71,9 +71,10 @@ def _linear_kernel(layer: Any, x: Tensor) -> str:
     return f"{kernel} (static {layer.act})"
 
 
-def _experts_kernel(layer: Any, x: Tensor, ids: Tensor, weights: Tensor) -> str:
+def _experts_kernel(layer: Any, x: Tensor, *routing: Tensor) -> str:
     if reason := layer._why_not_one_call():
         return f"experts as grouped products ({reason})"
+    ids = routing[0] if routing else x.new_zeros(len(x), 1).long()  # Llama 4 has one for each row
     options = {"down": layer.down.weight, "ids": ids, "activation": layer._gating.name}
     call = explain("moe", a=x, b=layer.gate_up.weight, act=layer.act, **options)
     return f"moe on {_named(call)}"
