@@ -140,10 +140,11 @@ class QuantExperts(Module):
             return self._sum_by_steps(x, ids, weights, out_dtype)
         biases = [stack.bias for stack in self._stacks.values()]
         is_tracked = needs_gradient(x, weights, *biases) and isinstance(x, Tensor)
-        if not is_tracked or torch.compiler.is_exporting():
-            return self._moe(x, ids, weights, out_dtype)
-        if torch.compiler.is_compiling():  # which cannot trace a backward pass inside another
+        # Dynamo cannot trace a backward pass inside another.
+        if is_tracked and torch.compiler.is_dynamo_compiling():
             return self._sum_by_steps(x, ids, weights, out_dtype)
+        if not is_tracked or torch.compiler.is_compiling():  # an exported program keeps the op
+            return self._moe(x, ids, weights, out_dtype)
         steps, run = self._steps(), functools.partial(self._moe, out_dtype=out_dtype)
         (x, _), _ = autocast((x, steps.stacks["down"].weight), None, None)
         return WithGradientsOfSteps.apply(run, steps, x, ids, weights, *biases)
