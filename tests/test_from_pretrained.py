@@ -116,6 +116,17 @@ def test_activations_are_quantized_as_the_checkpoint_says_unless_the_user_choose
             assert experts.gate.input_scale[2] == torch.tensor((len(EXPERT) + 2) / 1e4)
 
 
+@pytest.mark.parametrize("module", [EXPERT, "model.layers.0.self_attn.o_proj"])
+def test_a_layer_that_was_never_calibrated_still_loads_weight_only(tmp_path, module):
+    zero = {f"{module}.input_scale": torch.zeros(())}
+    folder, original = quantized_checkpoint(
+        tmp_path, "qwen3_moe", "nvfp4", lambda t: t.update(zero)
+    )
+    with pytest.raises(sm.CheckpointError, match=f"{module}.input_scale holds 0.0"):
+        load(folder)
+    assert relative_error(logits_of(load(folder, act=None)), logits_of(original)) < 1e-3
+
+
 def test_static_activations_give_the_producers_own_logits(tmp_path):
     model = tiny_model()
     settings = model.config.to_dict() | {"architectures": None}

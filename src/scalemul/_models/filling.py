@@ -16,14 +16,10 @@ from scalemul._models.quantizing import Choice, replaceable_linears
 from scalemul._models.source import Source
 from scalemul._models.sources import Sources
 from scalemul._models.stored_experts import StoredExperts
-from scalemul._ops.act import act_name
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor
 from scalemul.nn._expert_stacking import Expert
 from scalemul.nn._quant_linear import QuantLinear
-from scalemul.nn._quant_stack import Projection
-
-AS_STORED = "checkpoint"  # as an `act`
 
 
 @dataclass
@@ -97,27 +93,19 @@ class Filler:
 
     def _put_layer(self, names: list[str], weight: QTensor, source: Source) -> None:
         dense = self.model.get_submodule(names[0])
-        one = self._with_act(Projection(weight, None, source.entry.act, source.input_scale()))
-        layer = QuantLinear._holding(weight, one.act, dense.weight.dtype, self.format)
-        layer.bias, layer.input_scale = dense.bias, one.input_scale
+        act, input_scale = source.activations(self.act)
+        layer = QuantLinear._holding(weight, act, dense.weight.dtype, self.format)
+        layer.bias, layer.input_scale = dense.bias, input_scale
         for name in names:
             self.model.set_submodule(name, layer)
-
-    def _with_act(self, one: Projection) -> Projection:
-        """A static scale serves only the format that it was calibrated for."""
-        if self.act == AS_STORED or act_name(self.act) == one.act:
-            return one
-        return one._replace(act=self.act, input_scale=None)
 
     def _put_experts(self, stored: StoredExperts) -> None:
         is_chosen = any(stored.name in names for names in self.choice.experts)
         dense, format = stored.dense, self.format if is_chosen else None
 
         def read(index: int) -> Expert:
-            expert = stored.read(index, self.device)
-            expert = expert if format is None else quantized_expert(expert, format, None)
-            parts: list[Any] = [one and self._with_act(one) for one in expert]
-            return Expert(*parts)
+            expert = stored.read(index, self.device, self.act)
+            return expert if format is None else quantized_expert(expert, format, expert.up.act)
 
         if stored.is_quantized or format is not None:
             self.model.set_submodule(stored.name, dense.replacement(read))

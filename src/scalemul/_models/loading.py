@@ -17,7 +17,7 @@ from scalemul._formats.tensor_format import (
     dense_format,
 )
 from scalemul._models import glue
-from scalemul._models.filling import AS_STORED, Filler
+from scalemul._models.filling import Filler
 from scalemul._models.heap import HeapTrimmer
 from scalemul._models.library import (
     architecture,
@@ -27,6 +27,7 @@ from scalemul._models.library import (
     model_config,
 )
 from scalemul._models.quantizing import Choice, choose_layers
+from scalemul._models.source import AS_STORED
 from scalemul._models.sources import Sources
 from scalemul._ops.act import act_name
 from scalemul._targets.detect import checked_device

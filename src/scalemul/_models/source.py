@@ -8,8 +8,12 @@ from torch import Tensor
 from scalemul._checkpoints.entry import Entry
 from scalemul._checkpoints.reading import Checkpoint
 from scalemul._errors import CheckpointError
+from scalemul._formats.tensor_format import FormatLike
 from scalemul._models import glue
 from scalemul._models.library import blaming
+from scalemul._ops.act import act_name
+
+AS_STORED = "checkpoint"  # as an `act`
 
 
 class Converted:
@@ -66,6 +70,13 @@ class Source(NamedTuple):
             raise self.error(f"has dtype {value.dtype} and no scale; expected floats")
         return value.to(like.dtype)
 
-    def input_scale(self, index: int | None = None) -> Tensor | None:
+    def activations(
+        self, act: FormatLike | None, index: int | None = None
+    ) -> tuple[FormatLike | None, Tensor | None]:
+        """The layer's `act`, and its static scale, which serves only the checkpoint's own."""
+        if act != AS_STORED and act_name(act) != self.entry.act:
+            return act, None
         scale = self.checkpoint.input_scale(self.entry.name) if self.entry.is_static else None
-        return scale[index] if scale is not None and scale.ndim and index is not None else scale
+        if scale is not None and scale.ndim and index is not None:
+            scale = scale[index]
+        return self.entry.act, scale

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from scalemul._checkpoints.reading import Checkpoint
+from scalemul._formats.tensor_format import FormatLike
 from scalemul._models.experts import DenseExperts, as_expert
 from scalemul._models.source import Source
 from scalemul._qtensor import QTensor
@@ -95,8 +96,8 @@ class StoredExperts:
                     f"is {_scheme(source)}; expected {_scheme(first)}, as {first.entry.name} is"
                 )
 
-    def read(self, index: int, device: torch.device) -> Expert:
-        """Dense or quantized, as stored, with the checkpoint's `act` and input scales."""
+    def read(self, index: int, device: torch.device, act: FormatLike | None = None) -> Expert:
+        """Dense or quantized, as stored. `act` is `from_pretrained`'s."""
         projections, layout = {}, self.dense.layout
         for role in self._roles(index):
             found = self._find(index, role, "weight")
@@ -105,8 +106,7 @@ class StoredExperts:
             projections[role] = Projection(
                 self._read(part, source, index, device),
                 None if bias is None else self._read(*bias, index, device),
-                source.entry.act,
-                source.input_scale(index),
+                *source.activations(act, index),
             )
             if role == "gate_up" and part.index is None and not part.is_the_modules:
                 layout = layout._replace(is_interleaved=False)  # a QuantExperts' own stack

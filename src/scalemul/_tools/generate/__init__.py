@@ -9,9 +9,9 @@ import torch
 from scalemul._checkpoints.reading import open_checkpoint
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import as_scaled_format
-from scalemul._models.filling import AS_STORED
 from scalemul._models.library import import_transformers, model_config
 from scalemul._models.loading import load_model
+from scalemul._models.source import AS_STORED
 from scalemul._ops.act import act_name
 from scalemul._targets import as_target
 from scalemul._tools.device import checked_device
