@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scalemul._models.library import import_transformers
 from scalemul._tools.generate import internals
 
 _TRIAL_LENGTH = 6
@@ -33,7 +32,7 @@ def compare(model: Any, tokens: Tensor, found: Tensor) -> tuple[float, bool]:
 
 
 def _own_logits(model: Any, tokens: Tensor) -> Tensor:
-    cache = {internals.cache_argument(model): import_transformers().DynamicCache()}
+    cache = {internals.cache_argument(model): internals.own_cache(model)}
     steps = (model(input_ids=token, use_cache=True, **cache) for token in tokens.split(1, dim=1))
     return torch.cat([step.logits[:, -1] for step in steps])[1:]
 

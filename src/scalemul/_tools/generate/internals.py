@@ -41,15 +41,19 @@ def attention_windows(model: Any) -> dict[str, int | None] | int | None:
     return {kind: window if kind == "sliding_attention" else None for kind in kinds}
 
 
-def other_state(model: Any) -> str | None:
-    """A kind of layer that is not plain attention over keys and values, if it has one."""
+def own_cache(model: Any) -> Any:
+    """The one that `generate` would make."""
     import transformers
 
+    return transformers.DynamicCache(config=model.config.get_text_config(decoder=True))
+
+
+def other_state(model: Any) -> str | None:
+    """A kind of layer that is not plain attention over keys and values, if it has one."""
     config = model.config.get_text_config()
     is_chunked = getattr(config, "attention_chunk_size", None) is not None
     kinds = getattr(config, "layer_types", None) or ["chunked_attention"] * is_chunked
-    layers = transformers.DynamicCache(config=model.config).layers
-    kinds = [*kinds, *(type(layer).__name__ for layer in layers)]
+    kinds = [*kinds, *(type(layer).__name__ for layer in own_cache(model).layers)]
     return next((kind for kind in kinds if kind not in _PLAIN_LAYERS), None)
 
 
