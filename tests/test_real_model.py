@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from scalemul._tools.dense_checkpoint import load_dense_model
 from torch.utils._pytree import tree_map_only
 
 import scalemul as sm
@@ -31,7 +30,8 @@ PROJECTIONS = 7  # q, k, v, o, gate, up and down
 
 
 def load():
-    model, tokenizer = load_dense_model(MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_kernels=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     return model, tokenizer(PASSAGE, return_tensors="pt")["input_ids"]
 
 
