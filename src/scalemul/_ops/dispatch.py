@@ -43,6 +43,12 @@ def are_plain(operands: tuple[Any, ...], tensors: tuple[Any, ...]) -> bool:
     return True
 
 
+def needs_gradient(*tensors: object) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(t, Tensor) and t.requires_grad for t in tensors
+    )
+
+
 def refuse_tangents(operands: dict[str, object]) -> None:
     """A kernel sees only the values, so it would drop a tangent without a sign of it."""
     for name, t in operands.items():

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from scalemul._kernels.experts.reference import activated
 from scalemul._ops import experts_library
+from scalemul._ops.dispatch import needs_gradient
 from scalemul._ops.grouped import grouped_linear
 from scalemul._ops.grouped_eager import Options
 from scalemul._selection.expert_problems import Activation
@@ -52,12 +53,6 @@ class Steps(NamedTuple):
         y = torch.where(is_local[:, None], torch.empty_like(y).index_copy(0, order, y), 0)
         y = y * torch.where(is_local, weights.flatten().float(), 0)[:, None]
         return y.view(*ids.shape, hidden).sum(-2)
-
-
-def needs_gradient(*tensors: object) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(t, Tensor) and t.requires_grad for t in tensors
-    )
 
 
 class WithGradientsOfSteps(torch.autograd.Function):

@@ -16,6 +16,7 @@ from scalemul._formats.tensor_format import (
 )
 from scalemul._ops.act import AUTO, act_name
 from scalemul._ops.autocast import autocast
+from scalemul._ops.dispatch import needs_gradient
 from scalemul._ops.matmul import linear
 from scalemul._ops.matmul_problem import LINEAR, check_operands
 from scalemul._ops.quantize import quantize
@@ -89,6 +90,9 @@ def static_linear(x: Tensor, w: QTensor, bias: Tensor | None, act: Any, scale: A
     dtype = check_operands(x, w, bias, None, None, LINEAR)
     codes, _ = quantize_rows(x.unsqueeze(0).flatten(0, -2), act, scale)
     y = linear(codes, w, bias, out_dtype=dtype).view(*x.shape[:-1], w.shape[0])
-    if x.requires_grad and torch.is_grad_enabled():  # zeros, which carry the gradient past `act`
-        y = y + linear(x - x.detach(), w)
-    return y
+    return straight_through(y, x, w)
+
+
+def straight_through(y: Tensor, x: Tensor, w: QTensor) -> Tensor:
+    """`y`, a product of x's codes, plus zeros that carry its gradient past `act` to x."""
+    return y + linear(x - x.detach(), w) if needs_gradient(x) else y

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from scalemul._errors import FormatError
+from scalemul._ops.dispatch import needs_gradient
 from scalemul.nn._parallel_share import Share, chunk_bounds
 
 
@@ -130,7 +131,3 @@ def _dim_of(layout: Shard, ndim: int, name: str) -> int:
 
 def _is_last(layout: Placement, ndim: int) -> bool:
     return isinstance(layout, Shard) and layout.dim in (-1, ndim - 1)
-
-
-def needs_gradient(t: Tensor) -> bool:
-    return isinstance(t, Tensor) and t.requires_grad and torch.is_grad_enabled()

@@ -6,13 +6,14 @@ from torch import Tensor
 from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops.act import AUTO
 from scalemul._ops.autocast import autocast
+from scalemul._ops.dispatch import needs_gradient
 from scalemul._ops.matmul import linear
 from scalemul._ops.matmul_problem import LINEAR, check_operands
 from scalemul._ops.moe_problem import check_id_values, check_routing
 from scalemul._qtensor import QTensor
 from scalemul._targets.fp8_types import format_on_device
 from scalemul.nn import _parallel_layouts as layouts
-from scalemul.nn._input_scale import quantize_rows, static_linear
+from scalemul.nn._input_scale import quantize_rows, static_linear, straight_through
 from scalemul.nn._parallel_act import WholeWeight, auto_act, quantized_columns, shares_scales
 from scalemul.nn._parallel_share import ShardedWeight, Share
 from scalemul.nn._quant_experts import QuantExperts
@@ -70,7 +71,7 @@ class RowwiseQuantLinear(ShardedLinear):
         bias = self.bias
         if bias is None or self._share.rank == 0:
             return bias
-        return bias - bias.detach() if layouts.needs_gradient(bias) else None
+        return bias - bias.detach() if needs_gradient(bias) else None
 
     def _part(self, x: Tensor, weight: QTensor, bias: Tensor | None) -> Tensor:
         act = self._act_for(x)
@@ -78,9 +79,7 @@ class RowwiseQuantLinear(ShardedLinear):
         if codes is None:
             return linear(x, weight, bias, act=act, out_dtype=torch.float32)
         part = linear(codes, weight, bias, out_dtype=torch.float32)
-        part = part.view(*x.shape[:-1], self.out_features)
-        # Zeros, which carry the gradient past `act`.
-        return part + linear(x - x.detach(), weight) if layouts.needs_gradient(x) else part
+        return straight_through(part.view(*x.shape[:-1], self.out_features), x, weight)
 
     def _codes(self, x: Tensor, act: FormatLike) -> QTensor | None:
         """None if `linear` would quantize these columns as it would the whole of x."""
