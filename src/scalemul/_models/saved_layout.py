@@ -59,7 +59,7 @@ class Layout:
 
     def write_expert(self, writer: Writer, experts: str, index: int, expert: Expert) -> None:
         """Dense or quantized."""
-        for role, one in projections(expert).items():
+        for role, one in expert.by_role().items():
             module = self.expert(experts, index, role)
             weight: Any = one.weight
             if isinstance(weight, Tensor):
@@ -76,10 +76,6 @@ class Layout:
         else:
             for key, stack in dense.module.named_parameters(name):
                 writer.add_dense(self.key(key), stack)
-
-
-def projections(expert: Expert) -> dict[str, Projection]:
-    return {role: one for role, one in expert._asdict().items() if one is not None}
 
 
 def _has_a_matrix(module: Module) -> bool:

@@ -20,10 +20,14 @@ class Expert(NamedTuple):
     up: Projection
     down: Projection
 
+    def by_role(self) -> dict[str, Projection]:
+        """Those that it has."""
+        return {role: one for role, one in self._asdict().items() if one is not None}
+
 
 def stacked(read: Callable[[int], Expert], count: int, dtype: torch.dtype) -> dict[str, QuantStack]:
     """`gate_up` and `down` if every expert's gate and up can be one matrix, else each apart."""
-    return _filled(read, count, dtype, _joined) or _filled(read, count, dtype, _apart)
+    return _filled(read, count, dtype, _joined) or _filled(read, count, dtype, Expert.by_role)
 
 
 def _filled(
@@ -56,13 +60,8 @@ def _kinds(expert: Expert) -> str:
         + f" with act={one.act}" * (one.act is not None)
         + " (static)" * (one.input_scale is not None)
         + " and a bias" * (one.bias is not None)
-        for name, one in expert._asdict().items()
-        if one is not None
+        for name, one in expert.by_role().items()
     )
-
-
-def _apart(expert: Expert) -> dict[str, Projection]:
-    return {name: one for name, one in expert._asdict().items() if one is not None}
 
 
 def _joined(expert: Expert) -> dict[str, Projection]:

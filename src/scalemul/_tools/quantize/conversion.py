@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from scalemul._checkpoints.writing.writer import Writer
 from scalemul._errors import CheckpointError
 from scalemul._models.experts import quantized_expert
-from scalemul._models.saved_layout import projections, saved_config
+from scalemul._models.saved_layout import saved_config
 from scalemul._models.stored_experts import StoredExperts
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor, row_slices
@@ -90,15 +90,16 @@ class Conversion:
         plan = self.plan
         expert = self._read_expert(stored, index, self.device if is_chosen else CPU)
         if is_chosen:
-            dense: dict[str, Any] = projections(expert)
+            dense: dict[str, Any] = expert.by_role()
             expert = quantized_expert(expert, plan.format, plan.act)
-            for role, one in projections(expert).items():
+            for role, one in expert.by_role().items():
                 error = _relative_error(one.weight, dense[role].weight)
                 self._errors[plan.layout.expert(stored.name, index, role)] = error
         plan.layout.write_expert(self.writer, stored.name, index, expert)
 
     def _read_expert(self, stored: StoredExperts, index: int, device: torch.device) -> Expert:
-        dense: dict[str, Any] = projections(expert := stored.read(index, device))
+        expert = stored.read(index, device)
+        dense: dict[str, Any] = expert.by_role()
         for role, one in dense.items():
             for part, value in (("weight", one.weight), ("bias", one.bias)):
                 if value is not None and not _is_finite(value):

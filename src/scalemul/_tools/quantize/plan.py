@@ -7,7 +7,7 @@ from scalemul._checkpoints.writing.schemes import check_width, scheme_of
 from scalemul._formats.tensor_format import values_per_byte
 from scalemul._models.loading import empty_model
 from scalemul._models.quantizing import choose_layers
-from scalemul._models.saved_layout import Layout, projections
+from scalemul._models.saved_layout import Layout
 from scalemul._models.sources import Sources
 
 
@@ -29,7 +29,7 @@ class Plan:
         matrices = [(name, 1, self.model.get_submodule(name).weight) for name, *_ in choice.linears]
         for name, *_ in choice.experts:
             dense = self.sources.experts[name].dense
-            for role, one in projections(dense.views(0)).items():
+            for role, one in dense.views(0).by_role().items():
                 matrices.append((self.layout.expert(name, 0, role), dense.size, one.weight))
         self.widths = {name: weight.shape[1] for name, _, weight in matrices}
         for name, width in self.widths.items():
