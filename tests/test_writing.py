@@ -130,12 +130,12 @@ def test_the_config_is_the_librarys_own_preset(tmp_path, preset, format, act, in
 def test_act_and_its_scale_come_back(tmp_path, element, act, scale):
     weight, scale = make_weight(8, 128, element=element), scale and torch.tensor(scale)
     write(tmp_path, {"a": weight}, act, scale)
-    with open_checkpoint(tmp_path) as checkpoint:
-        entry, x = checkpoint.entries["a.weight"], make_tensor((2, 128))
-        assert sm.quantize(x, entry.act).format == sm.quantize(x, act).format
-        assert entry.is_static == (scale is not None)
-        assert scale is None or checkpoint.input_scale("a.weight") == scale
-        assert_same_bits(checkpoint.read("a.weight"), weight)
+    checkpoint = open_checkpoint(tmp_path)
+    entry, x = checkpoint.entries["a.weight"], make_tensor((2, 128))
+    assert sm.quantize(x, entry.act).format == sm.quantize(x, act).format
+    assert entry.is_static == (scale is not None)
+    assert scale is None or checkpoint.input_scale("a.weight") == scale
+    assert_same_bits(checkpoint.read("a.weight"), weight)
     assert_library_reads(tmp_path, "a", weight)
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,17 +42,17 @@ def load_weights(
     static activation scale is `<module>.input_scale`, in FP32, and multiplies.
     """
     device, weights = checked_device(device), {}
-    with open_checkpoint(
+    checkpoint = open_checkpoint(
         folder,
         revision=revision,
         token=token,
         cache_dir=cache_dir,
         local_files_only=local_files_only,
-    ) as checkpoint:
-        for name in checkpoint.entries:
-            weights[name] = checkpoint.read(name, device)
-            if (scale := checkpoint.input_scale(name)) is not None:
-                weights[name.removesuffix("weight") + "input_scale"] = scale.to(device)
+    )
+    for name in checkpoint.entries:
+        weights[name] = checkpoint.read(name, device)
+        if (scale := checkpoint.input_scale(name)) is not None:
+            weights[name.removesuffix("weight") + "input_scale"] = scale.to(device)
     return weights
 
 
@@ -106,12 +106,6 @@ class Checkpoint:
         self.dialect = dialect.name if dialect and self._layers else None
         self.entries = {name: entries[name] for name in sorted(entries, key=_natural_order)}
         self.cache_scales = sorted(cache_scales, key=_natural_order)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        """Each read opens and closes its own file."""
 
     def read(self, name: str, device: Device = "cpu", index: int | None = None) -> Tensor | QTensor:
         """Into memory of its own. `index` reads only that item of dim 0, such as one expert."""

@@ -75,9 +75,9 @@ def from_pretrained(
         )
 
     hub: dict[str, Any] = {"revision": revision, "token": token, "cache_dir": cache_dir}
-    with open_checkpoint(name_or_folder, local_files_only=local_files_only, **hub) as checkpoint:
-        options = model_class, attn_implementation, progress
-        return load_model(checkpoint, where, dtype, format, act, skip, *options)
+    checkpoint = open_checkpoint(name_or_folder, local_files_only=local_files_only, **hub)
+    options = model_class, attn_implementation, progress
+    return load_model(checkpoint, where, dtype, format, act, skip, *options)
 
 
 def load_model(

@@ -51,20 +51,20 @@ def generate(
     if not prompt:
         raise FormatError("prompt is empty; expected some text")
     where, transformers = checked_device(device), import_transformers()
-    with open_checkpoint(model) as checkpoint:
-        config = model_config(checkpoint)
-        tokenizer = load_tokenizer(checkpoint, config)
-        tokens = encode(tokenizer, prompt).to(where)
-        check_tokens(config, tokens, max_new_tokens)
-        network = load_model(
-            checkpoint,
-            where,
-            torch.float16 if config.dtype == torch.float16 else torch.bfloat16,
-            format or (None if checkpoint.dialect else DEFAULT_FORMAT),
-            AS_STORED if act is None else None if act == WEIGHT_ONLY else act,
-            model_class=transformers.AutoModelForCausalLM,
-            progress=sys.stderr.isatty(),
-        )
+    checkpoint = open_checkpoint(model)
+    config = model_config(checkpoint)
+    tokenizer = load_tokenizer(checkpoint, config)
+    tokens = encode(tokenizer, prompt).to(where)
+    check_tokens(config, tokens, max_new_tokens)
+    network = load_model(
+        checkpoint,
+        where,
+        torch.float16 if config.dtype == torch.float16 else torch.bfloat16,
+        format or (None if checkpoint.dialect else DEFAULT_FORMAT),
+        AS_STORED if act is None else None if act == WEIGHT_ONLY else act,
+        model_class=transformers.AutoModelForCausalLM,
+        progress=sys.stderr.isatty(),
+    )
 
     # The warm-up meets every shape of product that the timed run will, so all compiles are in it.
     start = time.perf_counter()

@@ -39,18 +39,16 @@ def quantize_checkpoint(
     with reporting_failures(folder):  # before a download
         check_destination(folder, overwrite, [resolved(model)] if model else [])
     import_transformers()
-    with open_checkpoint(model) as checkpoint:
-        refuse_quantized(checkpoint)
-        plan = Plan(checkpoint, format, act, list(skip))
-        sources = {checkpoint.folder, *(entry.file for entry in checkpoint.entries.values())}
-        with staged(
-            folder, overwrite=overwrite, sources=sources, nbytes=plan.fewest_bytes
-        ) as place:
-            companions.copy_companions(checkpoint.folder, place, companions.ALL)
-            writer = Writer(place, limit)
-            bar = tqdm(desc="Quantizing", total=plan.source_bytes, unit="B", unit_scale=True)
-            with bar, torch.no_grad():
-                errors = Conversion(plan, writer, where, bar.update).run()
-                bar.update(plan.source_bytes - bar.n)
+    checkpoint = open_checkpoint(model)
+    refuse_quantized(checkpoint)
+    plan = Plan(checkpoint, format, act, list(skip))
+    sources = {checkpoint.folder, *(entry.file for entry in checkpoint.entries.values())}
+    with staged(folder, overwrite=overwrite, sources=sources, nbytes=plan.fewest_bytes) as place:
+        companions.copy_companions(checkpoint.folder, place, companions.ALL)
+        writer = Writer(place, limit)
+        bar = tqdm(desc="Quantizing", total=plan.source_bytes, unit="B", unit_scale=True)
+        with bar, torch.no_grad():
+            errors = Conversion(plan, writer, where, bar.update).run()
+            bar.update(plan.source_bytes - bar.n)
     report = report_of(plan, folder, writer.nbytes, errors)
     print(json.dumps(report, indent=2) if as_json else as_text(report))
