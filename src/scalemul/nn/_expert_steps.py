@@ -6,17 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from scalemul._kernels.experts.reference import activated
 from scalemul._ops import experts_library
 from scalemul._ops.dispatch import needs_gradient
+from scalemul._ops.expert_steps import Gating, Groups, run_steps
 from scalemul._ops.grouped import grouped_linear
 from scalemul._ops.grouped_eager import Options
-from scalemul._selection.expert_problems import Activation
 from scalemul.nn._input_scale import quantize_rows
 from scalemul.nn._quant_stack import Projection
-
-# One that `moe` has, or any function of FP32 gates (None if there are none) and ups.
-Gating = Activation | Callable[[Tensor | None, Tensor], Tensor]
 
 
 class Steps(NamedTuple):
@@ -26,33 +22,18 @@ class Steps(NamedTuple):
 
     def run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """In FP32, with `moe`'s roundings."""
-        stacks, gating = self.stacks, self.gating
-        (count, hidden, _), slots = stacks["down"].weight.shape, ids.flatten() - self.first
-        is_local = (slots >= 0) & (slots < count)
-        experts, order = torch.where(is_local, slots, count).sort(stable=True)
-        every = torch.arange(count, device=ids.device, dtype=experts.dtype)
-        offsets = torch.searchsorted(experts, every, right=True, out_int32=True)
-        experts = experts.clamp(max=count - 1)
+        stacks = self.stacks
 
-        def times(rows: Tensor, name: str) -> Tensor:
+        def times(name: str, rows: Tensor, groups: Groups) -> Tensor:
             one = stacks[name]
             if needs_gradient(rows, one.bias):
-                return _Product.apply(rows, one.bias, one, offsets, experts)
-            return _product(rows, one, offsets, experts)
+                return _Product.apply(rows, one.bias, one, groups.offsets, groups.experts)
+            return _product(rows, one, groups.offsets, groups.experts)
 
-        rows = x.unsqueeze(0).flatten(0, -2)[order // ids.shape[-1]]
-        gate: Any
-        if "gate_up" in stacks:
-            gate, up = times(rows, "gate_up").chunk(2, dim=-1)
-        else:
-            gate, up = times(rows, "gate") if "gate" in stacks else None, times(rows, "up")
-        h = activated(gate, up, gating) if isinstance(gating, Activation) else gating(gate, up)
-        y = times(h.to(x.dtype), "down").to(x.dtype)
-
-        # Any other slot adds nothing, even under a NaN weight, and has no gradient.
-        y = torch.where(is_local[:, None], torch.empty_like(y).index_copy(0, order, y), 0)
-        y = y * torch.where(is_local, weights.flatten().float(), 0)[:, None]
-        return y.view(*ids.shape, hidden).sum(-2)
+        count = stacks["down"].weight.shape[0]
+        return run_steps(
+            x, weights, ids, times, self.gating, experts=count, first=self.first, stacks=stacks
+        )
 
 
 class WithGradientsOfSteps(torch.autograd.Function):

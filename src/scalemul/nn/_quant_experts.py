@@ -13,6 +13,7 @@ from scalemul._formats.tensor_format import FormatLike, TensorFormat, dense_form
 from scalemul._ops.act import act_name
 from scalemul._ops.autocast import autocast
 from scalemul._ops.dispatch import needs_gradient
+from scalemul._ops.expert_steps import Gating
 from scalemul._ops.moe import moe
 from scalemul._ops.moe_problem import (
     check_id_values,
@@ -23,7 +24,7 @@ from scalemul._ops.moe_problem import (
 from scalemul._qtensor import QTensor, check_tensor
 from scalemul._selection.expert_problems import Activation
 from scalemul.nn._expert_stacking import Expert, stacked, unstacked
-from scalemul.nn._expert_steps import Gating, Steps, WithGradientsOfSteps
+from scalemul.nn._expert_steps import Steps, WithGradientsOfSteps
 from scalemul.nn._quant_stack import QuantStack
 from scalemul.nn._stored_weight import read_tensor
 
