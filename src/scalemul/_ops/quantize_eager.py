@@ -10,7 +10,14 @@ from torch import Tensor
 
 from scalemul._kernels.quantize import reference
 from scalemul._kernels.quantize.bound import allocate, build, storages_of
-from scalemul._kernels.quantize.recipe import Launch, Recipe, Request, Storage
+from scalemul._kernels.quantize.recipe import (
+    UNCONTROLLED,
+    Controls,
+    Launch,
+    Recipe,
+    Request,
+    Storage,
+)
 from scalemul._ops.dispatch import key_of
 from scalemul._qtensor import QTensor
 from scalemul._selection.plan import MAX_CACHED_PLANS
@@ -26,30 +33,39 @@ class _Call(NamedTuple):
 _calls: dict[Hashable, _Call] = {}
 
 
-def run(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> list[QTensor]:
+def run(
+    t: Tensor,
+    recipe: Recipe,
+    given: Sequence[Tensor] = (),
+    controls: Controls = UNCONTROLLED,
+    results: list[QTensor] | None = None,
+) -> list[QTensor]:
+    """It fills `results` again, if they are given. They must be those of a call like this one."""
     given_strides = tuple([scale.stride() for scale in given])
-    key = key_of(t), recipe, given_strides
+    controlled = controls.is_needed is not None, controls.end is not None
+    key = key_of(t), recipe, given_strides, controlled
     call = _calls.get(key)
     if call is None:
-        call = _Call(_launch_for(t, recipe, given), storages_of(t.shape, recipe))
+        call = _Call(_launch_for(t, recipe, given, controlled), storages_of(t.shape, recipe))
         if len(_calls) >= MAX_CACHED_PLANS:
             _calls.clear()  # atomic, and a call is quick to prepare again
         _calls[key] = call
-    results = allocate(t, call.storages)
-    call.launch(t, given, results)
+    results = results or allocate(t, call.storages)
+    call.launch(t, given, results, controls)
     return results
 
 
-def _launch_for(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> Launch:
+def _launch_for(
+    t: Tensor, recipe: Recipe, given: Sequence[Tensor], controlled: tuple[bool, bool]
+) -> Launch:
     if not (t.is_cuda and t.numel()):
         return functools.partial(reference.launch, recipe)
     strides, *given_strides = every = [_stack_strides(each) for each in (t, *given)]
     if strides is None or None in every:
         return functools.partial(_launch_on_each, recipe)
     shape = math.prod(t.shape[:-2]), t.shape[-2], t.shape[-1]
-    alignment = math.gcd(t.data_ptr(), 16)
-    request = Request(recipe, shape, strides, t.dtype, alignment, (*filter(None, given_strides),))
-    return build(request, t.device)
+    alignment, static = math.gcd(t.data_ptr(), 16), (*filter(None, given_strides),)
+    return build(Request(recipe, shape, strides, t.dtype, alignment, static, controlled), t.device)
 
 
 def _stack_strides(t: Tensor) -> tuple[int, ...] | None:
@@ -61,9 +77,14 @@ def _stack_strides(t: Tensor) -> tuple[int, ...] | None:
 
 
 def _launch_on_each(
-    recipe: Recipe, t: Tensor, given: Sequence[Tensor], results: Sequence[QTensor]
+    recipe: Recipe,
+    t: Tensor,
+    given: Sequence[Tensor],
+    results: Sequence[QTensor],
+    controls: Controls,
 ) -> None:
     for index, part in enumerate(t):
-        for q, piece in zip(results, run(part, recipe, [s[index] for s in given]), strict=True):
+        pieces = run(part, recipe, [s[index] for s in given], Controls(end=controls.end))
+        for q, piece in zip(results, pieces, strict=True):
             for whole, one in zip(q._parts, piece._parts, strict=True):
                 whole[index] = one

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from scalemul._formats.blocks import ceil_div
-from scalemul._kernels.quantize.operands import Grid, Sides, Strides
+from scalemul._kernels.quantize.operands import Grid, Sides, Source, Strides
 from scalemul._kernels.quantize.recipe import Request
 from scalemul._kernels.quantize.tile_choice import Tile
 from scalemul._kernels.triton import compiler
@@ -44,6 +46,12 @@ def pass_of(
     arguments = *arguments, early_start
     variant = Variant(kernel, target, (*addresses, *_each(arguments, "kind")), options)
     return Pass(variant, grid, _each(arguments, "value"))
+
+
+def source_of(request: Request) -> Source:
+    given = zip((torch.int8, torch.int32), request.controls, strict=True)
+    controls = (compiler.pointer(dtype) if is_given else None for dtype, is_given in given)
+    return Source(compiler.pointer(request.dtype, request.alignment), *controls)
 
 
 def grid_of(

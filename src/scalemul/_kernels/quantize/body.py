@@ -13,6 +13,7 @@ import triton.language as tl
 from scalemul._kernels.quantize.arithmetic import (
     NAN,
     SATURATING,
+    bits_of,
     divide,
     from_bits,
     is_finite,
@@ -25,11 +26,27 @@ from scalemul._kernels.quantize.tiling import (
     blocks_of,
     corner_of,
     elements_of,
+    is_skipped,
     load_origin,
+    load_tile,
     peaks_of,
     spread,
 )
 from scalemul._kernels.triton.body import overlap_with_neighbours
+
+
+@triton.jit
+def _quotients(values, bits, rule):
+    if (
+        rule.power_of_two and not rule.is_static
+    ):  # which is far below 2^127, so its inverse is exact
+        quotients = values * spread(from_bits((254 << 23) - bits), values)
+    else:
+        power, divisor, reciprocal = prepare_division(bits, rule.has_ptx)
+        power, divisor = spread(power, values), spread(divisor, values)
+        limit: tl.constexpr = SATURATING if rule.is_static else None
+        quotients = divide(values, power, divisor, spread(reciprocal, values), limit)
+    return quotients
 
 
 @triton.jit
@@ -46,14 +63,10 @@ def produce(values, corner, grid, buffers, output, rule, ENCODE: tl.constexpr, C
         origin = load_origin(buffers[2], corner, grid, output.origin, output.peak_block)
     bits = scale_bits(origin, rule)
 
-    power, divisor, reciprocal = prepare_division(bits, rule.has_ptx)
-    power, divisor = spread(power, values), spread(divisor, values)
-    limit: tl.constexpr = SATURATING if rule.is_static else None
-    quotients = divide(values, power, divisor, spread(reciprocal, values), limit)
-    codes = ENCODE(quotients, CODEC)
+    codes = ENCODE(_quotients(values, bits, rule), CODEC)
     if rule.is_static or not rule.isolates_rows:
         codes = zeroed(codes, spread(bits, values) == NAN, rule.has_ptx)
-    at, inside = elements_of(corner, output.code_strides, grid.size, grid.sides)
+    at, inside = elements_of(corner, output.code_strides, output.code_size, grid.sides)
     tl.store(buffers[0] + at, codes, inside)
 
     if rule.is_static or rule.isolates_rows:
@@ -68,7 +81,7 @@ def produce(values, corner, grid, buffers, output, rule, ENCODE: tl.constexpr, C
 
 @triton.jit
 def scalemul_quantize(
-    t,
+    source,
     buffers,
     strides,
     grid,
@@ -79,34 +92,43 @@ def scalemul_quantize(
     BACKWARDS: tl.constexpr,
     EARLY_START: tl.constexpr,
 ):
-    """After a pass for the peaks it goes BACKWARDS, since the end of `t` is still in L2."""
+    """After a pass for the peaks it goes BACKWARDS, since the tensor's end is still in L2."""
     program = tl.program_id(0)
     if BACKWARDS:
         program = tl.num_programs(0) - 1 - program
     corner = corner_of(program, grid)
-    offsets, inside = elements_of(corner, strides, grid.size, grid.sides)
     overlap_with_neighbours(EARLY_START)
-    values = tl.load(t + offsets, inside, other=0.0).to(tl.float32)
+    if is_skipped(source):
+        return
+    values = load_tile(source, corner, strides, grid.size, grid.sides)
     for index in tl.static_range(len(outputs)):
         produce(values, corner, grid, buffers[index], outputs[index], rule, ENCODE, CODEC)
 
 
 @triton.jit
 def _produce_half(
-    t, corner, half, strides, grid, buffers, output, rule, ENCODE: tl.constexpr, CODEC: tl.constexpr
+    source,
+    corner,
+    half,
+    strides,
+    grid,
+    buffers,
+    output,
+    rule,
+    ENCODE: tl.constexpr,
+    CODEC: tl.constexpr,
 ):
     if grid.sides.rows < grid.sides.columns:
         corner = corner[0], corner[1] + half * grid.sides.rows, corner[2]
     else:
         corner = corner[0], corner[1], corner[2] + half * grid.sides.columns
-    offsets, inside = elements_of(corner, strides, grid.size, grid.sides)
-    values = tl.load(t + offsets, inside, other=0.0).to(tl.float32)
+    values = load_tile(source, corner, strides, grid.size, grid.sides)
     produce(values, corner, grid, buffers, output, rule, ENCODE, CODEC)
 
 
 @triton.jit
 def scalemul_quantize_both(
-    t,
+    source,
     buffers,
     strides,
     grid,
@@ -121,26 +143,38 @@ def scalemul_quantize_both(
     program = tl.program_id(0)
     corner, half = corner_of(program // 4, grid), program % 2
     overlap_with_neighbours(EARLY_START)
+    if is_skipped(source):
+        return
     for i in tl.static_range(2):
         if program // 2 % 2 == i:
             _produce_half(
-                t, corner, half, strides, halves[i], buffers[i], outputs[i], rule, ENCODE, CODEC
+                source,
+                corner,
+                half,
+                strides,
+                halves[i],
+                buffers[i],
+                outputs[i],
+                rule,
+                ENCODE,
+                CODEC,
             )
 
 
 @triton.jit
 def scalemul_quantize_peaks(
-    t, buffers, strides, grid, tile, tiles, origin, block, rule, EARLY_START: tl.constexpr
+    source, buffers, strides, grid, tile, tiles, origin, block, rule, EARLY_START: tl.constexpr
 ):
     """A piece of the grid holds whole blocks in `tiles`. Axis 1's programs take those in turn."""
     corner, part = corner_of(tl.program_id(0), grid), tl.program_id(1)
     sizes = tl.zeros((tile.rows, tile.columns), tl.float32)
     overlap_with_neighbours(EARLY_START)
+    if is_skipped(source):
+        return
     for index in range(part, tiles.rows * tiles.columns, tl.num_programs(1)):
         row = corner[1] + tl.cast(index // tiles.columns, tl.int64) * tile.rows
         column = corner[2] + tl.cast(index % tiles.columns, tl.int64) * tile.columns
-        at, inside = elements_of((corner[0], row, column), strides, grid.size, tile)
-        values = tl.load(t + at, inside, other=0.0).to(tl.float32)
+        values = load_tile(source, (corner[0], row, column), strides, grid.size, tile)
         if rule.isolates_rows:
             values = tl.where(is_finite(values), values, 0.0)
         sizes = larger(sizes, tl.abs(values))
@@ -149,10 +183,36 @@ def scalemul_quantize_peaks(
 
 
 @triton.jit
-def scalemul_quantize_preset(t, buffers, grid, outputs, rule, EARLY_START: tl.constexpr):
+def scalemul_quantize_line_peaks(
+    source, buffers, strides, grid, outputs, EARLY_START: tl.constexpr
+):
+    """The peaks of the rows and of the columns in one read, raised from zeros.
+
+    As integers, magnitudes keep their order and NaN is the largest. No order of arrival shows.
+    """
+    corner = corner_of(tl.program_id(0), grid)
+    overlap_with_neighbours(EARLY_START)
+    if is_skipped(source):
+        return
+    sizes = tl.abs(load_tile(source, corner, strides, grid.size, grid.sides))
+    for i in tl.static_range(2):
+        _raise_peaks(sizes, corner, grid, buffers[i][2], outputs[i].origin, outputs[i].peak_block)
+
+
+@triton.jit
+def _raise_peaks(sizes, corner, grid, pointer, origin, block):
+    offsets, exists = blocks_of(corner, origin.strides, grid.size, grid.sides, block)
+    at = pointer.to(tl.pointer_type(tl.int32)) + origin.start + offsets
+    tl.atomic_max(at, bits_of(peaks_of(sizes, block)) & 0x7FFFFFFF, exists, sem="relaxed")
+
+
+@triton.jit
+def scalemul_quantize_preset(source, buffers, grid, outputs, rule, EARLY_START: tl.constexpr):
     """Stores the scales that finite values would get."""
     corner = corner_of(tl.program_id(0), grid)
     overlap_with_neighbours(EARLY_START)
+    if is_skipped(source):
+        return
     for index in tl.static_range(len(outputs)):
         _preset(corner, grid, buffers[index], outputs[index], rule)
 

@@ -31,6 +31,8 @@ from scalemul._kernels.quantize.tiling import (
     corner_of,
     elements_at,
     elements_of,
+    is_skipped,
+    load_values,
     peaks_of,
     spread,
 )
@@ -43,7 +45,7 @@ TILE_ROWS, TILE_COLUMNS = tl.constexpr(swizzle.TILE_ROWS), tl.constexpr(swizzle.
 
 
 @triton.jit
-def _load(t, corner, strides, grid, patch, HAS_PTX: tl.constexpr):
+def _load(source, corner, strides, grid, patch, HAS_PTX: tl.constexpr):
     """The tile, with neighbouring values in each thread, so that few threads work out each scale.
 
     Triton gives a thread 8 values of a row, and deals the rows out in turn. So it is asked for a
@@ -57,7 +59,7 @@ def _load(t, corner, strides, grid, patch, HAS_PTX: tl.constexpr):
     rows = i % DOWN * patch.rows + i % ROWS // DOWN
     columns = j if WIDE == 1 else j // 8 * patch.columns + i // ROWS * 8 + j % 8
     offsets, inside = elements_at(corner, rows, columns, strides, grid.size)
-    values = widened(tl.load(t + offsets, inside, other=0.0), HAS_PTX)
+    values = widened(load_values(source, offsets, inside, corner[1] + rows), HAS_PTX)
     values = tl.reshape(values, (WIDE, patch.rows, DOWN, COLUMNS // patch.columns, 8))
     return tl.reshape(tl.permute(values, (2, 1, 3, 0, 4)), (ROWS, COLUMNS))
 
@@ -175,7 +177,7 @@ def produce_microscaled(
 
 @triton.jit
 def scalemul_quantize_microscaled(
-    t,
+    source,
     buffers,
     strides,
     grid,
@@ -193,7 +195,9 @@ def scalemul_quantize_microscaled(
         program = tl.num_programs(0) - 1 - program
     corner = corner_of(program, grid)
     overlap_with_neighbours(EARLY_START)
-    values = _load(t, corner, strides, grid, patch, rule.has_ptx)
+    if is_skipped(source):
+        return
+    values = _load(source, corner, strides, grid, patch, rule.has_ptx)
     whole = None
     if rule.whole is not None:
         whole = _global_scale(buffers[0][2], corner, origin, rule.whole)

@@ -14,6 +14,14 @@ class Sides(NamedTuple):
     columns: Any
 
 
+class Source(NamedTuple):
+    """The addresses of the tensor and of its Controls, which may be None."""
+
+    values: Any
+    is_needed: Any
+    end: Any
+
+
 class Grid(NamedTuple):
     """Cuts each matrix of `size` into pieces of `sides`, one for each program."""
 
@@ -40,10 +48,12 @@ class Origin(NamedTuple):
     strides: Strides
     parts: Any
     most_parts: Any  # 0 where a tile holds whole blocks and finds their peaks itself
+    start: Any = 0  # where two outputs' peaks share a buffer
 
 
 class Output(NamedTuple):
     code_strides: Strides
+    code_size: Sides  # the tensor's, with any padding
     scale_strides: Strides
     peak_block: Sides  # the elements that share a divisor
     scale_block: Sides  # those that share a stored scale

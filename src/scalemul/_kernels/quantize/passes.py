@@ -21,6 +21,7 @@ from scalemul._kernels.quantize.arguments import (
     grid_of,
     pass_of,
     size_of,
+    source_of,
     strides_of,
 )
 from scalemul._kernels.quantize.operands import (
@@ -55,6 +56,7 @@ class Job(NamedTuple):
     results: tuple[int, ...]
     peaks: int
     passes: tuple[Pass, ...]
+    zeroes_peaks: bool = False
 
 
 class _Result(NamedTuple):
@@ -65,12 +67,14 @@ class _Result(NamedTuple):
     scale_strides: tuple[int, ...]
     given_strides: tuple[int, ...] | None
     is_transposed: bool
+    code_size: Block  # in values, with any padding
 
 
 def jobs_for(request: Request, target: Target) -> list[Job]:
     """One job for both orientations if a tile can serve both, or else one for each."""
     # A column-major tensor is quantized as its transpose, so that tiles are wide where it is dense.
     flips = request.strides[1] == 1 != request.strides[2] and request.shape[1] > 1
+    flips &= not request.controls[1]  # the kernels look for the end among the rows
 
     def turned(values: Any) -> Any:
         return (*values[:-2], values[-1], values[-2]) if flips else tuple(values)
@@ -84,7 +88,8 @@ def jobs_for(request: Request, target: Target) -> list[Job]:
         )
         parts: Any = *map(turned, (*blocks, storage.data_strides)), scale_strides
         given = turned(request.given_strides[index]) if request.given_strides else None
-        results.append(_Result(index, *parts, given, (dim == -2) != flips))  # type: ignore[call-arg]
+        size = turned(request.recipe.result_shape(request.shape, dim))[1:]
+        results.append(_Result(index, *parts, given, (dim == -2) != flips, size))  # type: ignore[call-arg]
     request = request._replace(shape=turned(request.shape), strides=turned(request.strides))
     if is_microscaled(request.recipe.format):
         return [_microscaled_job(request, results, target)]
@@ -92,8 +97,15 @@ def jobs_for(request: Request, target: Target) -> list[Job]:
     is_one_job = len({result.peak_block for result in results}) == 1 or all(
         _holds(tile, result.peak_block, request) for result in results
     )
+    is_one_job |= _are_rows_and_columns(request, results)
     groups = [results] if is_one_job else [[result] for result in results]
     return [_job(request, group, target) for group in groups]
+
+
+def _are_rows_and_columns(request: Request, results: list[_Result]) -> bool:
+    """Whether one pass can find the peaks for both."""
+    is_plain = not (request.given_strides or request.recipe.isolates_rows)
+    return is_plain and {result.peak_block for result in results} == {(1, WHOLE), (WHOLE, 1)}
 
 
 def _tile_for(request: Request, results: list[_Result]) -> Tile:
@@ -113,17 +125,24 @@ def _job(request: Request, results: list[_Result], target: Target) -> Job:
     recipe, first, tile = request.recipe, results[0], _tile_for(request, results)
     is_static, sides = bool(request.given_strides), Sides(tile.rows, tile.columns)
     rule = rule_of(recipe, target, is_static)
-    seeks_peaks = not is_static and not _holds(tile, first.peak_block, request)
+    seeks_peaks = not is_static and not all(_holds(tile, r.peak_block, request) for r in results)
+    seeks_lines = seeks_peaks and _are_rows_and_columns(request, results)
     presets = (is_static or recipe.isolates_rows) and not _holds(tile, first.scale_block, request)
     transposes = any(result.is_transposed for result in results)
 
-    peaks, origin = 0, _NO_ORIGIN
+    peaks, origins = 0, [_NO_ORIGIN] * len(results)
     stages: list[_Stage] = []
     strides = strides_of(request.strides, request)
-    if seeks_peaks:
+    if seeks_lines:
+        origins, peaks = _line_origins(request, results)
+    elif seeks_peaks:
         stage, origin, peaks = _peak_stage(request, first.peak_block, tile, rule, transposes)
-        stages.append(stage)
-    outputs = tuple(_output(request, result, origin, presets) for result in results)
+        stages, origins = [stage], [origin] * len(results)
+    outputs = tuple(_output(request, *each, presets) for each in zip(results, origins, strict=True))
+    if seeks_lines:
+        grid, programs = grid_of(request, sides, transposes)
+        lines = strides, grid, outputs
+        stages.append((body.scalemul_quantize_line_peaks, (programs, 1, 1), lines))
     if presets:
         grid, programs = grid_of(request, _around(first.scale_block, tile), transposes)
         stages.append((body.scalemul_quantize_preset, (programs, 1, 1), (grid, outputs, rule)))
@@ -139,9 +158,9 @@ def _job(request: Request, results: list[_Result], target: Target) -> Job:
 
     floats = compiler.pointer(torch.float32)
     buffers = compiler.pointer(torch.int8, 16), floats, floats
-    addresses = compiler.pointer(request.dtype, request.alignment), (buffers,) * len(results)
+    addresses = source_of(request), (buffers,) * len(results)
     passes = tuple(pass_of(*stage, addresses, tile, target) for stage in stages)
-    return Job(tuple(result.position for result in results), peaks, passes)
+    return Job(tuple(result.position for result in results), peaks, passes, seeks_lines)
 
 
 def _microscaled_job(request: Request, results: list[_Result], target: Target) -> Job:
@@ -152,7 +171,7 @@ def _microscaled_job(request: Request, results: list[_Result], target: Target) -
 
     floats, codes = compiler.pointer(torch.float32), compiler.pointer(torch.int8, 16)
     buffers = codes, codes, floats, *[floats] * has_global_scale(recipe.format)
-    addresses = compiler.pointer(request.dtype, request.alignment), (buffers,) * len(results)
+    addresses = source_of(request), (buffers,) * len(results)
     peaks, origin, whole, passes = 0, _NO_ORIGIN, None, []
     if has_global_scale(recipe.format):
         given = results[0].given_strides
@@ -188,7 +207,7 @@ def _with_padding(size: Block, results: list[_Result]) -> Sides:
 def _micro_output(request: Request, result: _Result, tile: Tile) -> MicroOutput:
     per_byte = values_per_byte(request.recipe.format)
     down, across = (min(side, per_byte) for side in result.scale_block)
-    _, rows, columns = request.shape
+    rows, columns = result.code_size
     return MicroOutput(
         strides_of(result.code_strides, request),
         size_of(rows // down, columns // across, result.is_transposed),
@@ -250,6 +269,14 @@ def _given_origin(strides: tuple[int, ...]) -> Origin:
     return Origin(Strides(*map(any_stride, strides)), 1, 1)
 
 
+def _line_origins(request: Request, results: list[_Result]) -> tuple[list[Origin], int]:
+    """With how many numbers they take: for each matrix, its rows' peaks and then its columns'."""
+    stack, rows, columns = request.shape
+    strides = Strides(any_stride(rows + columns), 1, 1)
+    starts = [0 if result.peak_block[0] == 1 else any_size(rows) for result in results]
+    return [Origin(strides, 1, 1, start) for start in starts], stack * (rows + columns)
+
+
 def _peak_origin(
     request: Request, block: Block, tiles: int, pieces: int
 ) -> tuple[Origin, int, int]:
@@ -268,6 +295,7 @@ def _output(request: Request, result: _Result, origin: Origin, is_preset: bool) 
         origin = _given_origin(result.given_strides)
     return Output(
         strides_of(result.code_strides, request),
+        size_of(*result.code_size, result.is_transposed),
         Strides(*map(any_stride, result.scale_strides)),
         Sides(*result.peak_block),
         Sides(*result.scale_block),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from scalemul._errors import KernelLoadError
-from scalemul._kernels.quantize.recipe import Launch, Request
+from scalemul._kernels.quantize.recipe import UNCONTROLLED, Controls, Launch, Request
 from scalemul._kernels.triton import compiler
 from scalemul._qtensor import QTensor
 from scalemul._targets import Target
@@ -24,6 +24,7 @@ def build(request: Request, target: Target, index: int) -> Launch:
         (
             job.results,
             job.peaks,
+            torch.Tensor.new_zeros if job.zeroes_peaks else torch.Tensor.new_empty,
             [
                 (compiler.loaded(each.variant, index)[each.grid], each.arguments)
                 for each in job.passes
@@ -32,13 +33,23 @@ def build(request: Request, target: Target, index: int) -> Launch:
         for job in jobs_for(request, target)
     ]
 
-    def launch(t: Tensor, given: Sequence[Tensor], results: Sequence[QTensor]) -> None:
+    def launch(
+        t: Tensor,
+        given: Sequence[Tensor],
+        results: Sequence[QTensor],
+        controls: Controls = UNCONTROLLED,
+    ) -> None:
         if torch._C._cuda_getDevice() != index:
             with torch.cuda.device(index):
-                return launch(t, given, results)
-        address, stream = t.data_ptr(), torch._C._cuda_getCurrentRawStream(index)
-        for positions, peak_count, passes in jobs:
-            peaks = t.new_empty(peak_count, dtype=torch.float32) if peak_count else None
+                return launch(t, given, results, controls)
+        (is_needed, end), stream = controls, torch._C._cuda_getCurrentRawStream(index)
+        source = (
+            t.data_ptr(),
+            None if is_needed is None else is_needed.data_ptr(),
+            None if end is None else end.data_ptr(),
+        )
+        for positions, peak_count, new, passes in jobs:
+            peaks = new(t, (peak_count,), dtype=torch.float32) if peak_count else None
             buffers: tuple[tuple[int, ...], ...] = ()
             for at in positions:
                 q, origin = results[at], given[at] if given else peaks
@@ -48,7 +59,7 @@ def build(request: Request, target: Target, index: int) -> Launch:
                     parts += (q.global_scale.data_ptr(),)
                 buffers += (parts,)
             for kernel, arguments in passes:
-                kernel(address, buffers, *arguments, stream=stream)
+                kernel(source, buffers, *arguments, stream=stream)
         return None
 
     return launch

@@ -1,7 +1,7 @@
 """What a quantizer is asked for, and how its results lie in memory."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from scalemul._formats.tensor_format import (
     stored_shape,
     transposed,
 )
-from scalemul._qtensor import QTensor, scale_shape
+from scalemul._qtensor import scale_shape
 from scalemul._qtensor.scales import swizzled_scale_shape
 
 SMALLEST_SCALE = 2.0**-126
@@ -27,9 +27,19 @@ SMALLEST_E4M3, LARGEST_E4M3 = 2.0**-9, 448.0
 SCALE_RULES = ("round_up", "floor", "even")
 Strides = tuple[int, ...]
 
-# Fills one result for each of a recipe's dims, from the tensor and the static scales, if any.
-# For NVFP4 those are global scales, of shape [..., 1, 1].
-Launch = Callable[[Tensor, Sequence[Tensor], Sequence[QTensor]], None]
+# launch(t, given, results, controls=UNCONTROLLED) fills one result for each of a recipe's dims.
+# `given` holds the static scales, if any. For NVFP4 those are global scales, of shape [..., 1, 1].
+Launch = Callable[..., None]
+
+
+class Controls(NamedTuple):
+    """Scalars that steer a quantizer from the device, so that the host need not read them."""
+
+    is_needed: Tensor | None = None  # a bool. If it is false the results may be left as they are
+    end: Tensor | None = None  # an int32. The rows of a matrix from there on count as zeros
+
+
+UNCONTROLLED = Controls()
 
 
 class Recipe(NamedTuple):
@@ -39,6 +49,7 @@ class Recipe(NamedTuple):
     isolates_rows: bool = False  # a NaN or an Inf spoils its own row, not the rest of its block
     scale_rule: str = "round_up"  # of e8m0 scales
     is_swizzled: bool = False
+    pads: bool = False  # adds zeros along the summed axis, up to a K that the tuned kernels take
 
     def peak_block(self, dim: int) -> tuple[int, int]:
         """The elements that share a divisor, in the tensor's own orientation."""
@@ -48,6 +59,13 @@ class Recipe(NamedTuple):
     def result_format(self, dim: int) -> TensorFormat:
         format = with_row_scales(self.format) if self.isolates_rows else self.format
         return format if dim == -1 else transposed(format)
+
+    def result_shape(self, shape: tuple[int, ...], dim: int) -> tuple[int, ...]:
+        if not self.pads:
+            return shape
+        multiple, sizes = 32 if is_microscaled(self.format) else 16, list(shape)
+        sizes[dim] = (sizes[dim] + multiple - 1) // multiple * multiple
+        return tuple(sizes)
 
 
 class Request(NamedTuple):
@@ -59,6 +77,7 @@ class Request(NamedTuple):
     dtype: torch.dtype
     alignment: int = 16
     given_strides: tuple[Strides, ...] = ()  # of each result's static scales
+    controls: tuple[bool, ...] = (False, False)  # which of the Controls are given
 
 
 class Storage(NamedTuple):
@@ -82,7 +101,7 @@ def with_row_scales(format: TensorFormat) -> TensorFormat:
 
 def storage_of(shape: tuple[int, ...], recipe: Recipe, dim: int) -> Storage:
     """Codes run along the summed axis. FP32 group scales run along the other, in 16-byte lines."""
-    format = recipe.result_format(dim)
+    format, shape = recipe.result_format(dim), recipe.result_shape(shape, dim)
     assert format.scale is not None
     data, scales = stored_shape(shape, format), scale_shape(shape, format)
     other, summed = block_of(format) if dim == -1 else block_of(format)[::-1]

@@ -21,6 +21,8 @@ from scalemul._kernels.quantize.recipe import (
     LARGEST_E4M3,
     SMALLEST_E4M3,
     SMALLEST_SCALE,
+    UNCONTROLLED,
+    Controls,
     Recipe,
     exponent_rule,
     largest_value,
@@ -33,10 +35,23 @@ Block = tuple[int, int]
 _CPU_SLICE_ELEMENTS = 1 << 17
 
 
-def launch(recipe: Recipe, t: Tensor, given: Sequence[Tensor], results: Sequence[QTensor]) -> None:
+def launch(
+    recipe: Recipe,
+    t: Tensor,
+    given: Sequence[Tensor],
+    results: Sequence[QTensor],
+    controls: Controls = UNCONTROLLED,
+) -> None:
     t, fill = t.detach(), _fill_microscaled if is_microscaled(recipe.format) else _fill
+    if controls.end is not None:
+        t = t.where(torch.arange(t.shape[-2], device=t.device)[:, None] < controls.end, 0)
     for index, (dim, q) in enumerate(zip(recipe.dims, results, strict=True)):
-        fill(q, t, given[index] if given else None, recipe.peak_block(dim), recipe)
+        below, beside = (q.shape[axis] - t.shape[axis] for axis in (-2, -1))
+        padded = pad(t, (0, beside, 0, below)) if below or beside else t
+        if recipe.isolates_rows and dim == -2:  # its rows are the tensor's columns
+            fill(q.T, padded.mT, None, recipe.peak_block(-1), recipe)
+        else:
+            fill(q, padded, given[index] if given else None, recipe.peak_block(dim), recipe)
 
 
 def _slices(t: Tensor, multiple: int = 1) -> list[slice]:

@@ -41,6 +41,31 @@ def elements_at(corner, down, across, strides, size):
 
 
 @triton.jit
+def is_skipped(source):
+    skips = False
+    if source.is_needed is not None:
+        skips = tl.load(source.is_needed) == 0
+    return skips
+
+
+@triton.jit
+def load_values(source, offsets, inside, rows):
+    """The end masks the values and not their load, which would otherwise have to wait for it."""
+    values = tl.load(source.values + offsets, inside, other=0.0)
+    if source.end is not None:
+        values = tl.where(rows < tl.load(source.end), values, 0.0)
+    return values
+
+
+@triton.jit
+def load_tile(source, corner, strides, size, tile):
+    """In FP32."""
+    offsets, inside = elements_of(corner, strides, size, tile)
+    rows = corner[1] + tl.arange(0, tile.rows)[:, None]
+    return load_values(source, offsets, inside, rows).to(tl.float32)
+
+
+@triton.jit
 def block_positions(corner, tile, block):
     down = corner[1] // block.rows + tl.arange(0, _count(tile.rows, block.rows))[:, None]
     across = corner[2] // block.columns
@@ -100,6 +125,7 @@ def load_origin(pointer, corner, grid, origin, block):
     """
     offsets, exists = blocks_of(corner, origin.strides, grid.size, grid.sides, block)
     COUNT: tl.constexpr = offsets.shape[0] * offsets.shape[1]
+    pointer += origin.start
     if origin.most_parts == 1:
         found = tl.load(pointer + offsets, exists, other=1.0)
     else:

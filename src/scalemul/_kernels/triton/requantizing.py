@@ -40,10 +40,11 @@ def store_quantized(
             buffers,
             Output(
                 code_strides,
+                Sides(m, n),
                 scale_strides,
                 Sides(1, HOW.side),
                 Sides(1, HOW.side),
-                Origin(Strides(0, 0, 0), 0, 0),
+                Origin(Strides(0, 0, 0), 0, 0, 0),
                 False,
             ),
             rule,
