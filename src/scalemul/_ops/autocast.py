@@ -16,7 +16,7 @@ def autocast(
 ) -> tuple[tuple[Any, ...], torch.dtype | None]:
     """`operands` are x, then weights and biases, which are only cast if the first is dense."""
     x, *rest = operands
-    if out is not None or (dtype := _autocast_dtype(x)) is None:  # as in torch, `out` turns it off
+    if out is not None or (dtype := autocast_dtype(x)) is None:  # as in torch, `out` turns it off
         return operands, out_dtype
     if isinstance(rest[0], Tensor):
         rest = [_cast(t, dtype) for t in rest]
@@ -27,10 +27,10 @@ def autocast(
 
 def autocast_changes_nothing(x: Tensor | QTensor, w: Tensor | QTensor) -> bool:
     dtype = x.dtype if isinstance(x, Tensor) else torch.bfloat16
-    return isinstance(w, QTensor) and _autocast_dtype(x) in (None, dtype)
+    return isinstance(w, QTensor) and autocast_dtype(x) in (None, dtype)
 
 
-def _autocast_dtype(t: Tensor | QTensor) -> torch.dtype | None:
+def autocast_dtype(t: Tensor | QTensor) -> torch.dtype | None:
     kind = t.device.type
     is_on = kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None

@@ -62,11 +62,7 @@ def check_grouped(
     n, k = w.shape[-2:]
     if len(x.shape) != 2 or x.shape[1] != k:
         raise FormatError(f"x has shape {list(x.shape)}; expected [M, {k}], since w has K = {k}")
-    if offsets.dtype != torch.int32:
-        raise FormatError(f"offsets has dtype {offsets.dtype}; expected torch.int32")
-    if offsets.ndim != 1 or (cuts_rows and offsets.shape[0] != w.shape[0]):
-        expected = f"[{w.shape[0]}], an end for each expert of w" if cuts_rows else "[E]"
-        raise FormatError(f"offsets has shape {list(offsets.shape)}; expected {expected}")
+    check_offsets(offsets, w.shape[0] if cuts_rows else None)
     if is_past_int32(x.shape[0] if cuts_rows else k):
         axis = "rows" if cuts_rows else "columns"
         raise FormatError(f"x has shape {list(x.shape)}; expected at most {MAX_ROWS} {axis}")
@@ -78,6 +74,14 @@ def check_grouped(
     check_devices(x, "x", {"w": w, "offsets": offsets, "bias": bias, "out": out})
     check_same_dtype(x, w, "x", "w")
     return result_dtype(x, w, out, out_dtype, grouped_shape(x, w, offsets))
+
+
+def check_offsets(offsets: Tensor, experts: int | None) -> None:
+    if offsets.dtype != torch.int32:
+        raise FormatError(f"offsets has dtype {offsets.dtype}; expected torch.int32")
+    if offsets.ndim != 1 or (experts is not None and offsets.shape[0] != experts):
+        expected = "[E]" if experts is None else f"[{experts}], an end for each expert of w"
+        raise FormatError(f"offsets has shape {list(offsets.shape)}; expected {expected}")
 
 
 def check_offset_values(offsets: Tensor, size: int, axis: str) -> None:

@@ -1,14 +1,24 @@
-"""Modules that hold low-precision weights, and styles that shard them."""
+"""Modules that hold low-precision weights or train in low precision, and styles that shard them."""
 
 import typing as _typing
 
+from scalemul.nn._grouped_linear import GroupedLinear
+from scalemul.nn._linear import Linear
 from scalemul.nn._quant_experts import QuantExperts
 from scalemul.nn._quant_linear import QuantLinear
 
 if _typing.TYPE_CHECKING:
     from scalemul.nn._parallel import ColwiseParallel, ExpertParallel, RowwiseParallel
 
-__all__ = ["ColwiseParallel", "ExpertParallel", "QuantExperts", "QuantLinear", "RowwiseParallel"]
+__all__ = [
+    "ColwiseParallel",
+    "ExpertParallel",
+    "GroupedLinear",
+    "Linear",
+    "QuantExperts",
+    "QuantLinear",
+    "RowwiseParallel",
+]
 
 
 def __dir__() -> list[str]:

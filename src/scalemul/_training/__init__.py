@@ -1,0 +1,1 @@
+"""Low-precision training: the recipes, the three products of a layer, and their autograd."""
