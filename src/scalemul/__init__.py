@@ -8,6 +8,7 @@ from scalemul._formats.tensor_format import ScaleFormat, TensorFormat
 from scalemul._models.loading import from_pretrained
 from scalemul._models.quantizing import quantize_model
 from scalemul._models.saving import save_pretrained
+from scalemul._models.training import convert_for_training
 from scalemul._ops.grouped import grouped_linear
 from scalemul._ops.matmul import linear, matmul
 from scalemul._ops.moe import moe
@@ -36,6 +37,7 @@ __all__ = [
     "Target",
     "TensorFormat",
     "compat",
+    "convert_for_training",
     "explain",
     "format_signature",
     "format_signatures",

@@ -1,8 +1,7 @@
 """Swaps a model's Linear layers for QuantLinear, and its experts for QuantExperts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from torch.nn import Linear, Module, Parameter
@@ -13,8 +12,8 @@ from scalemul._formats.tensor_format import (
     TensorFormat,
     as_scaled_format,
     check_even,
-    dense_format,
 )
+from scalemul._models import choosing
 from scalemul._models.experts import DenseExperts, quantized_expert
 from scalemul._ops.act import AUTO, act_name
 from scalemul.nn._quant_linear import QuantLinear
@@ -57,7 +56,7 @@ def quantize_model(
     "mlp.gate", "layers.0", "*_proj". Also left as it is: a layer whose weight is tied to another
     module's, one whose weight a parent reads, and one that is not a plain Linear.
     """
-    choice = choose_layers(model, format, act, [skip] if isinstance(skip, str) else list(skip))
+    choice = choose_layers(model, format, act, choosing.as_list(skip))
     for names in choice.linears:
         dense = model.get_submodule(names[0])
         assert isinstance(dense, Linear)
@@ -87,8 +86,7 @@ def choose_layers(
     formats = [as_scaled_format(format)]
     if (named := act_name(act)) is not None and named != AUTO:
         formats.append(as_scaled_format(named))
-    if not isinstance(model, Module):
-        raise FormatError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
+    choosing.check_model(model)
     if isinstance(model, Linear):
         raise FormatError(
             "model is a Linear, which cannot be replaced in place; expected a module that holds "
@@ -117,22 +115,19 @@ def _check_sizes(shape: tuple[int, ...], name: str, formats: list[TensorFormat])
 
 
 def layers_to_quantize(model: Module, skip: list[str]) -> Choice:
-    skipped = _skipped_names(dict(model.named_modules(remove_duplicate=False)), skip)
+    skipped = choosing.skipped_names(model, skip)
     choice, left = Choice([], []), defaultdict(list)
     for names, reason in _candidates(model):
         layer = model.get_submodule(names[0])
-        if reason := "skipped" if skipped.intersection(names) else reason:
+        if reason := choosing.SKIPPED if skipped.intersection(names) else reason:
             left[reason].append(names[0])
             continue
-        for name, weight in layer.named_parameters():
-            if not name.endswith("bias"):
-                dense_format(weight.dtype, f"{names[0]}.{name}")
+        choosing.check_dtypes(layer, names[0])
         (choice.linears if isinstance(layer, Linear) else choice.experts).append(names)
     if not any(choice):
-        found = ", ".join(f"{len(names)} {why} ({names[0]})" for why, names in left.items())
         raise ScalemulError(
             f"{type(model).__name__} has nothing to quantize; expected a torch.nn.Linear to "
-            f"replace, and found {found or 'none'}"
+            f"replace, and found {choosing.counted(left)}"
         )
     return choice
 
@@ -148,55 +143,21 @@ def replaceable_linears(model: Module) -> list[list[str]]:
 
 def _candidates(model: Module) -> Iterator[tuple[list[str], str | None]]:
     """Every name of each Linear and each module of experts, and any reason to leave it."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    reads = {cls: weights_read_by(cls) for cls in set(map(type, modules.values()))}
-    read = {
-        id(modules.get(f"{name}.{path}".lstrip(".")))
-        for name, parent in modules.items()
-        for path in reads[type(parent)]
-    }
+    read = choosing.reached_by_parents(model, weights_read_by)
     holders = Counter(
         _identity(parameter) for module in model.modules() for parameter in module.parameters(False)
     )
-    aliases = defaultdict(list)
-    for name, module in modules.items():
-        if name and (isinstance(module, Linear) or DenseExperts.of(module)):
-            aliases[id(module)].append(name)
-
-    for names in aliases.values():
-        layer = modules[names[0]]
-        weight = layer.weight if isinstance(layer, Linear) else layer.down_proj
+    for names in choosing.names_of_each(
+        model, lambda m: isinstance(m, Linear) or DenseExperts.of(m)
+    ):
+        if (layer := model.get_submodule(names[0])) is model:
+            continue
         if id(layer) in read:
-            yield names, "whose weight a parent reads"
-        elif not _is_plain(layer, weight):
-            yield names, "not a plain Linear"
+            yield names, choosing.READ
+        elif not choosing.is_plain(layer):
+            yield names, choosing.NOT_PLAIN
         else:
-            yield names, _TIED if holders[_identity(weight)] > 1 else None
-
-
-def _skipped_names(names: Collection[str], skip: list[str]) -> set[str]:
-    skipped: set[str] = set()
-    for entry in skip:
-        matches = isinstance(entry, str) and [n for n in names if n and _matches(n, entry)]
-        if not matches:
-            raise FormatError(
-                f"skip has {entry!r}, which matches no module; expected whole components of a "
-                "name in model.named_modules()"
-            )
-        skipped.update(matches)
-    return skipped
-
-
-def _matches(name: str, entry: str) -> bool:
-    parts, globs = name.split("."), entry.split(".")
-    starts = range(len(parts) - len(globs) + 1)
-    return any(all(map(fnmatchcase, parts[start:], globs)) for start in starts)
-
-
-def _is_plain(layer: Module, weight: object) -> bool:
-    """Whether its replacement would do all that this layer does."""
-    is_subclass = isinstance(layer, Linear) and type(layer) is not Linear
-    return not is_subclass and type(weight) is Parameter and "forward" not in vars(layer)
+            yield names, _TIED if holders[_identity(choosing.weight_of(layer))] > 1 else None
 
 
 def _identity(parameter: object) -> int:

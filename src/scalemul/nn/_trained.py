@@ -10,6 +10,12 @@ from scalemul._training import layer, weight_cache
 from scalemul._training.recipes import checked_recipe
 
 
+def checked_cache_weight(caches: object) -> bool:
+    if not isinstance(caches, bool):
+        raise FormatError(f"cache_weight is {caches!r}; expected True or False")
+    return caches
+
+
 class Trained(torch.nn.Module):
     """Its parameters are ordinary ones, and it holds no other tensor."""
 
@@ -29,9 +35,7 @@ class Trained(torch.nn.Module):
 
     @cache_weight.setter
     def cache_weight(self, caches: bool) -> None:
-        if not isinstance(caches, bool):
-            raise FormatError(f"cache_weight is {caches!r}; expected True or False")
-        self._cache_weight = caches
+        self._cache_weight = checked_cache_weight(caches)
 
     def _product(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None = None

@@ -10,12 +10,27 @@ from collections.abc import Iterator
 from types import CodeType
 
 # What a QTensor answers as a Tensor would.
-_HARMLESS = (["device"], ["shape"])
+_HARMLESS = ("device", "shape")
 
 
-def weights_read_by(cls: type) -> set[str]:
+def weights_read_by(cls: type, harmless: tuple[str, ...] = _HARMLESS) -> set[str]:
     """Each `a.b` of a `self.a.b.weight` in `forward` or in a method that it reaches."""
-    paths, methods = set(), ["forward"]
+    paths = set()
+    for chain in _chains_of_forward(cls):
+        if "weight" in chain[1:]:
+            at = chain.index("weight", 1)
+            if ".".join(chain[at + 1 : at + 2]) not in harmless:
+                paths.add(".".join(chain[:at]))
+    return paths
+
+
+def used_whole_by(cls: type) -> set[str]:
+    """Each `a.b` of a `self.a.b` there that is called or passed on, with no further attribute."""
+    return set(map(".".join, _chains_of_forward(cls)))
+
+
+def _chains_of_forward(cls: type) -> Iterator[list[str]]:
+    methods = ["forward"]
     for method in methods:  # grows on the way
         for base in cls.__mro__:
             member = vars(base).get(method)
@@ -25,11 +40,7 @@ def weights_read_by(cls: type) -> set[str]:
             for chain in _chains_from_self(getattr(inspect.unwrap(function), "__code__", None)):
                 if chain[0] not in methods:
                     methods.append(chain[0])
-                if "weight" in chain[1:]:
-                    at = chain.index("weight", 1)
-                    if chain[at + 1 : at + 2] not in _HARMLESS:
-                        paths.add(".".join(chain[:at]))
-    return paths
+                yield chain
 
 
 def _chains_from_self(code: object) -> Iterator[list[str]]:
