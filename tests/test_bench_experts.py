@@ -13,7 +13,7 @@ from benching import moved_bytes, results, runner
 from grouped_peers import deep_gemm_module, humming_modules
 from scalemul._cli import main
 from scalemul._formats.tensor_format import as_format
-from scalemul._tools.bench import figures, redraw, timing
+from scalemul._tools.bench import figures, redraw, timing, trials
 from scalemul._tools.bench.experts import ahead, grouped, layers, race, routers, workload
 from scalemul._tools.bench.experts.settings import Layer
 from scalemul._tools.bench.peers import DeepGemm, Humming
@@ -53,11 +53,11 @@ def threads_for_processes(monkeypatch):
 
     class Pool(ThreadPoolExecutor):
         def submit(self, _, trial):
-            future = super().submit(ahead.run_trial, pickle.loads(pickle.dumps(trial)))
+            future = super().submit(pickle.loads(pickle.dumps(trial)).run)
             future.exception()  # one at a time, since threads share a stand-in's settings
             return future
 
-    monkeypatch.setattr(ahead, "_pool", lambda: pools.append(Pool(1)) or pools[-1])
+    monkeypatch.setattr(trials, "_pool", lambda: pools.append(Pool(1)) or pools[-1])
     return pools
 
 

@@ -19,8 +19,14 @@ from scalemul._tools.bench.model.run import PROMPT_TOKENS, bench_model
 from scalemul._tools.bench.quantizers import STANDARD_SHAPE
 from scalemul._tools.bench.settings import LAYOUTS, PREPARED, STANDARD_SHAPES, STANDARD_TOKENS
 from scalemul._tools.bench.suites import GROUPS, QUANTIZERS, SUITES
+from scalemul._tools.bench.training.run import bench_training
+from scalemul._tools.bench.training.settings import (
+    TRAINING_SUITES,
+    checked_training_settings,
+)
+from scalemul._training.recipes import RECIPES
 
-_LONE_SUITES = (*EXPERT_SUITES, MODEL_SUITE)
+_LONE_SUITES = (*EXPERT_SUITES, MODEL_SUITE, *TRAINING_SUITES)
 
 
 def add_to(commands: argparse._SubParsersAction) -> None:
@@ -69,7 +75,7 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         action="extend",
         nargs="+",
         metavar="ExTxHxI[:FORMAT]",
-        help="for an expert suite: experts x top-k x hidden x intermediate; repeatable",
+        help="for an expert or training suite: experts x top-k x hidden x intermediate; repeatable",
     )
     add(
         "--routing",
@@ -78,7 +84,18 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         nargs="+",
         help="for an expert suite: how tokens choose their experts",
     )
-    add("--no-peers", action="store_true", help="leave Humming and DeepGEMM out of an expert suite")
+    add(
+        "--recipe",
+        action="extend",
+        nargs="+",
+        metavar="NAME",
+        help=f"for a training suite; repeatable (default: {' '.join(RECIPES)})",
+    )
+    add(
+        "--no-peers",
+        action="store_true",
+        help="leave Humming and DeepGEMM out of an expert suite, or torchao out of a training one",
+    )
     shapes = " ".join(f"{n}x{k}" for n, k in STANDARD_SHAPES)
     add(
         "--shape",
@@ -117,6 +134,10 @@ def add_to(commands: argparse._SubParsersAction) -> None:
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     suites = arguments.suite or ()
+    if any(name in TRAINING_SUITES for name in suites):
+        return _run_training(parser, arguments)
+    if arguments.recipe:
+        parser.error("--recipe needs --suite training")
     if MODEL_SUITE in suites:
         return _run_model(parser, arguments)
     if arguments.model:
@@ -186,6 +207,26 @@ def _run_model(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -
         parser.error(f"--suite {MODEL_SUITE} takes one --tokens, the length of the prompt")
     options = {"device": arguments.device, "as_json": arguments.json, "save": arguments.save}
     bench_model(arguments.model, arguments.format, arguments.act, tokens, **options)
+    return 0
+
+
+def _run_training(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    if not set(arguments.suite) <= set(TRAINING_SUITES):
+        parser.error("the training suites run alone; leave out the other suites")
+    unused = "act", "product_only", "layout", "against", "kernel", "quantizer_shape", "plot"
+    if given := _given(arguments, *unused, "model", "routing"):
+        parser.error(f"--suite {arguments.suite[0]} takes no {given}")
+    settings = checked_training_settings(
+        arguments.suite,
+        shapes=arguments.shape or (),
+        layers=arguments.layer or (),
+        tokens=arguments.tokens or (),
+        recipes=arguments.recipe or (),
+        format=arguments.format,
+        with_peers=not arguments.no_peers,
+        device=arguments.device,
+    )
+    bench_training(settings, jobs=arguments.jobs, as_json=arguments.json, save=arguments.save)
     return 0
 
 

@@ -28,6 +28,8 @@ from scalemul._tools.bench.suite_chart import save_suite_chart
 from scalemul._tools.bench.suite_tables import suite_tables
 from scalemul._tools.bench.suites import QUANTIZERS, checked_suites, measure_suites, suite_settings
 from scalemul._tools.bench.tables import tables
+from scalemul._tools.bench.training.settings import TRAINING
+from scalemul._tools.bench.training.tables import training_tables
 
 
 def bench(
@@ -102,8 +104,9 @@ def redraw(saved: Path | str, plot: Path | str | None = None) -> None:
     report: Any = read_report(Path(saved))
     if is_expert_report(report):
         if plot:
-            raise ScalemulError(f"{saved} is from an expert or model suite, which has no chart")
-        print(model_table(report) if report["suite"] == SUITE else expert_tables(report))
+            raise ScalemulError(f"{saved} is from the {report['suite']} suite, which has no chart")
+        writers: dict[str, Any] = {SUITE: model_table, TRAINING: training_tables}
+        print(writers.get(report["suite"], expert_tables)(report))
         return
     has_suites = "runs" in report
     print(suite_tables(report) if has_suites else tables(report))

@@ -46,30 +46,25 @@ class Workload:
 
     @functools.cached_property
     def x(self) -> Tensor:
-        return _random((self.tokens, self.layer.hidden), 1, self.device)
+        return random_values((self.tokens, self.layer.hidden), 1, self.device)
 
     @functools.cached_property
     def h(self) -> Tensor:
         """For the second of two products that are timed alone: a row for each slot."""
-        return _random((self.slots, self.layer.intermediate), 2, self.device)
+        return random_values((self.slots, self.layer.intermediate), 2, self.device)
 
     @functools.cached_property
     def dy(self) -> Tensor:
         """The gradient of gate and up, for each slot."""
-        return _random((self.slots, 2 * self.layer.intermediate), 3, self.device)
+        return random_values((self.slots, 2 * self.layer.intermediate), 3, self.device)
 
     @functools.cached_property
     def weights(self) -> Tensor:
-        return _random((self.tokens, self.layer.top_k), 4, self.device).float().softmax(1)
+        return random_values((self.tokens, self.layer.top_k), 4, self.device).float().softmax(1)
 
     @functools.cached_property
     def _drawn(self) -> Tensor:
-        """On the CPU, so that every device gets the same routing."""
-        experts, generator = self.layer.experts, torch.Generator().manual_seed(self.tokens)
-        ranks = torch.randperm(experts, generator=generator) + 1
-        popularity = 1 / ranks if self.routing == SKEWED else torch.ones(experts)
-        chances = popularity.expand(self.tokens, -1)
-        return torch.multinomial(chances, self.layer.top_k, generator=generator)
+        return drawn_experts(self.tokens, self.layer.experts, self.layer.top_k, self.routing)
 
     @functools.cached_property
     def active(self) -> int:
@@ -90,6 +85,14 @@ class Workload:
         ]
 
 
+def drawn_experts(tokens: int, experts: int, top_k: int, routing: str) -> Tensor:
+    """On the CPU, so that every device gets the same routing."""
+    generator = torch.Generator().manual_seed(tokens)
+    ranks = torch.randperm(experts, generator=generator) + 1
+    popularity = 1 / ranks if routing == SKEWED else torch.ones(experts)
+    return torch.multinomial(popularity.expand(tokens, -1), top_k, generator=generator)
+
+
 def cold_turns(active_bytes: int, device: torch.device) -> int:
     if device.type != "cuda":
         return 1
@@ -100,7 +103,7 @@ def random_stacks(layer: Layer, format: TensorFormat, device: torch.device) -> S
     """Every format is made from the same values."""
 
     def stack(shape: tuple[int, int], seed: int) -> Stack:
-        values = _random((layer.experts, *shape), seed, device).mul_(WEIGHT_DEVIATION)
+        values = random_values((layer.experts, *shape), seed, device).mul_(WEIGHT_DEVIATION)
         return quantize(values, format) if format.scale else values
 
     gate_up, down = layer.matrices
@@ -114,6 +117,6 @@ def sorted_slots(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return order, torch.searchsorted(owners, everyone, right=True, out_int32=True)
 
 
-def _random(shape: tuple[int, ...], seed: int, device: torch.device) -> Tensor:
+def random_values(shape: tuple[int, ...], seed: int, device: torch.device) -> Tensor:
     generator = torch.Generator(device).manual_seed(seed)
     return torch.randn(shape, generator=generator, dtype=torch.bfloat16, device=device)

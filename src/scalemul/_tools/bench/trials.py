@@ -1,0 +1,102 @@
+"""Runs trials side by side in subprocesses, each of which may fault its device, crash or hang."""
+
+import faulthandler
+import multiprocessing
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    BrokenExecutor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+    wait,
+)
+from typing import NamedTuple, Protocol, TypeVar
+
+from tqdm import tqdm
+
+from scalemul._tools.bench.chatter import STDERR
+from scalemul._tools.bench.report import Result
+
+PATIENCE_SECONDS = 120  # for one trial, whose few kernels compile in a fraction of that
+
+
+class Outcome(NamedTuple):
+    faults: dict[str, Result]
+    is_spent: bool = False  # its process can run no more
+
+
+class Runnable(Protocol):
+    @property
+    def names(self) -> Sequence[str]:
+        """Those that a crash is blamed on."""
+
+    def run(self) -> Outcome: ...
+
+
+T = TypeVar("T", bound=Runnable)
+
+
+def run_apart(
+    trials: Sequence[T], count: int, meanwhile: Callable[[], object] | None = None
+) -> Iterator[tuple[T, dict[str, Result]]]:
+    """Gives each trial's faults as it ends. `meanwhile` runs here while the processes start."""
+    waiting = deque(trials)
+    # A pool of one process each, so that one can be replaced while the others run on.
+    pools = [_pool() for _ in range(min(count, len(trials)))]
+    idle = list(range(len(pools)))
+    running: dict[Future[Outcome], tuple[int, T]] = {}
+    progress = tqdm(desc="compiling", total=len(trials), leave=False, mininterval=10)
+    try:
+        while waiting or running:
+            while waiting and idle:
+                index, trial = idle.pop(), waiting.popleft()
+                running[pools[index].submit(_in_time, trial)] = index, trial
+            if meanwhile:
+                meanwhile()
+                meanwhile = None
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                index, trial = running.pop(future)
+                faults, is_spent = _outcome(future, trial)
+                # The other processes may have taken the memory.
+                yield trial, {n: f for n, f in faults.items() if "out of memory" not in f["reason"]}
+                if is_spent:
+                    pools[index].shutdown(wait=False)
+                    pools[index] = _pool()
+                idle.append(index)
+                progress.update()
+    finally:
+        progress.close()
+        _shut_down(pools)
+
+
+def _pool() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _shut_down(pools: list[ProcessPoolExecutor]) -> None:
+    """All at once, since a process takes seconds to give up its GPU."""
+    with ThreadPoolExecutor(len(pools)) as threads:
+        for pool in pools:
+            threads.submit(pool.shutdown)
+
+
+def _outcome(future: Future[Outcome], trial: Runnable) -> Outcome:
+    try:
+        return future.result()
+    except BrokenExecutor:
+        reason = f"its process crashed, or took over {PATIENCE_SECONDS} s"
+        faults = {name: Result(status="failed", reason=reason) for name in trial.names}
+        return Outcome(faults, is_spent=True)
+    except Exception:  # not the trial's doing, so the timing finds out for itself
+        return Outcome({}, is_spent=True)
+
+
+def _in_time(trial: Runnable) -> Outcome:
+    """A kernel that hangs cannot be interrupted, so the process ends itself."""
+    faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True, file=STDERR)
+    try:
+        return trial.run()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
