@@ -14,6 +14,7 @@ pytest.register_assert_rewrite(
     "configured",
     "expert_oracle",
     "expert_routes",
+    "gradients",
     "microscaling",
     "oracle",
     "preparing",

@@ -67,17 +67,6 @@ def test_a_batch_of_quantized_tokens_is_compiled_into_out():
     assert_same_bits(out, call.run(out_dtype=torch.float32))
 
 
-def test_a_compiled_forward_runs_and_only_its_backward_raises():
-    call, offsets = small_moe("bf16"), make_offsets([2, 0, 9])
-    expected = all_three(vars(call), offsets)
-    for t in (call.x, call.w_down, call.weights):
-        t.requires_grad_()
-    results = compiled(all_three)(vars(call), offsets)
-    tree_map(assert_same_bits, tuple(result.detach() for result in results), expected)
-    with pytest.raises(sm.ScalemulError, match="has no gradient"):
-        results[0].sum().backward()
-
-
 def test_compiled_code_obeys_an_override_and_checks_the_routing():
     call, function = small_moe("bf16"), compiled(sm.moe)
     function(**vars(call))

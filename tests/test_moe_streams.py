@@ -117,20 +117,6 @@ def test_calls_give_the_same_bits_in_threads_that_share_a_plan(route):
             assert_same_bits(again[1], y)
 
 
-def test_a_backward_pass_raises_and_drops_no_gradient():
-    call = make_moe("bf16", hidden=32, inner=32, biased=True)
-    offsets = make_offsets([2] * E)
-    for name in ("x", "w_gate_up", "w_down", "weights", "gate_up_bias", "down_bias"):
-        learnt = call.but(**{name: getattr(call, name).clone().requires_grad_()})
-        results = [learnt.run()]
-        if name in ("x", "w_down", "down_bias"):
-            results.append(sm.grouped_linear(learnt.x, learnt.w_down, offsets, learnt.down_bias))
-        assert_same_bits(results[0].detach(), call.run())
-        for result in results:
-            with pytest.raises(sm.ScalemulError, match="has no gradient"):
-                result.sum().backward()
-
-
 def workspace(device, work):
     """The most memory that `work` adds. On a CPU, the most that any one of its ops allocates."""
     if device == "cpu":

@@ -134,19 +134,6 @@ def test_it_compiles_once_for_every_token_count(device):
         assert_routing((weights * 2, ids), logits * 2, 8, correction_bias=bias, **V3)
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
-def test_a_backward_pass_raises(is_compiled):
-    torch.compiler.reset()
-    route = (
-        torch.compile(sm.route, backend="aot_eager", fullgraph=True) if is_compiled else sm.route
-    )
-    logits = torch.randn(3, 8, requires_grad=True)
-    weights, ids = route(logits, 2)
-    assert_routing((weights, ids), logits, 2)
-    with pytest.raises(sm.ScalemulError, match="route"):
-        weights.sum().backward()
-
-
 def test_a_tangent_is_refused():
     with forward_ad.dual_level(), pytest.raises(sm.FormatError, match="logits has a forward-mode"):
         sm.route(forward_ad.make_dual(torch.zeros(3, 8), torch.ones(3, 8)), 2)

@@ -13,12 +13,12 @@ from scalemul._formats.tensor_format import FormatLike, as_scaled_format, has_gl
 from scalemul._kernels.experts.reference import activated
 from scalemul._models import glue
 from scalemul._models.glue import ExpertsLayout
+from scalemul._ops.expert_steps import Gating
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor, assemble
 from scalemul._qtensor.reblock import by_rows, reblocked
 from scalemul._selection.expert_problems import ACTIVATIONS, Activation
 from scalemul.nn._expert_stacking import Expert, halves
-from scalemul.nn._expert_steps import Gating
 from scalemul.nn._quant_experts import QuantExperts
 from scalemul.nn._quant_stack import Projection
 

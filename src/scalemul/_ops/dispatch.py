@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from scalemul._errors import FormatError
 from scalemul._qtensor import QTensor
+from scalemul._qtensor.origins import is_constant
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -32,10 +33,12 @@ def is_plain(t: Any) -> bool:
     )
 
 
-def are_plain(operands: tuple[Any, ...], tensors: tuple[Any, ...]) -> bool:
-    """Whether `operands` are plain or quantized, and `tensors` plain or None."""
-    for t in operands:
-        if not (isinstance(t, QTensor) or is_plain(t)):
+def are_plain(x: Any, weights: tuple[Any, ...], tensors: tuple[Any, ...]) -> bool:
+    """Whether the operands are plain, or quantized and constant, and `tensors` plain or None."""
+    if not (is_constant(x, False) if isinstance(x, QTensor) else is_plain(x)):
+        return False
+    for w in weights:
+        if not (is_constant(w, True) if isinstance(w, QTensor) else is_plain(w)):
             return False
     for t in tensors:  # noqa: SIM110 - all() would add a microsecond
         if not (t is None or is_plain(t)):

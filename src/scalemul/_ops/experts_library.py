@@ -1,18 +1,16 @@
 """The expert ops as torch.library ops, for torch.compile and autograd. Eager calls skip them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from scalemul._errors import ScalemulError
 from scalemul._ops import grouped_eager, moe_eager
 from scalemul._ops.matmul_problem import Operand
 from scalemul._ops.moe_problem import MoeOperands
-from scalemul._ops.op_arguments import Arguments, arguments_of, operand_of, rows_of
+from scalemul._ops.op_arguments import SPREAD, Arguments, arguments_of, operand_of, rows_of
 from scalemul._selection.overrides import requested_kernel
-
-_SPREAD = len(Arguments._fields)
 
 
 def _spread(*names: str) -> str:
@@ -28,17 +26,13 @@ def _spread(*names: str) -> str:
 _library = torch.library.Library("scalemul", "FRAGMENT")
 _library.define(
     f"_grouped_linear({_spread('x', 'w')}Tensor offsets, Tensor? bias, str ragged, str? act, "
-    "ScalarType out_dtype, str? kernel, str? instruction) -> Tensor",
+    "ScalarType out_dtype, str? kernel, str? instruction, bool is_gradient=False) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _library.define(
     f"_moe({_spread('x', 'w_gate_up', 'w_down')}Tensor weights, Tensor ids, Tensor? gate_up_bias, "
     "Tensor? down_bias, str activation, float? alpha, float? limit, SymInt[]? local_experts, "
     "str? act, ScalarType out_dtype, str? kernel, str? instruction) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_library.define(
-    "_no_gradient(Tensor grad, SymInt[] shape, ScalarType dtype, str op) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 
@@ -61,21 +55,30 @@ def moe(operands: MoeOperands, options: moe_eager.Options) -> Tensor:
 
 def _gathered(arguments: tuple[Any, ...], count: int) -> list[Any]:
     """With the first `count` operands put together again."""
-    starts = range(0, count * _SPREAD, _SPREAD)
-    operands = [operand_of(*arguments[start : start + _SPREAD]) for start in starts]
-    return [*operands, *arguments[count * _SPREAD :]]
+    starts = range(0, count * SPREAD, SPREAD)
+    operands = [operand_of(*arguments[start : start + SPREAD]) for start in starts]
+    return [*operands, *arguments[count * SPREAD :]]
 
 
 def _run_grouped(*arguments: Any) -> Tensor:
-    x, w, offsets, bias, ragged, act, out_dtype, kernel, instruction = _gathered(arguments, 2)
-    # The kernel is read here, so that compiled code obeys an override.
-    options = ragged, act, out_dtype, requested_kernel(kernel), instruction
+    x, w, offsets, bias, ragged, act, out_dtype, kernel, instruction, *more = _gathered(
+        arguments, 2
+    )
+    # Read here, so that compiled code obeys an override. Like `kernel=`, it leaves gradients alone.
+    is_gradient = any(more)  # a default is left off the end
+    options = (
+        ragged,
+        act,
+        out_dtype,
+        kernel if is_gradient else requested_kernel(kernel),
+        instruction,
+    )
     return grouped_eager.multiply(x, w, offsets, bias, None, options)
 
 
 def _fake_grouped(*arguments: Any) -> Tensor:
-    x, w = Arguments(*arguments[:_SPREAD]), Arguments(*arguments[_SPREAD : 2 * _SPREAD])
-    offsets, _, ragged, _, out_dtype = arguments[2 * _SPREAD :][:5]
+    x, w = Arguments(*arguments[:SPREAD]), Arguments(*arguments[SPREAD : 2 * SPREAD])
+    offsets, _, ragged, _, out_dtype = arguments[2 * SPREAD :][:5]
     shape = [rows_of(t.data, t.blocks, t.kind) for t in (x, w)]
     return x.data.new_empty([*offsets.shape, *shape] if ragged == "k" else shape, dtype=out_dtype)
 
@@ -88,44 +91,19 @@ def _run_moe(*arguments: Any) -> Tensor:
 
 
 def _fake_moe(*arguments: Any) -> Tensor:
-    down = Arguments(*arguments[2 * _SPREAD : 3 * _SPREAD])
-    weights, *_, out_dtype = arguments[3 * _SPREAD :][:10]
+    down = Arguments(*arguments[2 * SPREAD : 3 * SPREAD])
+    weights, *_, out_dtype = arguments[3 * SPREAD :][:10]
     hidden = rows_of(down.data, down.blocks, down.kind)
     return weights.new_empty((*weights.shape[:-1], hidden), dtype=out_dtype)
 
 
-def _no_gradient(grad: Tensor, shape: list[int], dtype: torch.dtype, op: str) -> Tensor:
-    raise ScalemulError(
-        f"{op} has no gradient, so a backward pass cannot go through it. Call it under "
-        "torch.no_grad(), or detach its inputs"
-    )
-
-
-def refuse_backward(name: str, op: str) -> None:
-    """The refusal is an op, since torch.compile traces a backward that may never be run."""
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.inputs = [(t.shape, t.dtype) if isinstance(t, Tensor) else None for t in inputs]
-
-    def backward(ctx: Any, grad: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
-        return tuple(
-            torch.ops.scalemul._no_gradient(grad, *described, op) if is_needed else None
-            for is_needed, described in zip(ctx.needs_input_grad, ctx.inputs, strict=False)
-        )
-
+def register_backward(name: str, save: Callable[..., None], backward: Callable[..., Any]) -> None:
     torch.library.register_autograd(f"scalemul::{name}", backward, setup_context=save, lib=_library)
 
 
 for _name, _run, _fake in (
     ("_grouped_linear", _run_grouped, _fake_grouped),
     ("_moe", _run_moe, _fake_moe),
-    (
-        "_no_gradient",
-        _no_gradient,
-        lambda grad, shape, dtype, op: grad.new_empty(shape, dtype=dtype),
-    ),
 ):
     _library.impl(_name, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"scalemul::{_name}", _fake, lib=_library)
-refuse_backward("_grouped_linear", "grouped_linear")
-refuse_backward("_moe", "moe")

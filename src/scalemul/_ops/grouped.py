@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-import scalemul._kernels  # noqa: F401 - registers the built-in kernels
+import scalemul._kernels
+import scalemul._ops.grouped_gradients  # noqa: F401 - registers the backward pass
 from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops import experts_library, grouped_eager
 from scalemul._ops.autocast import any_autocast, autocast, autocast_changes_nothing
 from scalemul._ops.dispatch import are_plain, ops_are_intercepted, refuse_tangents
 from scalemul._ops.grouped_problem import check_grouped_types
 from scalemul._ops.matmul_problem import Operand, check_writable
+from scalemul._qtensor.origins import guarded
 from scalemul._selection.overrides import requested_kernel
 
 
@@ -38,7 +40,8 @@ def grouped_linear(
         if forward_ad._current_level >= 0:
             refuse_tangents({"x": x, "w": w, "bias": bias})
         if (
-            are_plain((x, w), (offsets, bias, out))
+            are_plain(x, (w,), (offsets, bias, out))
+            and (ragged == "rows" or are_plain(w, (), ()))
             and not ops_are_intercepted()
             and (not any_autocast() or autocast_changes_nothing(x, w))
         ):
@@ -52,4 +55,5 @@ def grouped_linear(
     if out is not None and not torch.compiler.is_compiling():
         check_writable(out)
     result = experts_library.grouped_linear(x, w, offsets, bias, checked)
+    result = guarded(guarded(result, x, "x"), w, "w", is_weight=ragged == "rows")
     return result if out is None else out.copy_(result)

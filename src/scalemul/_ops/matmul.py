@@ -21,6 +21,7 @@ from scalemul._ops.matmul_problem import (
     check_writable,
 )
 from scalemul._qtensor import QTensor
+from scalemul._qtensor.origins import guarded, is_constant
 from scalemul._selection.overrides import requested_kernel
 
 
@@ -74,7 +75,7 @@ def _multiply(
     if not torch.compiler.is_compiling():
         if forward_ad._current_level >= 0:
             refuse_tangents({names.a: a, names.b: b, "bias": bias})
-        if _is_plain_call(a, b, bias, out):
+        if _is_plain_call(a, b, bias, out, names is LINEAR):
             kernel = requested_kernel(kernel)
             return matmul_eager.multiply(
                 a, b, bias, out, out_dtype, kernel, instruction, names, act
@@ -88,14 +89,17 @@ def _multiply(
     if out is not None and not torch.compiler.is_compiling():
         check_writable(out)
     result = matmul_library.multiply(a, b, bias, out_dtype, kernel, instruction, act)
+    result = guarded(guarded(result, a, names.a), b, names.b, is_weight=names == LINEAR)
     return result if out is None else out.copy_(result)
 
 
-def _is_plain_call(a: Operand, b: Operand, bias: Tensor | None, out: Tensor | None) -> bool:
+def _is_plain_call(
+    a: Operand, b: Operand, bias: Tensor | None, out: Tensor | None, is_weight: bool
+) -> bool:
     """Whether PyTorch's dispatcher would add nothing, so that the call may go around it."""
     return (
-        (is_plain(a) or isinstance(a, QTensor))
-        and (isinstance(b, QTensor) or is_plain(b))
+        (is_constant(a, False) if isinstance(a, QTensor) else is_plain(a))
+        and (is_constant(b, is_weight) if isinstance(b, QTensor) else is_plain(b))
         and (bias is None or is_plain(bias))
         and (out is None or is_plain(out))
         and not ops_are_intercepted()

@@ -13,6 +13,8 @@ from scalemul._ops.op_arguments import (
     arguments_of,
     operand_of,
     rows_of,
+    save_operands,
+    saved_operands,
     transposed_arguments,
 )
 from scalemul._ops.quantize import quantize_activations
@@ -108,37 +110,36 @@ def _fake(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, b, scale, ctx.blocks, bias = inputs[:5]
-    a_scale, ctx.a_blocks, ctx.act, ctx.kind, global_scale, ctx.a_kind, a_global_scale = inputs[9:]
-    ctx.a_dtype, ctx.bias_dtype = a.dtype, None if bias is None else bias.dtype
-    left = (a, a_scale, a_global_scale) if b.requires_grad else (None, None, None)
-    ctx.save_for_backward(*left, b, scale, global_scale)
+    a, b, scale, blocks, bias = inputs[:5]
+    a_scale, a_blocks, ctx.act, kind, global_scale, a_kind, a_global_scale = inputs[9:]
+    ctx.dtypes = a.dtype, b.dtype, None if bias is None else bias.dtype
+    x = Arguments(a, a_scale, a_blocks, a_kind, a_global_scale)
+    w = Arguments(b, scale, blocks, kind, global_scale)
+    # Each is kept only for the other's gradient.
+    save_operands(ctx, [x if w.is_learnt else None, w if x.is_learnt else None], [])
 
 
-def _times(grad: Tensor, matrix: Arguments, dtype: torch.dtype) -> Tensor:
+def times(grad: Tensor, matrix: Arguments, dtype: torch.dtype) -> Tensor:
     """`grad` @ a quantized matrix."""
     return _call(Arguments(grad), transposed_arguments(matrix), None, dtype, is_gradient=True)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Straight through: the gradients take the quantizing of `a` for the identity."""
-    a, a_scale, a_global_scale, b, scale, global_scale = ctx.saved_tensors
+    ((x, w), _), (a_dtype, b_dtype, bias_dtype) = saved_operands(ctx), ctx.dtypes
     grad_a = grad_b = grad_bias = None
     flat = grad.unsqueeze(0).flatten(0, -2)
-    if ctx.needs_input_grad[0] and scale is None:
-        grad_a = grad.to(b.dtype) @ b
-    elif ctx.needs_input_grad[0]:
-        grad_a = _times(grad, Arguments(b, scale, ctx.blocks, ctx.kind, global_scale), ctx.a_dtype)
-    if a_scale is not None:
-        x = Arguments(a, a_scale, ctx.a_blocks, ctx.a_kind, a_global_scale)
-        grad_b = _times(flat.T, x, b.dtype)
-    elif a is not None:
-        a = a.unsqueeze(0).flatten(0, -2)
+    if w is not None:
+        grad_a = grad.to(b_dtype) @ w.data if w.scale is None else times(grad, w, a_dtype)
+    if x is not None and x.scale is not None:
+        grad_b = times(flat.T, x, b_dtype)
+    elif x is not None:
+        a = x.data.unsqueeze(0).flatten(0, -2)
         if ctx.act not in (None, AUTO):  # "auto" leaves alone what meets a dense weight
             a = torch.ops.scalemul._rounded(a, ctx.act)
         grad_b = flat.to(a.dtype).T @ a
-    if ctx.bias_dtype is not None and ctx.needs_input_grad[4]:
-        grad_bias = flat.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+    if bias_dtype is not None and ctx.needs_input_grad[4]:
+        grad_bias = flat.sum(0, dtype=torch.float32).to(bias_dtype)
     return grad_a, grad_b, None, None, grad_bias, *[None] * (len(ctx.needs_input_grad) - 5)
 
 

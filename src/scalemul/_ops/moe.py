@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-import scalemul._kernels  # noqa: F401 - registers the built-in kernels
+import scalemul._kernels
+import scalemul._ops.moe_gradients  # noqa: F401 - registers the backward pass
 from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops import experts_library, moe_eager
 from scalemul._ops.autocast import any_autocast, autocast, autocast_changes_nothing
 from scalemul._ops.dispatch import are_plain, ops_are_intercepted, refuse_tangents
 from scalemul._ops.matmul_problem import Operand, check_writable
 from scalemul._ops.moe_problem import MoeOperands, check_moe_types
+from scalemul._qtensor.origins import guarded
 from scalemul._selection.overrides import requested_kernel
 
 
@@ -46,7 +48,7 @@ def moe(
         if forward_ad._current_level >= 0:
             refuse_tangents(MoeOperands(*given)._asdict())
         if (
-            are_plain((x, w_gate_up, w_down), (weights, ids, gate_up_bias, down_bias, out))
+            are_plain(x, (w_gate_up, w_down), (weights, ids, gate_up_bias, down_bias, out))
             and not ops_are_intercepted()
             and (not any_autocast() or autocast_changes_nothing(x, w_gate_up))
         ):
@@ -63,5 +65,7 @@ def moe(
     checked = moe_eager.checked(operands, out, moe_eager.Options(*options))
     if out is not None and not torch.compiler.is_compiling():
         check_writable(out)
-    result = experts_library.moe(operands, checked)
+    result = guarded(experts_library.moe(operands, checked), x, "x")
+    for name, stack in (("w_gate_up", w_gate_up), ("w_down", w_down)):
+        result = guarded(result, stack, name, is_weight=True)
     return result if out is None else out.copy_(result)

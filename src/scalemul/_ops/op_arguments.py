@@ -1,6 +1,7 @@
 """A matrix or a stack as the tensors, numbers and text that a torch.library op can take."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from scalemul._formats.tensor_format import (
     is_microscaled,
 )
 from scalemul._formats.tiles import TILE_SIDE, as_matrix
+from scalemul._ops.dispatch import ops_are_intercepted
 from scalemul._ops.matmul_problem import Operand
 from scalemul._qtensor import PREPARED, STANDARD, SWIZZLED, QTensor, assemble
 from scalemul._qtensor.repacked import from_held
@@ -42,6 +44,13 @@ class Arguments(NamedTuple):
     # more dimensions than `scale`, the tiled one.
     kind: str | None = None
     global_scale: Tensor | None = None
+
+    @property
+    def is_learnt(self) -> bool:
+        return self.scale is None and self.data.requires_grad
+
+
+SPREAD = len(Arguments._fields)
 
 
 def arguments_of(t: Operand) -> Arguments:
@@ -94,7 +103,7 @@ def operand_of(
 
 
 def _whole(t: Tensor) -> Tensor:
-    if t.is_contiguous() and not t.data_ptr() % MAX_ALIGNMENT:
+    if ops_are_intercepted() or (t.is_contiguous() and not t.data_ptr() % MAX_ALIGNMENT):
         return t
     return t.clone(memory_format=torch.contiguous_format)
 
@@ -108,9 +117,10 @@ def rows_of(data: Tensor, blocks: list[int] | None, kind: str | None) -> int:
 
 
 def transposed_arguments(matrix: Arguments) -> Arguments:
-    """Of the `.T` of a quantized matrix or stack."""
+    """Of the `.T` of a matrix or a stack."""
     data, scale, blocks, kind, global_scale = matrix
-    assert scale is not None
+    if scale is None:
+        return Arguments(data.mT, None, blocks)
     assert blocks is not None
     swapped = [blocks[i] for i in (1, 0, 3, 2)]
     if kind is not None and PREPARED in kind:
@@ -119,3 +129,22 @@ def transposed_arguments(matrix: Arguments) -> Arguments:
     data = as_matrix(data) if data.ndim > scale.ndim else data
     is_swizzled = kind is not None and kind.endswith(SWIZZLED)
     return Arguments(data.mT, scale if is_swizzled else scale.mT, swapped, kind, global_scale)
+
+
+def save_operands(ctx: Any, operands: Sequence[Arguments | None], others: Sequence[Any]) -> None:
+    """For a backward pass, with any `others` that are tensors or None."""
+    ctx.described = [None if one is None else (one.blocks, one.kind) for one in operands]
+    kept = [(one.data, one.scale, one.global_scale) for one in operands if one is not None]
+    ctx.save_for_backward(*[t for parts in kept for t in parts], *others)
+
+
+def saved_operands(ctx: Any) -> tuple[list[Any], list[Any]]:
+    tensors = list(ctx.saved_tensors)
+    operands: list[Any] = []
+    for described in ctx.described:
+        if described is None:
+            operands.append(None)
+        else:
+            (blocks, kind), (data, scale, global_scale, *tensors) = described, tensors
+            operands.append(Arguments(data, scale, blocks, kind, global_scale))
+    return operands, tensors

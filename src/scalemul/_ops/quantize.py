@@ -23,6 +23,7 @@ from scalemul._kernels.quantize.recipe import SCALE_RULES, Recipe
 from scalemul._ops import quantize_eager, quantize_library
 from scalemul._ops.dispatch import ops_are_intercepted
 from scalemul._qtensor import QTensor, check_tensor, held_scale, scale_shape
+from scalemul._qtensor.origins import remember
 from scalemul._qtensor.scales import held_global_scale, is_swizzled
 from scalemul._selection.problem import Problem
 from scalemul._targets.fp8_types import format_on_device
@@ -95,6 +96,10 @@ def quantize(
         results = _run(t, recipe, () if scale is None else _static_scales(scale, t, recipe))
     else:
         results = _run_under(global_scale, t, recipe)
+    if t.requires_grad or scale is not None or global_scale is not None:
+        scales = scale if isinstance(scale, tuple | list) else (scale, global_scale)
+        for q in results:
+            remember(q, t, scales)
     return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -29,6 +29,7 @@ from scalemul._qtensor.checks import (
     narrowed_start,
 )
 from scalemul._qtensor.grid import row_slices, scale_shape, with_fixed_sides
+from scalemul._qtensor.origins import inheriting
 from scalemul._qtensor.scales import swizzled_scale_shape
 from scalemul._qtensor.tensor import QTensor, assemble
 from scalemul._qtensor.write_through import WriteThrough, plain, writing_through
@@ -64,14 +65,9 @@ class SwizzledQTensor(_RepackedQTensor):
 
     @property
     def T(self) -> "QTensor":  # noqa: N802 - as in torch
-        global_scale = self.global_scale
-        return from_held(
-            SWIZZLED,
-            self.data.mT,
-            self.scale,
-            transposed(with_fixed_sides(self.format)),
-            global_scale,
-        )
+        format = transposed(with_fixed_sides(self.format))
+        view = from_held(SWIZZLED, self.data.mT, self.scale, format, self.global_scale)
+        return inheriting(view, self) if self._origins else view
 
     def _standard(self) -> QTensor:
         rows, columns = scale_shape(self.shape, self.format)[-2:]

@@ -36,10 +36,24 @@ def flattened(q: QTensor) -> QTensor:
     q = assemble(*q._standard()._held, format, q._offset, whole)
     if is_microscaled(q.format) and (has_several_globals or not lines_up):
         q = _with_fp32_scales(q)
+    if not lines_up:
+        return _cut_into_rows(q)
+    parts = q.data.flatten(0, -2), q.scale.flatten(0, -2)
+    return assemble(*parts, q.format, q._offset, q.global_scale)
+
+
+def with_separate_rows(q: QTensor) -> QTensor:
+    """As one standard matrix, in which each row has bytes and block scales of its own."""
+    q = flattened(q)._standard()
+    if block_of(q.format)[0] == 1:
+        return q
+    return _cut_into_rows(_with_fp32_scales(q) if is_microscaled(q.format) else q)
+
+
+def _cut_into_rows(q: QTensor) -> QTensor:
+    """For FP32 scales, of which each row gets a copy."""
     assert q.format.scale is not None
-    data = q.data.flatten(0, -2)
-    if lines_up:
-        return assemble(data, q.scale.flatten(0, -2), q.format, q._offset, q.global_scale)
+    rows, side = q.shape[-2], block_of(q.format)[0]
     if side == WHOLE:
         scale = q.scale.expand(*q.shape[:-1], -1)
     else:
@@ -47,7 +61,7 @@ def flattened(q: QTensor) -> QTensor:
             -2, block_indices(slice(0, rows), side, q._offset[0], q.device)
         )
     format = scaled_format(q.format.element, 1, q.format.scale.block[1])
-    return assemble(data, scale.flatten(0, -2), format, (0, q._offset[1]))
+    return assemble(q.data.flatten(0, -2), scale.flatten(0, -2), format, (0, q._offset[1]))
 
 
 def _with_fp32_scales(q: QTensor) -> QTensor:

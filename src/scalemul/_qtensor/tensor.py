@@ -30,6 +30,7 @@ from scalemul._qtensor.checks import (
     refuse_non_finite_codes,
 )
 from scalemul._qtensor.grid import row_slices, spread, with_fixed_sides
+from scalemul._qtensor.origins import Origin, guarded, inheriting, remember
 from scalemul._qtensor.scales import held_global_scale, held_scale, held_swizzled_scale, is_swizzled
 from scalemul._qtensor.twin import twin_parts
 from scalemul._qtensor.write_through import plain
@@ -58,6 +59,7 @@ class QTensor:
 
     _packing: ClassVar[str] = "standard"  # repacked.py has the others
     _is_transposed: ClassVar[bool] = False  # only a prepared tensor's parts do not show that
+    _origins: ClassVar[tuple[Origin, ...]] = ()  # a tensor that has any holds its own
 
     def __init__(
         self,
@@ -68,6 +70,7 @@ class QTensor:
         global_scale: Tensor | float | None = None,
         scale_layout: str = "linear",
     ) -> None:
+        remember(self, data, (scale, global_scale))
         data, scale = plain(data), plain(scale)
         is_open, format = takes_either_e4m3(format), as_scaled_format(format)
         if is_open and isinstance(data, Tensor) and data.dtype == twin_of(format).dtype:
@@ -113,20 +116,22 @@ class QTensor:
         """A view with the last two dimensions swapped."""
         offset = self._offset[1], self._offset[0]
         format = transposed(with_fixed_sides(self.format))
-        return assemble(self.data.mT, self.scale.mT, format, offset, self.global_scale)
+        view = assemble(self.data.mT, self.scale.mT, format, offset, self.global_scale)
+        return inheriting(view, self) if self._origins else view
 
     def with_scale_layout(self, scale_layout: str) -> "QTensor":
         """The same values and the same `data`, with scales that are "linear" or "swizzled"."""
         from scalemul._qtensor.repacked import swizzled  # which builds on this class
 
         if not is_swizzled(scale_layout, self.format):
-            return self._standard()
+            return inheriting(self._standard(), self)
         if self._offset != (0, 0):
             raise FormatError(
                 f"this tensor starts {max(self._offset)} into a block; expected one that starts "
                 "with a block, for swizzled scales"
             )
-        return self if self.scale_layout == scale_layout else swizzled(self._standard())
+        is_as_asked = self.scale_layout == scale_layout
+        return self if is_as_asked else inheriting(swizzled(self._standard()), self)
 
     def to(
         self,
@@ -147,15 +152,16 @@ class QTensor:
         q = self._standard() if self.scale_layout == "linear" else self
         if dtype not in (None, self.format.dtype):
             q = assemble(*twin_parts(q), twin_of(self.format), self._offset)
-        if device is None:
-            return q
-        return q._with_parts(*(part.to(device, non_blocking=non_blocking) for part in q._parts))
+        if device is not None:
+            q = q._with_parts(*(part.to(device, non_blocking=non_blocking) for part in q._parts))
+        return inheriting(q, self)
 
     def narrow(self, dim: int, start: int, length: int) -> "QTensor":
         """A view of `length` entries along `dim`. It may start and end inside a block."""
+        return inheriting(self._standard()._narrowed(dim, start, length), self)
+
+    def _narrowed(self, dim: int, start: int, length: int) -> "QTensor":
         first = narrowed_start(self.shape, dim, start, length)
-        if self._packing != "standard":
-            return self._standard().narrow(dim, start, length)
         ndim, global_scale = self.data.ndim, self.global_scale
         axis = dim % ndim - (ndim - 2)
         per_byte = 2 if self.format.element == "e2m1" and axis - 2 == long_axis(self.format) else 1
@@ -192,7 +198,7 @@ class QTensor:
             if q.global_scale is not None:
                 part = part * q.global_scale[..., None, None]
             values[..., rows, :] = part
-        return values
+        return guarded(values, self, "a QTensor") if self._origins else values
 
     def _codes(self, rows: slice, columns: slice) -> Tensor:
         """One to a byte."""
@@ -241,7 +247,9 @@ class QTensor:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy may land on another device or address, so it works out its own key.
-        state = {name: value for name, value in vars(self).items() if name != "_key"}
+        state = {
+            name: part for name, part in vars(self).items() if name not in ("_key", "_origins")
+        }
         # Plain pickle cannot load torch's 8-bit floats, so they go as bytes.
         floats = [
             name

@@ -14,11 +14,13 @@ from scalemul._formats.tensor_format import (
     has_global_scale,
     scaled_format,
 )
+from scalemul._ops import straight_through as gradients
 from scalemul._ops.act import AUTO, act_name
 from scalemul._ops.autocast import autocast
 from scalemul._ops.dispatch import needs_gradient
 from scalemul._ops.matmul import linear
 from scalemul._ops.matmul_problem import LINEAR, check_operands
+from scalemul._ops.op_arguments import arguments_of
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor, check_tensor
 from scalemul._targets.fp8_types import format_on_device
@@ -73,7 +75,7 @@ def quantize_rows(x: Tensor, act: FormatLike, scale: Tensor) -> tuple[QTensor, T
 
     Each row holds its own copy of an FP32 scale, so that a NaN spoils no other.
     """
-    format = format_on_device(act, x.device)
+    x, format = x.detach(), format_on_device(act, x.device)
     if not has_global_scale(format):
         # The scale is for the OCP element, whose codes are worth twice its fnuz twin's.
         scale = scale if format.element == as_format(act).element else 2 * scale
@@ -94,5 +96,5 @@ def static_linear(x: Tensor, w: QTensor, bias: Tensor | None, act: Any, scale: A
 
 
 def straight_through(y: Tensor, x: Tensor, w: QTensor) -> Tensor:
-    """`y`, a product of x's codes, plus zeros that carry its gradient past `act` to x."""
-    return y + linear(x - x.detach(), w) if needs_gradient(x) else y
+    """`y`, a product of x's codes, with a gradient that passes `act` and reaches x."""
+    return gradients.straight_through(y, x, arguments_of(w)) if needs_gradient(x) else y

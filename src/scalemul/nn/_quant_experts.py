@@ -1,6 +1,5 @@
 """A layer's experts, with quantized weights."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -12,7 +11,6 @@ from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import FormatLike, TensorFormat, dense_format
 from scalemul._ops.act import act_name
 from scalemul._ops.autocast import autocast
-from scalemul._ops.dispatch import needs_gradient
 from scalemul._ops.expert_steps import Gating
 from scalemul._ops.moe import moe
 from scalemul._ops.moe_problem import (
@@ -24,7 +22,7 @@ from scalemul._ops.moe_problem import (
 from scalemul._qtensor import QTensor, check_tensor
 from scalemul._selection.expert_problems import Activation
 from scalemul.nn._expert_stacking import Expert, stacked, unstacked
-from scalemul.nn._expert_steps import Steps, WithGradientsOfSteps
+from scalemul.nn._expert_steps import sum_by_steps
 from scalemul.nn._quant_stack import QuantStack
 from scalemul.nn._stored_weight import read_tensor
 
@@ -140,20 +138,6 @@ class QuantExperts(Module):
         """What the experts that it holds add to the layer's result."""
         if self._why_not_one_call() is not None:
             return self._sum_by_steps(x, ids, weights, out_dtype)
-        biases = [stack.bias for stack in self._stacks.values()]
-        is_tracked = needs_gradient(x, weights, *biases) and isinstance(x, Tensor)
-        # Dynamo cannot trace a backward pass inside another.
-        if is_tracked and torch.compiler.is_dynamo_compiling():
-            return self._sum_by_steps(x, ids, weights, out_dtype)
-        if not is_tracked or torch.compiler.is_compiling():  # an exported program keeps the op
-            return self._moe(x, ids, weights, out_dtype)
-        steps, run = self._steps(), functools.partial(self._moe, out_dtype=out_dtype)
-        (x, _), _ = autocast((x, steps.stacks["down"].weight), None, None)
-        return WithGradientsOfSteps.apply(run, steps, x, ids, weights, *biases)
-
-    def _moe(
-        self, x: Tensor, ids: Tensor, weights: Tensor, out_dtype: torch.dtype | None
-    ) -> Tensor:
         gating, stacks = self._gating, self._stacks
         assert isinstance(gating, Activation)
         first, second, start = stacks["gate_up"], stacks["down"], self._start
@@ -177,8 +161,8 @@ class QuantExperts(Module):
     def _sum_by_steps(
         self, x: Tensor, ids: Tensor, weights: Tensor, out_dtype: torch.dtype | None
     ) -> Tensor:
-        steps = self._steps()
-        down = steps.stacks["down"].weight
+        stacks = {name: stack.whole for name, stack in self._stacks.items()}
+        down = stacks["down"].weight
         for name, tensor in (("x", x), ("ids", ids), ("weights", weights)):
             check_tensor(tensor, name)
         (x, _), _ = autocast((x, down), None, None)
@@ -188,11 +172,8 @@ class QuantExperts(Module):
         check_routing(x, weights, ids)
         if self._start is None and ids.is_cpu and not torch.compiler.is_compiling():
             check_id_values(ids, self.num_experts)
-        return steps.run(x, ids, weights).to(out_dtype or x.dtype)
-
-    def _steps(self) -> Steps:
-        stacks = {name: stack.whole for name, stack in self._stacks.items()}
-        return Steps(stacks, self._gating, self._first or 0)
+        y = sum_by_steps(x, ids, weights, stacks, self._gating, self._first or 0)
+        return y.to(out_dtype or x.dtype)
 
     def _experts(self) -> Iterator[Expert]:
         """Each as separate matrices, in the format that they came in if that still holds them."""

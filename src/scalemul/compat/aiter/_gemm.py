@@ -10,12 +10,18 @@ from torch import Tensor
 from scalemul._errors import FormatError
 from scalemul._formats.blocks import block_spans, ceil_div
 from scalemul._formats.tensor_format import GROUP, TensorFormat, dense_format
-from scalemul._ops.dispatch import is_plain, ops_are_intercepted
+from scalemul._ops.dispatch import is_plain, needs_gradient, ops_are_intercepted
 from scalemul._ops.matmul import linear
 from scalemul._ops.matmul_problem import check_writable
 from scalemul._qtensor import QTensor, check_tensor
+from scalemul._qtensor.origins import refusing_backward
 from scalemul.compat.aiter._shuffle import unshuffled_shape
 from scalemul.compat.aiter._weight import check_weight, wrap
+
+_NO_GRADIENT = (
+    "{0} needs a gradient, and AITER's products have none. Pass {0}.detach(), or call "
+    "scalemul.linear, which gives x one"
+)
 
 
 def gemm_a16w8_blockscale(
@@ -31,9 +37,10 @@ def gemm_a16w8_blockscale(
     """`x[M, K] @ w[N, K].T` for an FP8 or INT8 `w` that has one of `w_scale` for each block.
 
     Each side of a block is the next power of two at or above ceil(size / scales). The result is
-    `y`, or else a new tensor of `dtype`, and has no gradient. `prequant` first quantizes `x` to
-    `w`'s type, for each row and 128 of K. With `skip_reduce` and a `config["NUM_KSPLIT"]` over 1,
-    the result is that many FP32 partial sums, [NUM_KSPLIT, M, N]. The rest of `config` is ignored.
+    `y`, or else a new tensor of `dtype`; a backward pass through it raises. `prequant` first
+    quantizes `x` to `w`'s type, for each row and 128 of K. With `skip_reduce` and a
+    `config["NUM_KSPLIT"]` over 1, the result is that many FP32 partial sums, [NUM_KSPLIT, M, N].
+    The rest of `config` is ignored.
     """
     return _gemm(x, w, w_scale, dtype, y, bool(prequant), _splits(config, skip_reduce), False)
 
@@ -93,9 +100,13 @@ def _gemm(
     result = torch.ops.scalemul._aiter_gemm(
         x.detach(), w.detach(), scale.detach(), dtype, prequant, splits, is_shuffled
     )
+    # As in a QTensor, the weight is frozen, and so is a scale that was computed from it.
+    for name, t in (("x", x), ("w_scale", scale)):
+        if needs_gradient(t) and (t is x or t.is_leaf):
+            result = refusing_backward(result, t, _NO_GRADIENT.format(name))
     if y is None:
         return result
-    y.detach().copy_(result)
+    (y.detach() if y.is_leaf and not result.requires_grad else y).copy_(result)
     return y
 
 
