@@ -57,7 +57,9 @@ def test_every_format_keeps_only_its_inputs_and_repeats_its_bits(name, layout, d
     assert_only_views_of(saved, *operands_of(held), call.ids)
     with torch.no_grad():
         assert_same_bits(y.detach(), held.run())
-    found = assert_moe_gradients(y, call, BF16_ERROR if y.dtype == torch.bfloat16 else 2e-3, retain_graph=True)
+    found = assert_moe_gradients(
+        y, call, BF16_ERROR if y.dtype == torch.bfloat16 else 2e-3, retain_graph=True
+    )
     assert not found[-1][1].any()  # no token chose this expert
     again = gradients(y, operands_of(call), gradient_for(call))
     for first, second in zip(found, again, strict=True):

@@ -2,6 +2,7 @@
 
 import faulthandler
 import multiprocessing
+import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import (
@@ -20,6 +21,8 @@ from scalemul._tools.bench.chatter import STDERR
 from scalemul._tools.bench.report import Result
 
 PATIENCE_SECONDS = 120  # for one trial, whose few kernels compile in a fraction of that
+# No fault of the trial's, since the other processes may have taken the memory.
+_NO_ROOM = re.compile("out of memory|OUT_OF_MEMORY|ALLOC_FAILED")
 
 
 class Outcome(NamedTuple):
@@ -59,8 +62,7 @@ def run_apart(
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 index, trial = running.pop(future)
                 faults, is_spent = _outcome(future, trial)
-                # The other processes may have taken the memory.
-                yield trial, {n: f for n, f in faults.items() if "out of memory" not in f["reason"]}
+                yield trial, {n: f for n, f in faults.items() if not _NO_ROOM.search(f["reason"])}
                 if is_spent:
                     pools[index].shutdown(wait=False)
                     pools[index] = _pool()

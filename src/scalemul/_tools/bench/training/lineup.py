@@ -7,7 +7,8 @@ device, crashes or hangs is left out of that case.
 import contextlib
 import importlib
 import importlib.util
-from collections import defaultdict
+import itertools
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -102,12 +103,17 @@ def try_ahead(settings: TrainingSettings, jobs: int | None) -> Faults:
 
 
 def _trials(settings: TrainingSettings) -> Iterator[Trial]:
-    """The peers' come first, being slowest. The largest cases come last, so that few meet."""
-    for case in settings.cases:
+    """The peers' come first, being slowest. Then the cases alternate, so that few large ones meet,
+    and each starts at another contender, so that few compile the same kernels at once.
+    """
+    queues = []
+    for index, case in enumerate(settings.cases):
         yield from (Trial(case, pair, settings.device) for pair in _peers(case, settings))
-    for case in sorted(settings.cases, key=lambda case: case.groups * case.n * case.k):
         others = (each for each in contenders_of(case, settings) if not isinstance(each, Torchao))
-        yield from (Trial(case, (each,), settings.device) for each in others)
+        queues.append(deque(Trial(case, (each,), settings.device) for each in others))
+        queues[-1].rotate(index)
+    for turn in itertools.zip_longest(*queues):
+        yield from filter(None, turn)
 
 
 def _import_peer() -> None:
