@@ -14,6 +14,7 @@ from torch.nn import Linear, Module
 from scalemul import nn
 from scalemul._errors import FormatError, ScalemulError
 from scalemul._models import choosing, glue
+from scalemul._training.layer import is_dtensor
 from scalemul._training.recipes import DEFAULT_RECIPE, checked_recipe
 from scalemul.nn._trained import Trained, checked_cache_weight
 from scalemul.nn._trained_experts import TrainedExperts, TrainedExpertsOfCopies, mixed
@@ -111,7 +112,7 @@ def _check_whole(layer: Module, name: str) -> None:
             f"{name} is sharded by FSDP; expected a whole layer. Call convert_for_training before "
             "fully_shard"
         )
-    if any(hasattr(parameter, "device_mesh") for parameter in layer.parameters(recurse=False)):
+    if any(map(is_dtensor, layer.parameters(recurse=False))):
         raise FormatError(
             f"{name} holds a DTensor; expected ordinary parameters, since a layer that trains in "
             f"low precision cannot be tensor-parallel. Put {name!r} in skip"

@@ -40,8 +40,19 @@ def product(
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
+def is_dtensor(t: object) -> bool:
+    """By name, since importing DTensor takes longer than importing scalemul."""
+    return type(t).__name__ == "DTensor"
+
+
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None) -> None:
     check_tensor(x, "the input")
+    if is_dtensor(weight) or is_dtensor(x):
+        raise FormatError(
+            f"the {'weight' if is_dtensor(weight) else 'input'} is a DTensor; expected a whole "
+            "tensor. This layer cannot be tensor-parallel, and under fully_shard it must be called "
+            "through the module that was sharded"
+        )
     k, is_grouped = weight.shape[-1], weight.ndim == 3
     if not x.ndim or x.shape[-1] != k or (is_grouped and x.ndim != 2):
         expected = f"[{'M' if is_grouped else '...'}, {k}], since in_features is {k}"

@@ -2,9 +2,8 @@
 
 No one sign shows every update, so there are three:
 
-- the version counter, for PyTorch's in-place operations;
-- the step of any optimizer, since fused ones leave the counter alone, and FSDP2's shards have
-  counters of their own;
+- the version counter, for PyTorch's in-place operations. Under FSDP2 it is the shard's;
+- the step of any optimizer, since fused ones leave the counter alone;
 - a sample of the values, for writes that go around both: `.data`, a collective, a graph's replay.
   A GPU compares it for itself, and its quantizer ends at once if nothing has changed.
 
@@ -13,6 +12,7 @@ model is copied and saved without them.
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -20,11 +20,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from scalemul._kernels.quantize.recipe import Controls
 from scalemul._ops import quantize_eager
 from scalemul._qtensor import QTensor
-from scalemul._training.recipes import quantizing
+from scalemul._training.recipes import RECIPES, quantizing
 
 SAMPLE_SIZE = 8192
 _COLUMN_STEP = 1_000_003  # a prime, so a row's samples fall in different columns
@@ -39,12 +40,24 @@ class _Entry(NamedTuple):
 
 
 _entries: dict[Hashable, _Entry] = {}
+_shard_versions = WeakIdKeyDictionary()  # of each FSDP2 shard, when it was last gathered
 
 
 def forget(*hook_arguments: object) -> None:
     """It only assigns, which torch.compile can trace in an optimizer's step with no guard."""
     global _entries  # noqa: PLW0603
     _entries = {}
+
+
+def follow_shard(shard: Any, weight: Tensor) -> None:
+    """FSDP2 has gathered `weight` from the DTensor `shard`, which moves no version of its own."""
+    if shard.is_inference() or shard._local_tensor.is_inference():
+        return
+    versions = shard._version, shard._local_tensor._version
+    if _shard_versions.get(shard, versions) != versions and weight.ndim > 1:
+        for view, recipe in itertools.product((weight, weight.mT), RECIPES):
+            _entries.pop(_key_of(view, recipe), None)
+    _shard_versions[shard] = versions
 
 
 def for_forward(weight: Tensor, recipe: str, with_backward: bool) -> QTensor:

@@ -43,6 +43,13 @@ class Trained(torch.nn.Module):
         options = self._recipe, self._cache_weight, self.training
         return layer.product(x, weight, bias, offsets, *options)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 comes through here to put a gathered parameter in its shard's place."""
+        held = vars(self).get("_parameters", {}).get(name)
+        if layer.is_dtensor(held) and type(value) is torch.nn.Parameter:
+            weight_cache.follow_shard(held, value.detach())
+        super().__setattr__(name, value)
+
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         weight_cache.forget()  # under FSDP2 it writes the shards, whose versions are their own
         super()._load_from_state_dict(*arguments, **options)
