@@ -90,3 +90,21 @@ def test_a_layer_under_autocast_checkpointing_and_compile(act, scale, device):
             y = function(x)
         expected = grad.double() @ twins(w)[0], grad.double().sum(0)
         assert_gradients(gradients(y, (x, layer.bias), grad), expected, 5e-3)
+
+
+def test_a_weight_that_was_made_in_inference_mode(device):
+    with torch.inference_mode():
+        w = make_matrix(N, K, "nvfp4", device)
+    x, bias = make_tensor((M, K), device), make_tensor(N, device)
+    learnt(x, bias)
+    grad, leaves = make_tensor((M, N), device, seed=2), twins(x, w)
+    found = gradients(sm.linear(x, w, bias), (x, bias), grad)
+    assert_gradients(found, (grad.cpu().double() @ leaves[1], grad.cpu().double().sum(0)), 5e-3)
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_an_exported_layer_passes_them_through_its_input_scale(is_strict):
+    layer = layer_of(w := make_matrix(N, K, "fp8_tensor"), "fp8_tensor", 0.01)
+    (x,), grad = learnt(make_tensor((M, K))), make_tensor((M, N), seed=2)
+    y = torch.export.export(layer, (x,), strict=is_strict).module()(x)
+    assert_gradients(gradients(y, [x], grad), [grad.double() @ twins(w)[0]], 5e-3)

@@ -129,6 +129,17 @@ def test_out_autocast_and_checkpointing(device):
     assert_gradients(found, expected, 5e-3)
 
 
+def test_rows_and_offsets_of_inference_mode_may_be_overwritten_before_the_backward_pass(device):
+    x, w, offsets, bias, grad = operands("bf16", device)
+    expected = exact_gradients(x.detach(), w, offsets, bias, grad)
+    with torch.inference_mode():
+        x, offsets = x.clone(), offsets.clone()
+    y = sm.grouped_linear(x, w, offsets, bias)
+    with torch.inference_mode():
+        x.zero_(), offsets.zero_()
+    assert_gradients(gradients(y, (w, bias), grad), expected, 5e-3)
+
+
 def test_second_derivatives():
     x, w, offsets, bias, grad = operands("fp32", m=USED)
 

@@ -12,6 +12,7 @@ import scalemul as sm
 from expert_oracle import make_moe, make_offsets
 from gradients import assert_gradients, compiled
 from oracle import assert_same_bits, make_tensor, make_weight, values_of
+from preparing import is_prepared
 from scalemul.compat.aiter import gemm_a16w8_blockscale
 
 M, N, K = 6, 48, 64
@@ -48,6 +49,13 @@ def test_a_quantized_activation_runs_forward_and_raises_backward(use):
     q = sm.quantize(x, "mxfp8")
     with torch.no_grad():
         assert not run(q).requires_grad
+
+
+def test_codes_that_were_cast_by_hand_raise_too():
+    x = activation()
+    q = sm.QTensor((2 * x).to(torch.float8_e4m3fn), torch.tensor(0.5), "fp8_tensor")
+    with pytest.raises(sm.ScalemulError, match=POINTER):
+        sm.linear(q, W).sum().backward()
 
 
 def test_only_a_pass_that_wants_the_lost_gradient_raises(device):
@@ -101,8 +109,40 @@ def test_what_is_passed_as_the_weight_is_frozen_whatever_it_was_computed_from():
     assert_gradients([x.grad], [values_of(w).sum(0).expand(M, K)], 5e-3)
 
 
+@pytest.mark.parametrize("steps", [1, 100])
+@pytest.mark.parametrize("make", [activation, lambda: Parameter(activation())])
+def test_asking_for_one_gradient_raises_after_the_quantized_tensor_is_freed(make, steps):
+    h = x = make()
+    for _ in range(steps):
+        h = h.sin()
+    q = sm.quantize(h, "fp8_row")
+    del h
+    with pytest.raises(sm.ScalemulError, match=POINTER):
+        torch.autograd.grad(sm.linear(q, W).sum() + x.sum(), x)
+
+
+@pytest.mark.parametrize("is_freed", [False, True], ids=["frozen", "freed"])
+def test_a_computed_weight_is_a_constant_once_its_parameter_has_no_gradient(is_freed):
+    parameter = Parameter(make_tensor((N, K)))
+    w = sm.quantize(parameter.sin(), "fp8_row")
+    assert w.dequantize().requires_grad
+    if is_freed:
+        del parameter
+    else:
+        parameter.requires_grad_(False)
+    assert not w.dequantize().requires_grad
+    sm.matmul(x := activation(), w.T).sum().backward()
+    assert_gradients([x.grad], [values_of(w).sum(0).expand(M, K)], 5e-3)
+
+
 @pytest.mark.parametrize(
-    "make", [activation, lambda: activation().exp(), lambda: Parameter(activation())]
+    "make",
+    [
+        activation,
+        lambda: activation() * 2,
+        lambda: Parameter(activation()),
+        lambda: Parameter(activation()).exp(),  # whose graph holds the result
+    ],
 )
 def test_the_wide_tensor_is_not_kept_and_copies_are_constants(make):
     q = sm.quantize(t := make(), "fp8_row")
@@ -136,6 +176,16 @@ def test_a_scale_that_is_learnt_raises_until_it_is_frozen(way, is_tracked):
     assert_same_bits(frozen.detach(), y.detach())
 
 
+def test_a_learnt_scale_raises_once_prepared(preparing_device):
+    scale = Parameter(torch.tensor(0.01, device=preparing_device))
+    w = sm.quantize(make_tensor((N, K), preparing_device), "nvfp4", global_scale=scale)
+    w = sm.prepare(w)
+    assert is_prepared(w)
+    for view in (w, w.T.T, w.narrow(0, 16, 16)):
+        with pytest.raises(sm.ScalemulError, match=r"^w has a scale"):
+            sm.linear(make_tensor((M, K), preparing_device), view).sum().backward()
+
+
 def test_a_learnt_scale_of_a_stack_raises():
     down = CALL.w_down
     scale = Parameter(down.scale)
@@ -166,3 +216,20 @@ def test_what_out_held_before_gets_no_gradient(is_aiter):
         sm.linear(x, W, out=out)
     (out.sum() + earlier.sum()).backward()
     assert (earlier.grad == 1).all()
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda x, out: gemm_a16w8_blockscale(x, W.data, W.scale, y=out),
+        lambda x, out: sm.linear(sm.quantize(x, "fp8_row"), W, out=out),
+    ],
+    ids=["aiter", "linear"],
+)
+def test_a_buffer_that_is_used_again_keeps_only_the_last_graph(run):
+    out, storages = torch.empty(M, N), []
+    for _ in range(3):
+        x = activation().exp()
+        assert run(x, out) is out
+        storages.append(weakref.ref(x.untyped_storage()))
+    assert [storage() is None for storage in storages] == [True, True, False]

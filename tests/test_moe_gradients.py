@@ -124,6 +124,30 @@ def test_each_operand_alone(name):
     assert len(assert_moe_gradients(call.run(), call, 1e-3)) == 1
 
 
+@pytest.mark.parametrize("name", ["bf16", "nvfp4"])
+def test_operands_that_were_made_in_inference_mode(name, device):
+    with torch.inference_mode():
+        call = make_call(name, device)
+        logits, stacks = call.x[:, :3].detach().clone(), (call.w_gate_up, call.w_down)
+        for t in learnt(*stacks, call.weights):
+            t.requires_grad_(False)
+    call = call.but(x=call.x.detach().clone().requires_grad_())
+    assert len(assert_moe_gradients(call.run(), call, BF16_ERROR)) == 3
+    bias = torch.zeros(3, device=device, requires_grad=True)
+    assert_same_bits(sm.route(logits, 2, correction_bias=bias)[0].detach(), sm.route(logits, 2)[0])
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_exported_experts_with_static_scales_keep_their_gradients(is_strict):
+    call = make_call("fp8_tensor", biased=False)
+    layer = sm.nn.QuantExperts(call.w_gate_up, call.w_down, act="fp8_tensor")
+    layer.gate_up.input_scale = layer.down.input_scale = 0.25
+    inputs, grad = (call.x, call.ids, call.weights), gradient_for(call)
+    y = torch.export.export(layer, inputs, strict=is_strict).module()(*inputs)
+    found, expected = (gradients(each, inputs, grad) for each in (y, layer(*inputs)))
+    assert_gradients(found, twins(*expected), 5e-3)
+
+
 @pytest.mark.parametrize(("tokens", "top_k"), [(0, 2), (3, 0)])
 @pytest.mark.parametrize(("name", "act"), [("bf16", "fp8_tensor"), ("mxfp4", None)])
 def test_no_tokens_or_no_choices_give_zero_gradients(name, act, tokens, top_k, device):

@@ -52,6 +52,17 @@ def needs_gradient(*tensors: object) -> bool:
     )
 
 
+def filled(out: Tensor | None, result: Tensor) -> Tensor:
+    """`result`, or `out` holding it."""
+    if out is None:
+        return result
+    # A buffer that is used again would otherwise keep the graph of every earlier call.
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and needs_gradient(result) and not out.is_leaf and out._base is None:
+        out.detach_()
+    return out.copy_(result)
+
+
 def refuse_tangents(operands: dict[str, object]) -> None:
     """A kernel sees only the values, so it would drop a tangent without a sign of it."""
     for name, t in operands.items():

@@ -70,7 +70,8 @@ def run_steps(
 
 def _gathered(t: Tensor, picks: Tensor, places: Tensor) -> Tensor:
     """`t[picks]`. `places` says where each row of `t` lands: one place each, or a row of them."""
-    if t.requires_grad and torch.is_grad_enabled():
+    # torch.export would keep only the Function's forward pass.
+    if t.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_exporting():
         return _Gather.apply(t, picks, places)
     return t.index_select(0, picks)
 

@@ -9,30 +9,28 @@ from torch import Tensor
 from scalemul._ops import grouped_eager, moe_eager
 from scalemul._ops.matmul_problem import Operand
 from scalemul._ops.moe_problem import MoeOperands
-from scalemul._ops.op_arguments import SPREAD, Arguments, arguments_of, operand_of, rows_of
+from scalemul._ops.op_arguments import (
+    SPREAD,
+    Arguments,
+    arguments_of,
+    operand_of,
+    rows_of,
+    schema_of,
+)
 from scalemul._selection.overrides import requested_kernel
-
-
-def _spread(*names: str) -> str:
-    """The schema of operands that are spread out as op_arguments.py says."""
-    return "".join(
-        f"Tensor {name}, Tensor? {name}_scale, SymInt[] {name}_blocks, str? {name}_kind, "
-        f"Tensor? {name}_global_scale, "
-        for name in names
-    )
-
 
 # Exported programs hold calls of these ops, so they only gain trailing defaults.
 _library = torch.library.Library("scalemul", "FRAGMENT")
 _library.define(
-    f"_grouped_linear({_spread('x', 'w')}Tensor offsets, Tensor? bias, str ragged, str? act, "
+    f"_grouped_linear({schema_of('x', 'w')}Tensor offsets, Tensor? bias, str ragged, str? act, "
     "ScalarType out_dtype, str? kernel, str? instruction, bool is_gradient=False) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _library.define(
-    f"_moe({_spread('x', 'w_gate_up', 'w_down')}Tensor weights, Tensor ids, Tensor? gate_up_bias, "
-    "Tensor? down_bias, str activation, float? alpha, float? limit, SymInt[]? local_experts, "
-    "str? act, ScalarType out_dtype, str? kernel, str? instruction) -> Tensor",
+    f"_moe({schema_of('x', 'w_gate_up', 'w_down')}Tensor weights, Tensor ids, "
+    "Tensor? gate_up_bias, Tensor? down_bias, str activation, float? alpha, float? limit, "
+    "SymInt[]? local_experts, str? act, ScalarType out_dtype, str? kernel, str? instruction) "
+    "-> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 

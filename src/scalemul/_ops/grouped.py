@@ -9,7 +9,7 @@ import scalemul._ops.grouped_gradients  # noqa: F401 - registers the backward pa
 from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops import experts_library, grouped_eager
 from scalemul._ops.autocast import any_autocast, autocast, autocast_changes_nothing
-from scalemul._ops.dispatch import are_plain, ops_are_intercepted, refuse_tangents
+from scalemul._ops.dispatch import are_plain, filled, ops_are_intercepted, refuse_tangents
 from scalemul._ops.grouped_problem import check_grouped_types
 from scalemul._ops.matmul_problem import Operand, check_writable
 from scalemul._qtensor.origins import guarded
@@ -56,4 +56,4 @@ def grouped_linear(
         check_writable(out)
     result = experts_library.grouped_linear(x, w, offsets, bias, checked)
     result = guarded(guarded(result, x, "x"), w, "w", is_weight=ragged == "rows")
-    return result if out is None else out.copy_(result)
+    return filled(out, result)

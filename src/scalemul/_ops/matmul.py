@@ -9,7 +9,7 @@ from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops import matmul_eager, matmul_library
 from scalemul._ops.act import checked_act
 from scalemul._ops.autocast import any_autocast, autocast, autocast_changes_nothing
-from scalemul._ops.dispatch import is_plain, ops_are_intercepted, refuse_tangents
+from scalemul._ops.dispatch import filled, is_plain, ops_are_intercepted, refuse_tangents
 from scalemul._ops.matmul_problem import (
     LINEAR,
     MATMUL,
@@ -90,7 +90,7 @@ def _multiply(
         check_writable(out)
     result = matmul_library.multiply(a, b, bias, out_dtype, kernel, instruction, act)
     result = guarded(guarded(result, a, names.a), b, names.b, is_weight=names == LINEAR)
-    return result if out is None else out.copy_(result)
+    return filled(out, result)
 
 
 def _is_plain_call(

@@ -9,7 +9,7 @@ import scalemul._ops.moe_gradients  # noqa: F401 - registers the backward pass
 from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops import experts_library, moe_eager
 from scalemul._ops.autocast import any_autocast, autocast, autocast_changes_nothing
-from scalemul._ops.dispatch import are_plain, ops_are_intercepted, refuse_tangents
+from scalemul._ops.dispatch import are_plain, filled, ops_are_intercepted, refuse_tangents
 from scalemul._ops.matmul_problem import Operand, check_writable
 from scalemul._ops.moe_problem import MoeOperands, check_moe_types
 from scalemul._qtensor.origins import guarded
@@ -68,4 +68,4 @@ def moe(
     result = guarded(experts_library.moe(operands, checked), x, "x")
     for name, stack in (("w_gate_up", w_gate_up), ("w_down", w_down)):
         result = guarded(result, stack, name, is_weight=True)
-    return result if out is None else out.copy_(result)
+    return filled(out, result)

@@ -53,6 +53,15 @@ class Arguments(NamedTuple):
 SPREAD = len(Arguments._fields)
 
 
+def schema_of(*names: str) -> str:
+    """Of the named operands, each spread out as `Arguments`."""
+    return "".join(
+        f"Tensor {name}, Tensor? {name}_scale, SymInt[] {name}_blocks, str? {name}_kind, "
+        f"Tensor? {name}_global_scale, "
+        for name in names
+    )
+
+
 def arguments_of(t: Operand) -> Arguments:
     if not isinstance(t, QTensor):
         return Arguments(t, None, [])
@@ -132,14 +141,25 @@ def transposed_arguments(matrix: Arguments) -> Arguments:
 
 
 def save_operands(ctx: Any, operands: Sequence[Arguments | None], others: Sequence[Any]) -> None:
-    """For a backward pass, with any `others` that are tensors or None."""
+    """For a backward pass: x, then the weights, with any `others` that are tensors or None."""
     ctx.described = [None if one is None else (one.blocks, one.kind) for one in operands]
-    kept = [(one.data, one.scale, one.global_scale) for one in operands if one is not None]
-    ctx.save_for_backward(*[t for parts in kept for t in parts], *others)
+    kept = [(one.data, one.scale, one.global_scale) if one else () for one in operands]
+    weights = [t for parts in kept[1:] for t in parts]
+    tensors = [*map(_savable, kept[0]), *weights, *map(_savable, others)]
+    # A weight that was loaded in inference mode is too large to copy, so it is held as it is.
+    ctx.unsaved = {i: t for i, t in enumerate(tensors) if t is not None and t.is_inference()}
+    ctx.save_for_backward(*[None if i in ctx.unsaved else t for i, t in enumerate(tensors)])
+
+
+def _savable(t: Tensor | None) -> Tensor | None:
+    """Autograd refuses a tensor that was made in inference mode, as it would miss a later write."""
+    if t is None or not t.is_inference():
+        return t
+    return t.detach().clone().requires_grad_(t.requires_grad)
 
 
 def saved_operands(ctx: Any) -> tuple[list[Any], list[Any]]:
-    tensors = list(ctx.saved_tensors)
+    tensors = [ctx.unsaved.get(i, t) for i, t in enumerate(ctx.saved_tensors)]
     operands: list[Any] = []
     for described in ctx.described:
         if described is None:

@@ -10,6 +10,7 @@ from scalemul._formats.tensor_format import DENSE_FORMATS, FormatLike, TensorFor
 from scalemul._ops.act import act_name, choose_act, plan_or_none
 from scalemul._ops.dispatch import ops_are_intercepted
 from scalemul._qtensor import PREPARED, QTensor, check_intact
+from scalemul._qtensor.origins import inheriting
 from scalemul._qtensor.repacked import can_be_prepared, fits_tiles, prepared
 from scalemul._selection import registry
 from scalemul._selection.described_experts import MAX_ROWS, described_grouped
@@ -42,7 +43,7 @@ def prepare(w: QTensor, *, act: FormatLike | None = None) -> QTensor:
         return w
     *stack, n, k = w.shape
     pays = preparing_pays(w.format, n, k, w.device, act, experts=stack[0] if stack else None)
-    return prepared(w._standard()) if pays else w
+    return inheriting(prepared(w._standard()), w) if pays else w
 
 
 def is_prepared(w: QTensor) -> bool:

@@ -42,7 +42,8 @@ def _fake(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.rule = Rule(*inputs[3:])
-    ctx.save_for_backward(inputs[0], output[1])
+    if inputs[0].requires_grad:
+        ctx.save_for_backward(inputs[0], output[1])
 
 
 def _backward(ctx: Any, grad: Tensor, grad_ids: object) -> tuple[Tensor | None, ...]:

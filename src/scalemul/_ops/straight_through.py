@@ -7,7 +7,7 @@ from torch import Tensor
 
 from scalemul._ops import grouped_gradients, matmul_library
 from scalemul._ops.dispatch import needs_gradient
-from scalemul._ops.op_arguments import Arguments, save_operands, saved_operands
+from scalemul._ops.op_arguments import SPREAD, Arguments, save_operands, saved_operands, schema_of
 
 
 def straight_through(
@@ -17,24 +17,42 @@ def straight_through(
 
     With `offsets` it is a grouped product, and `bias` is any that was added to it detached.
     """
-    return _StraightThrough.apply(y, x, bias, offsets, *w) if needs_gradient(x, bias) else y
+    if not needs_gradient(x, bias):
+        return y
+    return torch.ops.scalemul._straight_through(*w, y, x, bias, offsets)
 
 
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, bias: Any, offsets: Any, *w: Any) -> Tensor:
-        ctx.dtypes = x.dtype, None if bias is None else bias.dtype
-        save_operands(ctx, [Arguments(*w)], [offsets])
-        return y.clone()  # autograd would forbid writing into `y` itself
+def _run(*arguments: Any) -> Tensor:
+    return arguments[SPREAD].clone(memory_format=torch.contiguous_format)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        ((w,), (offsets,)), (dtype, bias_dtype), grad = saved_operands(ctx), ctx.dtypes, grads[0]
-        grad_x = grad_bias = None
-        if ctx.needs_input_grad[1] and offsets is None:
-            grad_x = matmul_library.times(grad.to(dtype), w, dtype)
-        elif ctx.needs_input_grad[1]:
-            grad_x = grouped_gradients.input_gradient(grad, w, offsets, dtype)
-        if ctx.needs_input_grad[2]:
-            grad_bias = grouped_gradients.bias_gradient(grad, offsets, bias_dtype)
-        return grad, grad_x, grad_bias, None, *[None] * len(w)
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, x, bias, offsets = inputs[SPREAD:]
+    ctx.dtypes = x.dtype, None if bias is None else bias.dtype
+    save_operands(ctx, [None, Arguments(*inputs[:SPREAD])], [offsets])
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    ((_, w), (offsets,)), (dtype, bias_dtype) = saved_operands(ctx), ctx.dtypes
+    _, needs_x, needs_bias, _ = ctx.needs_input_grad[SPREAD:]
+    grad_x = grad_bias = None
+    if needs_x and offsets is None:
+        grad_x = matmul_library.times(grad.to(dtype), w, dtype)
+    elif needs_x:
+        grad_x = grouped_gradients.input_gradient(grad, w, offsets, dtype)
+    if needs_bias:
+        grad_bias = grouped_gradients.bias_gradient(grad, offsets, bias_dtype)
+    return *[None] * SPREAD, grad, grad_x, grad_bias, None
+
+
+# An op, since torch.export keeps only the forward pass of an autograd.Function.
+_NAME = "scalemul::_straight_through"
+_library = torch.library.Library("scalemul", "FRAGMENT")
+_library.define(
+    f"_straight_through({schema_of('w')}Tensor y, Tensor x, Tensor? bias, Tensor? offsets) "
+    "-> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_library.impl("_straight_through", _run, "CompositeExplicitAutograd")
+torch.library.register_fake(_NAME, _run, lib=_library)
+torch.library.register_autograd(_NAME, _backward, setup_context=_save, lib=_library)

@@ -1,7 +1,7 @@
 """Quantizing has no gradient. A backward pass that would lose one that way raises instead.
 
-A QTensor remembers, weakly, the tensors that needed a gradient when it was made of them. A result
-computed from it is tied to those by a step whose backward raises, so the forward pass still runs.
+A QTensor remembers the tensors that needed a gradient when it was made of them. A result computed
+from it is tied to those by a step whose backward raises, so the forward pass still runs.
 """
 
 import re
@@ -28,22 +28,37 @@ _COPIES = re.compile(
     "(ToCopy|Clone|Cat|Stack|T|Transpose|Permute|(Unsafe)?View|ReshapeAlias|Alias|Expand|Slice"
     r"|Select|Split(WithSizes)?|Unbind|Squeeze|Unsqueeze)Backward\d"
 )
-# Stands in for a tensor that has been freed, where torch.compile cannot make a new leaf.
-_FREED = torch.zeros(0, device="cpu", requires_grad=True)
+_MOST_STEPS = 64  # from Parameters to a weight, beside those that copy
 
 
 class Origin(NamedTuple):
-    tensor: Callable[[], Tensor | None]  # a weak reference
+    """The first of its `tensors` stands for the rest while it lives. They are weak references."""
+
+    tensors: tuple[Callable[[], Tensor | None], ...]
     is_learnt: bool  # a scale that is a leaf, whose gradient is wanted even in a weight
+    anchor: Tensor | None = None  # keeps an activation's graph, as a tensor computed from it would
 
 
 def remember(q: "QTensor", values: Any, scales: Iterable[Any]) -> None:
-    """What a new `q` was made of. Quantizing a Parameter is how a weight is frozen."""
-    origins = [Origin(weakref.ref(t), t.is_leaf) for t in scales if _needs_gradient(t)]
-    if _needs_gradient(values) and not _is_of_parameters(values):
-        origins.append(Origin(weakref.ref(values), False))
-    if origins:
-        object.__setattr__(q, "_origins", tuple(origins))
+    """What a new `q` was made of."""
+    found = [_origin(t, True) for t in scales if _needs_gradient(t)]
+    if _needs_gradient(values):
+        found.append(_origin(values, False))
+    if origins := tuple(origin for origin in found if origin is not None):
+        object.__setattr__(q, "_origins", origins)
+
+
+def _origin(t: Tensor, is_scale: bool) -> Origin | None:
+    """What may be a weight is held weakly, so that its wide values can be freed."""
+    if t.is_leaf:
+        is_frozen = isinstance(t, Parameter) and not is_scale  # quantizing one is how it is frozen
+        return None if is_frozen else Origin((weakref.ref(t),), is_scale)
+    parameters, is_copy = _parameters_of(t)
+    if not parameters:
+        return Origin((), False, t[(slice(1),) * t.ndim].float().sum())
+    if is_copy and not is_scale:
+        return None
+    return Origin(tuple(map(weakref.ref, (t, *parameters))), False)
 
 
 def inheriting(view: "QTensor", q: "QTensor") -> "QTensor":
@@ -56,19 +71,24 @@ def _needs_gradient(t: object) -> bool:
     return isinstance(t, Tensor) and t.requires_grad and torch.is_grad_enabled()
 
 
-def _is_of_parameters(t: Tensor) -> bool:
-    if torch.compiler.is_dynamo_compiling() or t.is_leaf:
-        return isinstance(t, Parameter)
-    steps, seen = [t.grad_fn], set()
+def _parameters_of(t: Tensor) -> tuple[list[Tensor], bool]:
+    """If a few steps made `t` of Parameters alone: those, and whether the steps only copied."""
+    if torch.compiler.is_dynamo_compiling():
+        return [], False
+    parameters: list[Tensor] = []
+    steps, seen, computing = [t.grad_fn], set(), 0
     while steps:
-        step = steps.pop()
-        if step is None or step in seen or isinstance(getattr(step, "variable", None), Parameter):
+        if (step := steps.pop()) is None or step in seen:
             continue
-        if not _COPIES.fullmatch(step.name()):
-            return False
         seen.add(step)
+        if isinstance(leaf := getattr(step, "variable", None), Parameter):
+            parameters.append(leaf)
+            continue
+        computing += not _COPIES.fullmatch(step.name())
+        if leaf is not None or computing > _MOST_STEPS:
+            return [], False
         steps += [earlier for earlier, _ in step.next_functions]
-    return True
+    return parameters, not computing
 
 
 def is_constant(q: "QTensor", is_weight: bool) -> bool:
@@ -81,16 +101,21 @@ def is_constant(q: "QTensor", is_weight: bool) -> bool:
     return True
 
 
-def _losses(q: "QTensor", is_weight: bool) -> list[tuple[Tensor | None, str]]:
+def _losses(q: "QTensor", is_weight: bool) -> list[tuple[Tensor, str]]:
     """A weight is frozen, whatever it was computed from."""
-    found: list[tuple[Tensor | None, str]] = [(t, _SCALE) for t in q._parts[1:] if t.requires_grad]
+    found = [(t, _SCALE) for t in q._parts[1:] if t.requires_grad]
     for origin in q._origins:
-        if origin.is_learnt:
-            if _needs_gradient(scale := origin.tensor()):  # it may have been frozen since
-                found.append((scale, _SCALE))
-        elif not is_weight:
-            found.append((origin.tensor(), _ACTIVATION))
+        if origin.is_learnt or not is_weight:
+            found += [(t, _SCALE if origin.is_learnt else _ACTIVATION) for t in _sources(origin)]
     return found
+
+
+def _sources(origin: Origin) -> list[Tensor]:
+    """Those that have since been freed or frozen have no gradient to lose."""
+    if origin.anchor is not None:
+        return [origin.anchor]
+    first, *rest = (reference() for reference in origin.tensors)
+    return [t for t in (rest if first is None else [first]) if t is not None and t.requires_grad]
 
 
 def guarded(result: Tensor, q: "QTensor | Tensor", name: str, is_weight: bool = False) -> Tensor:
@@ -102,11 +127,8 @@ def guarded(result: Tensor, q: "QTensor | Tensor", name: str, is_weight: bool = 
     return result
 
 
-def refusing_backward(result: Tensor, source: Tensor | None, message: str) -> Tensor:
+def refusing_backward(result: Tensor, source: Tensor, message: str) -> Tensor:
     """A copy of `result`, from which a backward pass towards `source` raises `message`."""
-    if source is None:
-        is_traced = torch.compiler.is_dynamo_compiling()
-        source = _FREED if is_traced else result.new_zeros(0).requires_grad_()
     # A branch of its own, which a pass that wants only other gradients does not take.
     return result - torch.ops.scalemul._tripwire(result.detach(), source, message)
 

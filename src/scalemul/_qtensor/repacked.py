@@ -124,11 +124,10 @@ class PreparedQTensor(_RepackedQTensor):
     def narrow(self, dim: int, start: int, length: int) -> QTensor:
         first = narrowed_start(self.shape, dim, start, length)
         if len(self.shape) > 2 and dim % len(self.shape) == 0:
-            return self._with_parts(
-                *(t.narrow(0, first, length) if t.ndim else t for t in self._parts)
-            )
+            parts = (t.narrow(0, first, length) if t.ndim else t for t in self._parts)
+            return inheriting(self._with_parts(*parts), self)
         whole = assemble(self.data, self.scale, self.format, (0, 0), self.global_scale)
-        return _as_shard(whole.narrow(dim, start, length))
+        return inheriting(_as_shard(whole.narrow(dim, start, length)), self)
 
     @property
     def device(self) -> torch.device:
@@ -148,7 +147,8 @@ class PreparedQTensor(_RepackedQTensor):
     def T(self) -> "QTensor":  # noqa: N802 - as in torch
         data, scale = self._held
         format, is_transposed = transposed(with_fixed_sides(self.format)), not self._is_transposed
-        return from_held(PREPARED, data, scale, format, self.global_scale, is_transposed)
+        view = from_held(PREPARED, data, scale, format, self.global_scale, is_transposed)
+        return inheriting(view, self) if self._origins else view
 
     @property
     def _held(self) -> tuple[Tensor, Tensor]:

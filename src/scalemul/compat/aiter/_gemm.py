@@ -10,7 +10,7 @@ from torch import Tensor
 from scalemul._errors import FormatError
 from scalemul._formats.blocks import block_spans, ceil_div
 from scalemul._formats.tensor_format import GROUP, TensorFormat, dense_format
-from scalemul._ops.dispatch import is_plain, needs_gradient, ops_are_intercepted
+from scalemul._ops.dispatch import filled, is_plain, needs_gradient, ops_are_intercepted
 from scalemul._ops.matmul import linear
 from scalemul._ops.matmul_problem import check_writable
 from scalemul._qtensor import QTensor, check_tensor
@@ -106,7 +106,7 @@ def _gemm(
             result = refusing_backward(result, t, _NO_GRADIENT.format(name))
     if y is None:
         return result
-    (y.detach() if y.is_leaf and not result.requires_grad else y).copy_(result)
+    filled(y.detach() if y.is_leaf and not result.requires_grad else y, result)
     return y
 
 
