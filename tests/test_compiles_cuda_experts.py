@@ -4,7 +4,14 @@ import pytest
 
 import scalemul as sm
 from cuda_assembly import STRAYS_SPILL, assert_cuda_compiles
-from scalemul._kernels.cuda import ragged_choice, ragged_decode, ragged_tiled, unsorted
+from scalemul._kernels.cuda import (
+    ragged_choice,
+    ragged_decode,
+    ragged_tiled,
+    tile_launch,
+    tiled8,
+    unsorted,
+)
 from scalemul._kernels.cuda.decode_choice import pipeline_of
 from scalemul._kernels.experts import layer
 from scalemul._targets.table import GPUS
@@ -92,3 +99,13 @@ def test_the_tiled_kernels(kind, m, which, tile):
     shared = tile.memory(problem).total(ragged_tiled.tiling_for(problem, tile).stages, True)
     source, most_spilled = ragged_tiled.source_for(problem, tile), STRAYS_SPILL * ("mx" in kind[1])
     assert_cuda_compiles(source, problem, product.instruction, shared, most_spilled)
+
+
+@pytest.mark.parametrize(("format", "m"), [("fp8_group", 4096), ("fp8_row", 128), ("fp8_row", 8)])
+def test_the_kernel_for_groups_of_k(format, m):
+    call = {"a": format, "b": format, "m": m, "n": 2048, "k": 65536, "experts": 32}
+    plan = sm.select_kernel("grouped_linear_k", target="sm_90", layout="forward", **call)
+    problem, config = plan.problem, plan.config
+    stages = tile_launch.tiling_for(problem, config).stages
+    shared = config.tile.memory(problem).total(stages, config.streamed)
+    assert_cuda_compiles(tiled8.source_for(problem, config), problem, plan.instruction, shared)

@@ -14,6 +14,7 @@ from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._formats.tensor_format import TensorFormat, block_of, is_microscaled, values_per_byte
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._qtensor import PREPARED, QTensor
+from scalemul._selection.expert_problems import GROUPED_K
 from scalemul._selection.problem import Layout, Problem
 from scalemul._targets.table import GPUS
 from scalemul._targets.target import why_too_old
@@ -120,6 +121,7 @@ def source_for(name: str, problem: Problem, constants: dict[str, int], *lines: s
         "W_IS_TILED": lies_in_tiles(problem),
         "W_IS_PREPARED": is_prepared(problem),
         **dict.fromkeys(("IS_GATHERED", "GATE_SIDE", "ACTIVATION"), 0),
+        "IS_RAGGED_K": problem.op == GROUPED_K,
     } | constants
     config = [
         f"#define IS_GROUPED {constants.pop('IS_GROUPED', False):d}",

@@ -27,8 +27,8 @@ DRAM_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE_AND_SM = 1900, 54
 
 
 def choose(problem: Problem) -> TiledConfig[Tile8]:
-    configs = (config for config in _candidates(problem) if not _may_stack(problem, config))
-    return min(configs, key=lambda config: _cycles(problem, config))
+    configs = (config for config in candidates(problem) if not _may_stack(problem, config))
+    return min(configs, key=lambda config: cycles(problem, config))
 
 
 def _may_stack(problem: Problem, config: TiledConfig[Tile8]) -> bool:
@@ -38,14 +38,14 @@ def _may_stack(problem: Problem, config: TiledConfig[Tile8]) -> bool:
 
 
 def candidates_to_time(problem: Problem) -> Iterator[TiledConfig[Tile8]]:
-    """Also the other side of what `_candidates` rules on."""
-    for config in _candidates(problem):
+    """Also the other side of what `candidates` rules on."""
+    for config in candidates(problem):
         yield config
         if config.splits == 1 and config.tile.groups > 1 and problem.target.processors > 1:
             yield replace(config, sharers=3 - config.sharers)
 
 
-def _candidates(problem: Problem) -> Iterator[TiledConfig[Tile8]]:
+def candidates(problem: Problem) -> Iterator[TiledConfig[Tile8]]:
     target = problem.target
     for tile in EVERY_TILE:
         if tile.tokens >= 2 * max(problem.m, 48):  # half of it would be padding
@@ -61,7 +61,7 @@ def _candidates(problem: Problem) -> Iterator[TiledConfig[Tile8]]:
                     yield TiledConfig(tile, splits, 1, resident, streamed=False)
 
 
-def _cycles(problem: Problem, config: TiledConfig[Tile8]) -> float:
+def cycles(problem: Problem, config: TiledConfig[Tile8]) -> float:
     tile, sms = config.tile, problem.target.processors
     blocks = math.prod(config.tile_counts(problem)) * config.cluster
     per_sm = ceil_div(blocks, usable_sms(problem.target, config.cluster))

@@ -9,7 +9,9 @@ from scalemul._formats.blocks import ceil_div
 from scalemul._formats.tiles import TILE_SIDE
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
+from scalemul._kernels.cuda.ragged_product import StackArgument
 from scalemul._kernels.cuda.tile_config import TiledConfig
+from scalemul._selection.expert_problems import GroupedProblem
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import Launch
 from scalemul._targets.instruction import Instruction
@@ -116,17 +118,20 @@ def build(
     prefetch_k = (
         product.PREFETCH_BYTES // (n * config.splits) if tile.tokens <= PREFETCH_TOKENS else 0
     )
-    operands = product.ProductArgument(
-        problem, max(prefetch_k, MIN_PREFETCH_K), w_read_once=m <= 256
-    )
+    operands: product.ProductArgument | StackArgument
+    if isinstance(problem, GroupedProblem):  # whose groups cut K
+        operands, groups = StackArgument(problem), problem.groups
+    else:
+        prefetch_k, groups = max(prefetch_k, MIN_PREFETCH_K), 1
+        operands = product.ProductArgument(problem, prefetch_k, w_read_once=m <= 256)
     with driver.on_device(device.index):
         x_box = tiling.loaded_tokens // config.sharers, SLAB_BYTES // x_bytes
         x_map = driver.TensorMap((m, k), problem.a.strides[:1], x_bytes, x_box)
         w_map = _weight_map(driver, problem, tile.rows, tile.stage_k)
         y_map = x_map  # any other output needs no map, but the argument must be there
         if config.streamed:
-            y_map = driver.TensorMap((m, n), problem.out.strides[:1], 2, tile.store_box)
-    clusters = tiling.token_tiles * tiling.row_groups
+            y_map = driver.TensorMap((groups * m, n), problem.out.strides[:1], 2, tile.store_box)
+    clusters = groups * tiling.token_tiles * tiling.row_groups
     if is_persistent:
         clusters = min(clusters, problem.target.processors * config.resident // config.cluster)
 

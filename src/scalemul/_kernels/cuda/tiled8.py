@@ -12,7 +12,7 @@ from scalemul._selection.problem import Problem
 from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._targets.instruction import Instruction
 
-_FP8 = signatures.at_every_granularity(["e4m3", "e5m2"])
+FP8 = signatures.at_every_granularity(["e4m3", "e5m2"])
 _INT8 = signatures.at_every_granularity(["int8"])
 
 
@@ -45,7 +45,7 @@ def _build(problem: Problem, config: TiledConfig[Tile8], device: torch.device) -
 SPEC = KernelSpec(
     name="cuda_tiled8",
     op="matmul",
-    signatures=SignatureGrids((_FP8, _FP8), (_INT8, _INT8)),
+    signatures=SignatureGrids((FP8, FP8), (_INT8, _INT8)),
     traits=tile_launch.TRAITS,
     rejects=tile_launch.rejects,
     configure=tile8_choice.choose,

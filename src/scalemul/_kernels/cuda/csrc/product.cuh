@@ -7,6 +7,7 @@
 //   W_IS_PREPARED  and within them as fragments.py says
 //   IS_GROUPED     w is a stack, and each group of tokens has its own matrix
 //   IS_GATHERED    and each token's row of x is looked up
+//   IS_RAGGED_K    groups cut K, and each has its own y, right below the one before
 //   GATE_SIDE      if not 0, w is gates and then ups, of which the kernel sees so many in turn
 #pragma once
 #include "byte_scales.cuh"
@@ -96,6 +97,13 @@ struct Product {
     own.w_global = (const float*)((const u8*)w_global + group * stack.w_global_step);
     own.y = (Output::Bits*)y + token * y_stride;
     own.m = tokens, own.stack.first_token = token;
+    return own;
+  }
+
+  // For one group of K.
+  DEVICE Product with_y_of(int group) const {
+    Product own = *this;
+    own.y = (Output::Bits*)y + group * m * y_stride;
     return own;
   }
 

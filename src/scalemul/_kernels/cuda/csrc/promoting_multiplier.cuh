@@ -6,6 +6,7 @@
 // piece under way, through OVERLAP blocks at a stretch.
 #pragma once
 #include "promoting_scales.cuh"
+#include "promoting_trim.cuh"
 
 struct Multiplier : Consumer {
   static constexpr int STEPS = SCALE_BLOCK / 32, RUN_STEPS = RUN_K / 32;  // one wgmma each
@@ -22,6 +23,7 @@ struct Multiplier : Consumer {
   const Descriptor first_w =
       W_IS_TILED ? Descriptor::tiled(ring.w(), ROWS) : Descriptor::swizzled(ring.w());
   bool is_full = false;  // the current stage was seen to be, while the last was multiplied
+  int column = 0;        // with a ragged K, that stage's first
 
   DEVICE void multiply(Piece& part, int strip, int step, bool adds) const {
     const u32 stage = ring.slot * (STAGE_BYTES / 16);
@@ -37,6 +39,7 @@ struct Multiplier : Consumer {
     // before these are promoted, and spill.
     const bool never = schedule.tiling.stages == 0;
     if (piece == 0 && !is_full) ring.wait_until_full();
+    if (piece == 0 && IS_RAGGED_K) trim_to_group(*this, column), column += SCALE_BLOCK;
     wait_for_turn();
     piece ? wgmma::begin() : begin_multiplying();
 #pragma unroll
@@ -122,6 +125,7 @@ struct Multiplier : Consumer {
     Sums sums = {};
     if (SUMS_EXACTLY) return multiply_exactly<LIVE>(sums), sums;
     Piece part[2] = {};
+    column = schedule.first_block * SCALE_BLOCK - schedule.p.k_offset;
     multiply_stretches<LIVE * RUNS, OVERLAP ? OVERLAP : 1>(sums, part, schedule.blocks);
     return sums;
   }

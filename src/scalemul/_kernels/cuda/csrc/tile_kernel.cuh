@@ -19,7 +19,7 @@ DEVICE void run_tiles(const Product& p, const Tiling& tiling, const TensorMap& x
                       const TensorMap& w_map, const TensorMap& y_map) {
   extern __shared__ __align__(1024) u8 shared[];
   const Ring ring(__cvta_generic_to_shared(shared), tiling);
-  const Schedule schedule(tiling, ring.queue());
+  const Schedule schedule(p, tiling, ring.queue());
   const int warp = warp_index();
 
   if (threadIdx.x == MULTIPLIER_THREADS) tma::prefetch_map(x_map), tma::prefetch_map(w_map);

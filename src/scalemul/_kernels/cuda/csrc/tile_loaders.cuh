@@ -17,11 +17,11 @@ DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
       schedule.tiling.loaded_tokens * X_BYTES * STAGE_K + ROWS * STAGE_ROW_BYTES;
   const u16 sharing_ranks = 0b11 << schedule.rank(schedule.split, 0);
   const u64 w_policy = eviction_policy(p.w_read_once);
-  const int k_begin = schedule.first_block * SCALE_BLOCK - p.k_offset;
-  const int k_end = k_begin + schedule.blocks * SCALE_BLOCK;
 
   wait_for_previous_kernel();
   schedule.for_each_tile([&](Tile tile) {
+    const int k_begin = schedule.first_block * SCALE_BLOCK - p.k_offset;
+    const int k_end = k_begin + schedule.blocks * SCALE_BLOCK;
 #pragma unroll 1
     for (int k = k_begin; k < k_end; k += STAGE_K, ring.advance()) {
       if (k >= k_end - HANDOVER_K) let_next_kernel_start();
@@ -57,7 +57,7 @@ DEVICE void prefetch_first_weights(const Product& p, const Schedule& schedule) {
 // With its FP32 scales, each of which `scale_rows` rows share.
 DEVICE void prefetch_first_tile(const Product& p, const Schedule& schedule, int scale_rows) {
   constexpr int PER_SECTOR = 8;  // scales in the least that L2 fetches
-  if (IS_GROUPED) return;
+  if (IS_GROUPED || IS_RAGGED_K) return;
   const Tile tile = schedule.first_tile;
   const int lane = lane_index(), rows = scale_rows == 1 ? ROWS : 2;
   const int sectors = p.w_scales.k_stride ? ceil_div(schedule.blocks, PER_SECTOR) : 1;

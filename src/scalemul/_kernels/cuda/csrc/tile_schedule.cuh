@@ -37,14 +37,20 @@ struct Tiling {
 // the tile before it, and both write the same bits there.
 //
 // A grouped product's tiles come through the queue instead; see ragged_loaders.cuh.
+//
+// With a ragged K the order runs through each group's tiles in turn. Every warp reads the offsets
+// for itself, and a tile takes all the scale blocks that its group meets, which may be none.
 struct Schedule {
+  const Product& p;
   const Tiling& tiling;
   int split, sharer;        // this block's place in its cluster
-  int first_block, blocks;  // its scale blocks along K: at least one
+  mutable int first_block, blocks;  // its scale blocks along K: at least one, unless K is ragged
+  mutable int begin, end;   // with a ragged K, the columns of the present tile's group
   Tile first_tile;
   TileQueue queue;
 
-  DEVICE Schedule(const Tiling& tiling, TileQueue queue) : tiling(tiling), queue(queue) {
+  DEVICE Schedule(const Product& p, const Tiling& tiling, TileQueue queue)
+      : p(p), tiling(tiling), queue(queue) {
     if constexpr (IS_GROUPED) {
       split = sharer = first_block = 0, blocks = tiling.split_blocks;
       return;
@@ -57,7 +63,8 @@ struct Schedule {
 
   DEVICE int rank(int split, int sharer) const { return split * tiling.sharers + sharer; }
 
-  DEVICE int tile_count() const { return tiling.token_tiles * tiling.row_groups; }
+  DEVICE int tiles_of_group() const { return tiling.token_tiles * tiling.row_groups; }
+  DEVICE int tile_count() const { return tiles_of_group() * (IS_RAGGED_K ? p.stack.groups : 1); }
 
   DEVICE Tile tile(u32 index) const {
     const int2 place = tiling.place_of(index, tiling.token_tiles);
@@ -73,6 +80,19 @@ struct Schedule {
         if (!current.tokens) return current;
         work(current);
       }
+    } else if constexpr (IS_RAGGED_K) {
+      begin = end = 0;
+      for (int index = blockIdx.x, group = -1; index < tile_count(); index += gridDim.x) {
+#pragma unroll 1
+        while (index >= (group + 1) * tiles_of_group())  // an offset that falls or passes K is clamped
+          begin = end, end = max(end, min(load_int(p.stack.offsets + ++group), p.k));
+        first_block = u32(begin + p.k_offset) / SCALE_BLOCK;
+        blocks = begin < end ? u32(end + p.k_offset - 1) / SCALE_BLOCK + 1 - first_block : 0;
+        Tile current = tile(index - group * tiles_of_group());
+        current.group = group;
+        work(current);
+      }
+      return {};
     } else {
       Tile current = first_tile;
       for (int index = blockIdx.x;; current = tile(index)) {

@@ -42,6 +42,7 @@ struct Promoting {
       if (IS_SPLIT) return;  // its only tile
       barrier::wait(ring.done(), lap), lap ^= 1;
       const bool is_last = (index += gridDim.x) >= schedule.tile_count();
+      if (IS_RAGGED_K) tile.token += tile.group * p.m;
       if (IS_STREAMED && elect_one_lane())
         StreamedEpilogue::drain(y_map, ring.staging, tile, TOKENS, is_last ? 0 : schedule.blocks);
       __syncwarp();
@@ -54,12 +55,15 @@ struct Promoting {
     self.schedule.for_each_tile([&](Tile tile) {
       Sums sums = self.multiply_tile();
       barrier::wait(self.ring.ready(), lap), lap ^= 1;
-      if (Factors::are_needed(p)) Factors::apply(sums, self);
+      const bool is_empty = IS_RAGGED_K && !self.schedule.blocks;  // its zeros meet no scale
+      if (Factors::are_needed(p) && !is_empty) Factors::apply(sums, self);
       if constexpr (IS_STREAMED) StreamedEpilogue::stage<Output>(self, sums);
       __syncwarp();
       if (self.lane == 0) barrier::arrive(self.ring.done());
       if constexpr (IS_SPLIT) DirectEpilogue{p, self, tile}.gather(sums);
-      else if constexpr (!IS_STREAMED) DirectEpilogue{p, self, tile}.store(sums);
+      else if constexpr (IS_STREAMED) return;
+      else if constexpr (IS_RAGGED_K) DirectEpilogue{p.with_y_of(tile.group), self, tile}.store(sums);
+      else DirectEpilogue{p, self, tile}.store(sums);
     });
   }
 };
