@@ -68,6 +68,7 @@ def test_every_table_has_its_ratios_and_means(device, capfd, tmp_path):
         for ours in (case["results"][name] for name in case["ours"]):
             assert 0 < ours["error"] < 5e-3
             assert ours["ratios"].pop("bf16") == dense["us"] / ours["us"]
+            assert ours["ratios"].pop("alone") == dense["alone_us"] / ours["alone_us"]
             if not is_frozen:
                 assert ours["ratios"].pop("cached") == dense["us"] / ours["cached_us"]
                 assert 0.5 < ours["saved_share"] < 0.55
@@ -177,7 +178,7 @@ def test_torchao_is_timed_at_its_defaults_and_at_its_best(run, monkeypatch):
         assert 0.02 < usual["error"] < 0.05  # so it did quantize
         assert ours["ratios"]["torchao"] == usual["us"] / ours["us"]
         assert ours["ratios"]["torchao_best"] == min(usual["us"], fast["us"]) / ours["us"]
-        assert found["fp8_block"]["ratios"].keys() == {"bf16", "cached"}
+        assert found["fp8_block"]["ratios"].keys() == {"bf16", "cached", "alone"}
 
 
 def test_a_rival_that_fails_is_a_cell_and_a_note(monkeypatch, capfd):

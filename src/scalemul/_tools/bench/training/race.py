@@ -3,8 +3,11 @@
 import functools
 from typing import Any, NamedTuple
 
+import torch
+
 from scalemul._tools.bench.experts.race import noted
 from scalemul._tools.bench.report import Result
+from scalemul._tools.bench.timing import interleaved_medians
 from scalemul._tools.bench.training.contenders import Contender, Torchao, Trained
 from scalemul._tools.bench.training.oracle import StepOracle
 from scalemul._tools.bench.training.report import StepResult
@@ -30,16 +33,28 @@ def race(
             with noted(contender.name, faults, work.device):
                 runners.append(_checked(contender, work))
     runners = [runner for runner in runners if runner.contender.name not in faults]
-    times = iter(warm_medians([timer for runner in runners for timer in runner.timers.values()]))
     results: dict[str, Any] = {}
-    for contender, layer, oracle, timers, result in runners:
-        measured = {field: next(times) for field in timers} | {"host_us": timers["us"].host_us}
+    for (contender, layer, oracle, _, result), measured in zip(
+        runners, _timed(runners), strict=True
+    ):
         with noted(contender.name, faults, work.device):
             work.step(layer)  # so that the next is checked back to back, with its weight cached
             error = oracle.check(work.step(layer), contender.tolerance)
             results[contender.name] = {**result, **measured, "error": error}
     results |= faults
     return {contender.name: results[contender.name] for contender in contenders}
+
+
+def _timed(runners: list[_Runner]) -> list[dict[str, float]]:
+    """A model's layers share one switch to autograd's thread, which can outlast a layer."""
+    with torch.autograd.set_multithreading_enabled(False):
+        times = iter(warm_medians([timer for each in runners for timer in each.timers.values()]))
+    measured = [
+        {field: next(times) for field in each.timers} | {"host_us": each.timers["us"].host_us}
+        for each in runners
+    ]
+    alone = interleaved_medians([each.timers["us"].sample for each in runners])
+    return [fields | {"alone_us": us} for fields, us in zip(measured, alone, strict=True)]
 
 
 def _checked(contender: Contender, work: Workload) -> _Runner:

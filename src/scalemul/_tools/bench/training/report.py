@@ -5,8 +5,8 @@ from typing import Literal, NotRequired, TypedDict
 
 from scalemul._tools.bench.report import Band
 
-# The ratios. CACHED is against BF16 too, and BEST is against the faster of torchao's two forms.
-BF16, CACHED, TORCHAO, BEST = RATIOS = "bf16", "cached", "torchao", "torchao_best"
+# The ratios. CACHED and ALONE are against BF16 too, and BEST is against torchao's faster form.
+BF16, CACHED, ALONE, TORCHAO, BEST = RATIOS = "bf16", "cached", "alone", "torchao", "torchao_best"
 
 
 class StepResult(TypedDict):
@@ -17,6 +17,7 @@ class StepResult(TypedDict):
     error: NotRequired[float]  # relative Frobenius, of the worst product
     us: NotRequired[float]  # with the weight quantized in every step
     cached_us: NotRequired[float]
+    alone_us: NotRequired[float]  # as `us`, with the whole cost of waking autograd's thread
     host_us: NotRequired[float]
     saved_bytes: NotRequired[int]  # for backward, without the weight
     saved_share: NotRequired[float]  # of BF16's
@@ -65,14 +66,19 @@ def rival_of(case: TrainingCase, name: str, ratio: str) -> StepResult | None:
     return min(found, key=lambda result: result.get("us", float("inf")), default=None)
 
 
+def time_for(result: StepResult, ratio: str) -> float | None:
+    others = {CACHED: result.get("cached_us"), ALONE: result.get("alone_us")}
+    return others.get(ratio, result.get("us"))
+
+
 def add_ratios(case: TrainingCase) -> None:
     dense_bytes = case["results"][BF16].get("saved_bytes")
     for name in case["ours"]:
         ours = case["results"][name]
         for ratio in RATIOS:
-            us = ours.get("cached_us") if ratio == CACHED else ours.get("us")
-            if us and (rival := rival_of(case, name, ratio)) and "us" in rival:
-                ours.setdefault("ratios", {})[ratio] = rival["us"] / us
+            us, rival = time_for(ours, ratio), rival_of(case, name, ratio)
+            if us and rival and (theirs := time_for(rival, BF16 if ratio == CACHED else ratio)):
+                ours.setdefault("ratios", {})[ratio] = theirs / us
         if dense_bytes and "saved_bytes" in ours:
             ours["saved_share"] = ours["saved_bytes"] / dense_bytes
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from scalemul._tools.bench.tables import aligned, band_mean, figure
 from scalemul._tools.bench.training.report import (
+    ALONE,
     BEST,
     BF16,
     CACHED,
@@ -12,6 +13,7 @@ from scalemul._tools.bench.training.report import (
     TrainingCase,
     TrainingReport,
     rival_of,
+    time_for,
 )
 from scalemul._tools.bench.training.settings import FROZEN, GROUPED, LINEAR
 
@@ -21,7 +23,7 @@ TITLES = {
     GROUPED: "nn.GroupedLinear against torch._grouped_mm",
     FROZEN: "nn.QuantLinear against a frozen torch.nn.Linear",
 }
-COLUMNS = {BF16: "BF16", CACHED: "cached", TORCHAO: "torchao", BEST: "its best"}
+COLUMNS = {BF16: "BF16", CACHED: "cached", ALONE: "alone", TORCHAO: "torchao", BEST: "its best"}
 
 
 def training_tables(report: TrainingReport) -> str:
@@ -30,7 +32,9 @@ def training_tables(report: TrainingReport) -> str:
         f"{report['device']}; {libraries}\n"
         f"Eager forward and backward passes, timed by {CLOCKS[report['clock']]}. "
         "A ratio is the rival's time over ours: above 1, scalemul is faster.\n"
-        '"cached" is a later micro-batch, which finds its weight quantized, against BF16.'
+        '"cached" is a later micro-batch, which finds its weight quantized, against BF16.\n'
+        '"alone" includes the switch to autograd\'s thread and back, which a model makes once for '
+        "all its layers, against BF16 timed alike."
     )
     tables = dict.fromkeys(case["table"] for case in report["cases"])
     sections = [heading, *(_table(report, table) for table in tables), _notes(report)]
@@ -54,8 +58,8 @@ def _cells(case: TrainingCase, name: str) -> dict[str, str]:
     ours = case["results"][name]
     cells = {"weight": case["name"], "": name, "µs": _time(ours)}
     for ratio, title in COLUMNS.items():
-        if ratio == CACHED:
-            cells[f"{title} µs"] = figure(ours.get("cached_us"), ".0f")
+        if ratio in (CACHED, ALONE):
+            cells[f"{title} µs"] = figure(time_for(ours, ratio), ".0f")
         else:
             cells[f"{title} µs"] = _time(rival_of(case, name, ratio))
         cells[f"x {title}"] = figure(ours.get("ratios", {}).get(ratio), ".2f")
