@@ -19,6 +19,7 @@ pytest.register_assert_rewrite(
     "oracle",
     "preparing",
     "routes",
+    "training",
 )
 
 settings.register_profile(

@@ -10,6 +10,7 @@ from scalemul._formats.tensor_format import as_format
 from scalemul._kernels.quantize.recipe import Recipe, Request
 from scalemul._kernels.triton import compiler
 from scalemul._targets.table import GPUS
+from scalemul._training.recipes import RECIPES, quantizing
 
 passes = pytest.importorskip("scalemul._kernels.quantize.passes")
 
@@ -87,6 +88,19 @@ def test_each_target_with_scales_of_a_byte(target):
     assert ptx.count("shfl.sync") <= (72 if len(case.get("dims", ())) == 2 else 64)
 
 
+@pytest.mark.parametrize(("nth", "target"), list(enumerate(GPUS)))
+def test_each_target_for_training(nth, target):
+    """The cards take turns at the recipes, with both orientations, padding and controls."""
+    recipe = quantizing([*RECIPES][nth % 4], "activation", (-1, -2), torch.device("cpu"))
+    request = Request(recipe, (1, 1001, 4096), (0, 4096, 1), torch.bfloat16, controls=(True, True))
+    (job,) = passes.jobs_for(request, sm.Target(target))
+    kernels = [compiler.compile_variant(each.variant) for each in job.passes]
+    assert all(kernel.metadata.shared <= sm.Target(target).shared_memory for kernel in kernels)
+    if target.startswith("sm_"):  # the padding keeps an odd count of rows from narrowing the stores
+        assert not re.search(r"st\.global\S*\.b16", kernels[-1].asm["ptx"])
+        assert len(re.findall(r"st\.global\S*\.b8", kernels[-1].asm["ptx"])) <= 4  # MX scales
+
+
 @pytest.mark.parametrize(
     "format", ["fp8_tensor", "fp8_row", "fp8_group", "fp8_block", "mxfp8", "nvfp4"]
 )
@@ -104,6 +118,7 @@ def test_a_few_kernels_serve_every_m(format):
         ("fp8_group", (-1, -2), 1),
         ("fp8_block", (-1, -2), 1),
         ("fp8_row", (-1,), 1),
+        ("fp8_row", (-1, -2), 2),
         ("fp8_tensor", (-1, -2), 2),
         ("mxfp4", (-1, -2), 1),
         ("nvfp4", (-1, -2), 2),

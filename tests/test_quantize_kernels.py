@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import scalemul as sm
+from expert_routes import nan_in_new_memory
 from oracle import MICROSCALED, VALUES, assert_same_bits, make_tensor
 from quantizing import (
     assert_microscales,
@@ -18,10 +19,11 @@ from routes import amid_nan
 from scalemul._errors import KernelLoadError
 from scalemul._formats.tensor_format import as_format
 from scalemul._kernels.quantize import bound, portable, reference
-from scalemul._kernels.quantize.recipe import Recipe, Request
+from scalemul._kernels.quantize.recipe import Controls, Recipe, Request
 from scalemul._kernels.triton import compiler
 from scalemul._ops import quantize_eager
 from scalemul._ops.quantize import quantize_activations
+from scalemul._training.recipes import RECIPES, quantizing
 
 gpu = pytest.mark.gpu
 BF16, FP16, FP32, BOTH = torch.bfloat16, torch.float16, torch.float32, (-1, -2)
@@ -50,6 +52,8 @@ def assert_as_on_a_cpu(t, format, **options):
         ("int8[128x128]", FP32, {}),
         ("e5m2fnuz[row]", FP16, {}),
         ("int8[row]", BF16, {"dim": BOTH}),
+        ("e4m3[row]", FP32, {"dim": (-2, -1), "power_of_two": True}),
+        ("e4m3[1x128]", FP16, {"dim": BOTH, "power_of_two": True}),
         ("e4m3[column]", FP32, {"power_of_two": True}),
         ("e5m2[tensor]", BF16, {"dim": BOTH}),
         ("e4m3[16x32]", BF16, {}),
@@ -113,6 +117,22 @@ def test_partial_blocks_and_padding_in_memory_that_was_used(name, dim, monkeypat
     for shape in ((2, 6), (134, 290)):
         t = amid_nan(hard_values(shape, BF16).cuda(), margin=3)
         assert_as_on_a_cpu(t, name, dim=dim, scale_layout="swizzled")
+
+
+@gpu
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("role", ["activation", "weight", "gradient"])
+@pytest.mark.parametrize("shape", [(304, 592), (131, 259)])
+def test_padding_and_an_end_on_the_device(recipe, role, shape):
+    t, how = hard_values(shape, BF16), quantizing(recipe, role, BOTH, torch.device("cpu"))
+    end = None if role == "weight" else torch.tensor(shape[0] - 9, dtype=torch.int32)
+    if role == "gradient":  # or one NaN would be all that a tensor's scale shows
+        t[: shape[0] - 9].nan_to_num_(0, 0, 0)
+    expected = quantize_eager.run(t, how, (), Controls(end=end))
+    with nan_in_new_memory():
+        found = quantize_eager.run(t.cuda(), how, (), Controls(end=end and end.cuda()))
+    for pair in zip(found, expected, strict=True):
+        assert_same(*pair)
 
 
 @gpu

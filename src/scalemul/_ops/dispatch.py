@@ -33,6 +33,11 @@ def is_plain(t: Any) -> bool:
     )
 
 
+def is_ordinary(t: Tensor) -> bool:
+    """Whether its values lie in its memory. The gradients of `is_grads_batched` have none."""
+    return type(t) in _PLAIN_TYPES and torch._C._has_storage(t) and not (t.is_neg() or t.is_meta)
+
+
 def are_plain(x: Any, weights: tuple[Any, ...], tensors: tuple[Any, ...]) -> bool:
     """Whether the operands are plain, or quantized and constant, and `tensors` plain or None."""
     if not (is_constant(x, False) if isinstance(x, QTensor) else is_plain(x)):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scalemul._ops import matmul_eager
+from scalemul._ops import differentiable, matmul_eager
 from scalemul._ops.act import AUTO
 from scalemul._ops.matmul_problem import LINEAR, Operand
 from scalemul._ops.op_arguments import (
@@ -65,9 +65,7 @@ def _call(
 ) -> Tensor:
     options = bias, out_dtype, kernel, instruction, is_gradient
     kinds = b.kind, b.global_scale, a.kind, a.global_scale
-    return torch.ops.scalemul._linear(
-        a.data, b.data, b.scale, b.blocks, *options, a.scale, a.blocks, act, *kinds
-    )
+    return _linear(a.data, b.data, b.scale, b.blocks, *options, a.scale, a.blocks, act, *kinds)
 
 
 def _run(
@@ -153,6 +151,4 @@ def _rounded(a: Tensor, act: str) -> Tensor:
 _library.impl("_rounded", _rounded, "CompositeExplicitAutograd")
 torch.library.register_fake("scalemul::_rounded", lambda a, act: a.new_empty(a.shape), lib=_library)
 torch.library.register_autograd("scalemul::_rounded", lambda ctx, grad: (grad, None), lib=_library)
-_library.impl("_linear", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("scalemul::_linear", _fake, lib=_library)
-torch.library.register_autograd("scalemul::_linear", _backward, setup_context=_save, lib=_library)
+_linear = differentiable.register(_library, "_linear", _run, _fake, _backward, _save)

@@ -28,6 +28,7 @@ class _Call(NamedTuple):
 
     launch: Launch
     storages: tuple[Storage, ...]
+    keys: tuple[str, ...]  # of results that no user can alter before their product
 
 
 _calls: dict[Hashable, _Call] = {}
@@ -46,11 +47,16 @@ def run(
     key = key_of(t), recipe, given_strides, controlled
     call = _calls.get(key)
     if call is None:
-        call = _Call(_launch_for(t, recipe, given, controlled), storages_of(t.shape, recipe))
+        storages = storages_of(t.shape, recipe)
+        results = results or allocate(t, storages)
+        keys = tuple(q._key for q in results) if recipe.for_products else ()
+        call = _Call(_launch_for(t, recipe, given, controlled), storages, keys)
         if len(_calls) >= MAX_CACHED_PLANS:
             _calls.clear()  # atomic, and a call is quick to prepare again
         _calls[key] = call
     results = results or allocate(t, call.storages)
+    for q, known in zip(results, call.keys, strict=False):
+        vars(q)["_key"] = known
     call.launch(t, given, results, controls)
     return results
 

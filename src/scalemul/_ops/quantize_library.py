@@ -23,8 +23,8 @@ _library.define(
 
 
 def run(t: Tensor, recipe: Recipe, given: Sequence[Tensor]) -> list[QTensor]:
-    format, dims, *options, pads = recipe
-    assert not pads  # training, which pads, has ops of its own
+    format, dims, *options, for_products = recipe
+    assert not for_products  # training has ops of its own
     assert format.scale is not None
     block = [side or 0 for side in format.scale.block]
     parts = torch.ops.scalemul._quantize(

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-import scalemul._training.library  # noqa: F401 - registers the ops
 from scalemul._errors import FormatError
 from scalemul._ops.autocast import autocast_dtype
 from scalemul._ops.dispatch import needs_gradient, refuse_tangents
 from scalemul._ops.grouped_problem import check_offsets
 from scalemul._ops.matmul_problem import check_dense_dtypes, check_devices, check_same_dtype
 from scalemul._qtensor import check_tensor
+from scalemul._training.library import train_forward
 
 
 def product(
@@ -34,9 +34,7 @@ def product(
     # In training a pass with no gradients is often a checkpoint's first, and another will follow.
     wanted = is_training or needs_gradient(x), needs_gradient(weight)
     addend = None if bias is None else bias.to(dtype)
-    y, _, _ = torch.ops.scalemul._train_forward(
-        rows, weight, addend, offsets, recipe, dtype, caches, *wanted
-    )
+    y, _, _ = train_forward(rows, weight, addend, offsets, recipe, dtype, caches, *wanted)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 

@@ -1,4 +1,4 @@
-"""A layer's two passes as torch.library ops, which autograd and torch.compile both go through.
+"""A layer's two passes as torch.library ops, with their gradients.
 
 The quantized weight stays inside them: a compiler would take it for its own, and overwrite it.
 """
@@ -10,14 +10,15 @@ from torch import Tensor
 
 from scalemul._errors import ScalemulError
 from scalemul._kernels.quantize import bound
-from scalemul._ops.grouped import grouped_linear
+from scalemul._ops import differentiable
+from scalemul._ops.grouped_gradients import bias_gradient
 from scalemul._qtensor import QTensor, assemble
 from scalemul._training import products
 from scalemul._training.recipes import quantizing
 
-# Exported programs hold calls of these ops, so they only gain trailing defaults. x is a matrix,
-# and its codes and one-byte scales are uint8, which Inductor has on every card. An output that was
-# not asked for is empty.
+# Exported programs hold calls of these ops, so they only gain trailing defaults. x is a matrix.
+# The codes of its transpose, and one-byte scales, are uint8, which Inductor has on every card. An
+# output that was not asked for is empty.
 _library = torch.library.Library("scalemul", "FRAGMENT")
 _library.define(
     "_train_forward(Tensor x, Tensor weight, Tensor? bias, Tensor? offsets, str recipe, "
@@ -39,7 +40,7 @@ def _with_parts(y: Tensor, x: QTensor | None) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _of_parts(codes: Tensor, scales: Tensor, recipe: str) -> QTensor:
-    format = quantizing(recipe, "activation", (-2,), codes.device).result_format(-2)
+    format = quantizing(recipe, "activation", (-2,), codes.device).result_format(-1)
     assert format.scale is not None
     return assemble(codes.view(format.dtype), scales.view(format.scale.dtype), format)
 
@@ -74,7 +75,7 @@ def _fake_backward(grad: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     (m, n), stack = grad.shape, () if offsets is None else offsets.shape
     return (
         grad.new_empty((0,) if weight is None else (m, weight.shape[-1])),
-        grad.new_empty((0,) if codes is None else (*stack, n, codes.shape[1])),
+        grad.new_empty((0,) if codes is None else (*stack, n, codes.shape[0])),
     )
 
 
@@ -98,19 +99,12 @@ def _gradients(ctx: Any, grad: Tensor | None, *unused: None) -> tuple[Tensor | N
             "traced with gradients on"
         )
     if for_x or for_weight:
-        grad_x, grad_weight = torch.ops.scalemul._train_backward(
-            grad, *saved, ctx.recipe, ctx.caches
-        )
+        grad_x, grad_weight = _train_backward(grad, *saved, ctx.recipe, ctx.caches)
         found[:2] = grad_x if for_x else None, grad_weight if for_weight else None
     if for_bias:
-        found[2] = _bias_gradient(grad, saved[-1])
+        offsets = saved[-1]
+        found[2] = grad.sum(0) if offsets is None else bias_gradient(grad, offsets, grad.dtype)
     return tuple(found)
-
-
-def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:
-    if offsets is None:
-        return grad.sum(0)
-    return grouped_linear(grad.new_ones(1, len(grad)), grad.T, offsets, ragged="k")[:, 0]
 
 
 def _refuse_second_gradient(ctx: Any, *grads: Tensor) -> None:
@@ -120,12 +114,9 @@ def _refuse_second_gradient(ctx: Any, *grads: Tensor) -> None:
     )
 
 
-for _name, _run, _fake, _gradient, _setup in (
-    ("_train_forward", _forward, _fake_forward, _gradients, _save),
-    ("_train_backward", _backward, _fake_backward, _refuse_second_gradient, None),
-):
-    _library.impl(_name, _run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"scalemul::{_name}", _fake, lib=_library)
-    torch.library.register_autograd(
-        f"scalemul::{_name}", _gradient, setup_context=_setup, lib=_library
-    )
+train_forward = differentiable.register(
+    _library, "_train_forward", _forward, _fake_forward, _gradients, _save
+)
+_train_backward = differentiable.register(
+    _library, "_train_backward", _backward, _fake_backward, _refuse_second_gradient
+)

@@ -30,7 +30,7 @@ def forward(
     for_x: bool,
     for_weight: bool,
 ) -> tuple[Tensor, QTensor | None]:
-    """With what the weight's gradient needs of x. The last two say which gradients may follow."""
+    """With x.T, for the weight's gradient. The last two say which gradients may follow."""
     along, *down = _quantized(x, recipe, "activation", dims_of(True, for_weight), offsets)
     if caches:
         w = weight_cache.for_forward(weight, recipe, for_x)
@@ -48,7 +48,7 @@ def backward(
     recipe: str,
     caches: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The gradient of x if `weight` is given, and that of the weight if `x` is."""
+    """The gradient of x if `weight` is given, and that of the weight if `x`, as x.T, is."""
     dims = dims_of(weight is not None, x is not None)
     grads = _quantized(grad, recipe, "gradient", dims, offsets)
     grad_x = grad_weight = None
@@ -57,9 +57,9 @@ def backward(
             w = weight_cache.for_backward(weight, recipe)
         else:
             w = weight_cache.afresh(weight, recipe, -2)
-        grad_x = _multiply(grads[0], w.T, offsets, grad.dtype)
+        grad_x = _multiply(grads[0], w, offsets, grad.dtype)
     if x is not None:
-        grad_weight = _multiply(grads[-1].T, x.T, offsets, grad.dtype)
+        grad_weight = _multiply(grads[-1], x, offsets, grad.dtype)
     return grad_x, grad_weight
 
 

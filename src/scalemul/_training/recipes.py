@@ -45,4 +45,4 @@ def quantizing(recipe: str, role: Role, dims: tuple[int, ...], device: torch.dev
     if format_on_device("fp8_tensor", device) != as_format("fp8_tensor"):
         format = twin_of(format)
     isolates_rows = role == "activation" and block_of(format)[0] != 1
-    return Recipe(format, dims, row.power_of_two, isolates_rows, pads=True)
+    return Recipe(format, dims, row.power_of_two, isolates_rows, for_products=True)

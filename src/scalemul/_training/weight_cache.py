@@ -82,7 +82,7 @@ def for_forward(weight: Tensor, recipe: str, with_backward: bool) -> QTensor:
 
 
 def for_backward(weight: Tensor, recipe: str) -> QTensor:
-    """With blocks along N. The forward pass has compared the sample."""
+    """The transpose, with blocks along N. The forward pass has compared the sample."""
     entry = _entries.get(_key_of(weight, recipe)) if _can_be_kept(weight) else None
     if entry and entry.stamp == _stamp_of(weight) and len(entry.copies) == 2:
         return entry.copies[1]

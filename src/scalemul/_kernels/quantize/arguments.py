@@ -32,8 +32,8 @@ def pass_of(
     kernel: Any,
     grid: tuple[int, int, int],
     arguments: tuple[Any, ...],
-    addresses: tuple[Any, ...],
     tile: Tile,
+    addresses: tuple[Any, ...],
     target: Target,
 ) -> Pass:
     early_start = "early_start" in target.features
@@ -62,6 +62,12 @@ def grid_of(
     down, across = map(ceil_div, covered or (rows, columns), sides)
     counts = Sides(any_size(down), any_size(across))
     return Grid(size_of(rows, columns, transposes), sides, counts, stack > 1), stack * down * across
+
+
+def tiled(grid: Grid, tile: Tile) -> Grid:
+    """The grid, with the pieces that a program loads."""
+    patch = Sides(*tile.patch) if tile.patch else None
+    return grid._replace(sides=Sides(tile.rows, tile.columns), patch=patch)
 
 
 def size_of(rows: int, columns: int, transposes: bool) -> Sides:

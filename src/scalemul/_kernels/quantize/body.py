@@ -28,6 +28,7 @@ from scalemul._kernels.quantize.tiling import (
     elements_of,
     is_skipped,
     load_origin,
+    load_piece,
     load_tile,
     peaks_of,
     spread,
@@ -37,9 +38,8 @@ from scalemul._kernels.triton.body import overlap_with_neighbours
 
 @triton.jit
 def _quotients(values, bits, rule):
-    if (
-        rule.power_of_two and not rule.is_static
-    ):  # which is far below 2^127, so its inverse is exact
+    if rule.power_of_two and not rule.is_static:
+        # It is far below 2^127, so its inverse is exact.
         quotients = values * spread(from_bits((254 << 23) - bits), values)
     else:
         power, divisor, reciprocal = prepare_division(bits, rule.has_ptx)
@@ -50,12 +50,13 @@ def _quotients(values, bits, rule):
 
 
 @triton.jit
-def produce(values, corner, grid, buffers, output, rule, ENCODE: tl.constexpr, CODEC: tl.constexpr):
-    offsets, exists = blocks_of(
-        corner, output.scale_strides, grid.size, grid.sides, output.scale_block
-    )
-    if rule.is_static or rule.isolates_rows:
-        is_sound = is_finite(peaks_of(tl.abs(values), output.scale_block))
+def _encoded(
+    values, corner, grid, buffers, output, rule, ENCODE: tl.constexpr, CODEC: tl.constexpr
+):
+    """The codes, and the bits of their scales."""
+    CHECKS: tl.constexpr = (rule.is_static or rule.isolates_rows) and not output.is_preset
+    if CHECKS:
+        is_sound = _is_sound(values, output)
         values = tl.where(is_finite(values), values, 0.0)
     if output.origin.most_parts == 0:
         origin = peaks_of(tl.abs(values), output.peak_block)
@@ -66,17 +67,43 @@ def produce(values, corner, grid, buffers, output, rule, ENCODE: tl.constexpr, C
     codes = ENCODE(_quotients(values, bits, rule), CODEC)
     if rule.is_static or not rule.isolates_rows:
         codes = zeroed(codes, spread(bits, values) == NAN, rule.has_ptx)
+    if CHECKS:
+        bits = tl.where(is_sound, spread(bits, is_sound), NAN)
+    return codes, bits
+
+
+@triton.jit
+def _is_sound(values, output):
+    return is_finite(peaks_of(tl.abs(values), output.scale_block))
+
+
+@triton.jit
+def _scales_at(corner, grid, output):
+    return blocks_of(corner, output.scale_strides, grid.size, grid.sides, output.scale_block)
+
+
+@triton.jit
+def _store(codes, bits, corner, grid, buffers, output):
     at, inside = elements_of(corner, output.code_strides, output.code_size, grid.sides)
     tl.store(buffers[0] + at, codes, inside)
-
-    if rule.is_static or rule.isolates_rows:
-        bits = tl.where(is_sound, spread(bits, is_sound), NAN)
-    if output.is_preset:
-        exists &= bits == NAN
-    else:  # of the tiles that share a block, the first stores its scale
+    if not output.is_preset:  # of the tiles that share a block, the first stores its scale
+        offsets, exists = _scales_at(corner, grid, output)
         exists &= corner[1] % output.scale_block.rows == 0
         exists &= corner[2] % output.scale_block.columns == 0
-    tl.store(buffers[1] + offsets, from_bits(bits), exists)
+        tl.store(buffers[1] + offsets, from_bits(bits), exists)
+
+
+@triton.jit
+def produce(values, corner, grid, buffers, output, rule, ENCODE: tl.constexpr, CODEC: tl.constexpr):
+    codes, bits = _encoded(values, corner, grid, buffers, output, rule, ENCODE, CODEC)
+    _store(codes, bits, corner, grid, buffers, output)
+
+
+@triton.jit
+def _spoil_presets(values, corner, grid, buffers, output):
+    offsets, exists = _scales_at(corner, grid, output)
+    at = buffers[1].to(tl.pointer_type(tl.int32)) + offsets
+    tl.store(at, NAN, exists & ~_is_sound(values, output))
 
 
 @triton.jit
@@ -90,6 +117,7 @@ def scalemul_quantize(
     ENCODE: tl.constexpr,
     CODEC: tl.constexpr,
     BACKWARDS: tl.constexpr,
+    SAME_CODES: tl.constexpr,
     EARLY_START: tl.constexpr,
 ):
     """After a pass for the peaks it goes BACKWARDS, since the tensor's end is still in L2."""
@@ -100,9 +128,21 @@ def scalemul_quantize(
     overlap_with_neighbours(EARLY_START)
     if is_skipped(source):
         return
-    values = load_tile(source, corner, strides, grid.size, grid.sides)
-    for index in tl.static_range(len(outputs)):
-        produce(values, corner, grid, buffers[index], outputs[index], rule, ENCODE, CODEC)
+    values = load_piece(source, corner, strides, grid, rule.has_ptx)
+    if outputs[0].is_preset:
+        is_sound = is_finite(tl.reduce(tl.abs(values), None, larger))
+        values = tl.where(is_finite(values), values, 0.0)
+    codes, bits = _encoded(values, corner, grid, buffers[0], outputs[0], rule, ENCODE, CODEC)
+    _store(codes, bits, corner, grid, buffers[0], outputs[0])
+    if SAME_CODES:
+        _store(codes, bits, corner, grid, buffers[1], outputs[1])
+    elif len(outputs) == 2:
+        produce(values, corner, grid, buffers[1], outputs[1], rule, ENCODE, CODEC)
+    if outputs[0].is_preset:  # noqa: SIM102 - this one is decided at compile time
+        if not is_sound:  # which is rare, so the tile is read again and not kept in registers
+            values = load_tile(source, corner, strides, grid.size, grid.sides)
+            for i in tl.static_range(len(outputs)):
+                _spoil_presets(values, corner, grid, buffers[i], outputs[i])
 
 
 @triton.jit
@@ -122,7 +162,7 @@ def _produce_half(
         corner = corner[0], corner[1] + half * grid.sides.rows, corner[2]
     else:
         corner = corner[0], corner[1], corner[2] + half * grid.sides.columns
-    values = load_tile(source, corner, strides, grid.size, grid.sides)
+    values = load_piece(source, corner, strides, grid, rule.has_ptx)
     produce(values, corner, grid, buffers, output, rule, ENCODE, CODEC)
 
 
@@ -184,7 +224,7 @@ def scalemul_quantize_peaks(
 
 @triton.jit
 def scalemul_quantize_line_peaks(
-    source, buffers, strides, grid, outputs, EARLY_START: tl.constexpr
+    source, buffers, strides, grid, outputs, rule, EARLY_START: tl.constexpr
 ):
     """The peaks of the rows and of the columns in one read, raised from zeros.
 
@@ -194,7 +234,7 @@ def scalemul_quantize_line_peaks(
     overlap_with_neighbours(EARLY_START)
     if is_skipped(source):
         return
-    sizes = tl.abs(load_tile(source, corner, strides, grid.size, grid.sides))
+    sizes = tl.abs(load_piece(source, corner, strides, grid, rule.has_ptx))
     for i in tl.static_range(2):
         _raise_peaks(sizes, corner, grid, buffers[i][2], outputs[i].origin, outputs[i].peak_block)
 
@@ -207,21 +247,22 @@ def _raise_peaks(sizes, corner, grid, pointer, origin, block):
 
 
 @triton.jit
-def scalemul_quantize_preset(source, buffers, grid, outputs, rule, EARLY_START: tl.constexpr):
-    """Stores the scales that finite values would get."""
-    corner = corner_of(tl.program_id(0), grid)
+def scalemul_quantize_preset(
+    source, buffers, grids, counts, outputs, rule, EARLY_START: tl.constexpr
+):
+    """Stores the scales that finite values would get. Each output has a grid of its own."""
     overlap_with_neighbours(EARLY_START)
     if is_skipped(source):
         return
-    for index in tl.static_range(len(outputs)):
-        _preset(corner, grid, buffers[index], outputs[index], rule)
+    for i in tl.static_range(len(outputs)):
+        if tl.program_id(0) < counts[i]:
+            _preset(grids[i], buffers[i], outputs[i], rule)
 
 
 @triton.jit
-def _preset(corner, grid, buffers, output, rule):
+def _preset(grid, buffers, output, rule):
+    corner = corner_of(tl.program_id(0), grid)
     origin = load_origin(buffers[2], corner, grid, output.origin, output.peak_block)
     bits = scale_bits(origin, rule)
-    offsets, exists = blocks_of(
-        corner, output.scale_strides, grid.size, grid.sides, output.scale_block
-    )
+    offsets, exists = _scales_at(corner, grid, output)
     tl.store(buffers[1] + offsets, from_bits(spread(bits, offsets)), exists)

@@ -75,7 +75,8 @@ def build(request: Request, device: torch.device) -> Launch:
 
 
 def storages_of(shape: tuple[int, ...], recipe: Recipe) -> tuple[Storage, ...]:
-    return tuple(storage_of(shape, recipe, dim) for dim in recipe.dims)
+    storages = {dim: storage_of(shape, recipe, dim) for dim in recipe.dims}
+    return tuple(each.turned() if recipe.turns(dim) else each for dim, each in storages.items())
 
 
 def allocate(t: Tensor, storages: tuple[Storage, ...]) -> list[QTensor]:

@@ -22,17 +22,15 @@ from scalemul._kernels.quantize.arithmetic import (
     negated_reciprocal,
     prepare_division,
     scale_bits,
-    widened,
     zeroed,
 )
 from scalemul._kernels.quantize.tiling import (
     block_positions,
     blocks_of,
     corner_of,
-    elements_at,
     elements_of,
     is_skipped,
-    load_values,
+    load_piece,
     peaks_of,
     spread,
 )
@@ -42,26 +40,6 @@ E2M1_LARGEST = tl.constexpr(microscaling.E2M1_LARGEST)
 E8M0_NAN, E4M3_NAN = tl.constexpr(microscaling.E8M0_NAN), tl.constexpr(microscaling.E4M3_NAN)
 SMALLEST_E4M3, LARGEST_E4M3 = tl.constexpr(recipe.SMALLEST_E4M3), tl.constexpr(recipe.LARGEST_E4M3)
 TILE_ROWS, TILE_COLUMNS = tl.constexpr(swizzle.TILE_ROWS), tl.constexpr(swizzle.TILE_COLUMNS)
-
-
-@triton.jit
-def _load(source, corner, strides, grid, patch, HAS_PTX: tl.constexpr):
-    """The tile, with neighbouring values in each thread, so that few threads work out each scale.
-
-    Triton gives a thread 8 values of a row, and deals the rows out in turn. So it is asked for a
-    shuffle of the tile, whose rows are strips of patches. Undoing that only renames registers.
-    """
-    ROWS: tl.constexpr = grid.sides.rows
-    COLUMNS: tl.constexpr = grid.sides.columns
-    DOWN: tl.constexpr = ROWS // patch.rows
-    WIDE: tl.constexpr = patch.columns // 8
-    i, j = tl.arange(0, ROWS * WIDE)[:, None], tl.arange(0, COLUMNS // WIDE)[None, :]
-    rows = i % DOWN * patch.rows + i % ROWS // DOWN
-    columns = j if WIDE == 1 else j // 8 * patch.columns + i // ROWS * 8 + j % 8
-    offsets, inside = elements_at(corner, rows, columns, strides, grid.size)
-    values = widened(load_values(source, offsets, inside, corner[1] + rows), HAS_PTX)
-    values = tl.reshape(values, (WIDE, patch.rows, DOWN, COLUMNS // patch.columns, 8))
-    return tl.reshape(tl.permute(values, (2, 1, 3, 0, 4)), (ROWS, COLUMNS))
 
 
 @triton.jit
@@ -181,7 +159,6 @@ def scalemul_quantize_microscaled(
     buffers,
     strides,
     grid,
-    patch,
     origin,
     outputs,
     rule,
@@ -197,7 +174,7 @@ def scalemul_quantize_microscaled(
     overlap_with_neighbours(EARLY_START)
     if is_skipped(source):
         return
-    values = _load(source, corner, strides, grid, patch, rule.has_ptx)
+    values = load_piece(source, corner, strides, grid, rule.has_ptx)
     whole = None
     if rule.whole is not None:
         whole = _global_scale(buffers[0][2], corner, origin, rule.whole)

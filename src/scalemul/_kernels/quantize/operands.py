@@ -17,7 +17,7 @@ class Sides(NamedTuple):
 class Source(NamedTuple):
     """The addresses of the tensor and of its Controls, which may be None."""
 
-    values: Any
+    pointer: Any
     is_needed: Any
     end: Any
 
@@ -29,6 +29,7 @@ class Grid(NamedTuple):
     sides: Sides
     counts: Sides
     is_stack: Any
+    patch: Any = None  # the Sides of the neighbouring values that a thread holds, if that is set
 
 
 class Rule(NamedTuple):

@@ -23,6 +23,7 @@ from scalemul._kernels.quantize.arguments import (
     size_of,
     source_of,
     strides_of,
+    tiled,
 )
 from scalemul._kernels.quantize.operands import (
     MicroOutput,
@@ -46,7 +47,7 @@ from scalemul._kernels.quantize.tile_choice import Block, Tile
 from scalemul._kernels.triton import compiler
 from scalemul._targets import Target
 
-_Stage = tuple[Any, tuple[int, int, int], tuple[Any, ...]]  # a kernel, its grid, its arguments
+_Stage = tuple[Any, tuple[int, int, int], tuple[Any, ...], Tile]  # as `pass_of` takes them
 _NO_ORIGIN = Origin(Strides(0, 0, 0), 0, 0)
 
 
@@ -113,7 +114,10 @@ def _tile_for(request: Request, results: list[_Result]) -> Tile:
     if WHOLE in results[0].scale_block:  # a tile of whole rows spares presetting their scales
         blocks = [result.scale_block for result in results]
     block = max(rows for rows, _ in blocks), max(columns for _, columns in blocks)
-    return tile_choice.choose(request.shape[1:], block, any(r.is_transposed for r in results))
+    transposes = any(result.is_transposed for result in results)
+    tile = tile_choice.choose(request.shape[1:], block, transposes)
+    has_one_divisor = results[0].peak_block == (WHOLE, WHOLE)
+    return tile_choice.for_one_divisor(tile) if transposes and has_one_divisor else tile
 
 
 def _holds(tile: Tile, block: Block, request: Request) -> bool:
@@ -123,43 +127,45 @@ def _holds(tile: Tile, block: Block, request: Request) -> bool:
 
 def _job(request: Request, results: list[_Result], target: Target) -> Job:
     recipe, first, tile = request.recipe, results[0], _tile_for(request, results)
-    is_static, sides = bool(request.given_strides), Sides(tile.rows, tile.columns)
+    is_static, strides = bool(request.given_strides), strides_of(request.strides, request)
     rule = rule_of(recipe, target, is_static)
     seeks_peaks = not is_static and not all(_holds(tile, r.peak_block, request) for r in results)
     seeks_lines = seeks_peaks and _are_rows_and_columns(request, results)
-    presets = (is_static or recipe.isolates_rows) and not _holds(tile, first.scale_block, request)
+    checks = is_static or recipe.isolates_rows
+    presets = checks and not all(_holds(tile, r.scale_block, request) for r in results)
     transposes = any(result.is_transposed for result in results)
 
     peaks, origins = 0, [_NO_ORIGIN] * len(results)
     stages: list[_Stage] = []
-    strides = strides_of(request.strides, request)
     if seeks_lines:
         origins, peaks = _line_origins(request, results)
     elif seeks_peaks:
-        stage, origin, peaks = _peak_stage(request, first.peak_block, tile, rule, transposes)
+        block = first.peak_block
+        wide = tile_choice.choose(request.shape[1:], block, False) if transposes else tile
+        stage, origin, peaks = _peak_stage(request, block, wide, rule)
         stages, origins = [stage], [origin] * len(results)
     outputs = tuple(_output(request, *each, presets) for each in zip(results, origins, strict=True))
     if seeks_lines:
-        grid, programs = grid_of(request, sides, transposes)
-        lines = strides, grid, outputs
-        stages.append((body.scalemul_quantize_line_peaks, (programs, 1, 1), lines))
+        stages.append(_lines_stage(request, outputs, rule))
     if presets:
-        grid, programs = grid_of(request, _around(first.scale_block, tile), transposes)
-        stages.append((body.scalemul_quantize_preset, (programs, 1, 1), (grid, outputs, rule)))
-    grid, programs = grid_of(request, sides, transposes)
+        stages.append(_preset_stage(request, tile, outputs, rule, transposes))
+
+    grid, programs = grid_of(request, Sides(tile.rows, tile.columns), transposes)
     encoder = encoder_of(recipe.format.element, is_static, target)
     if not stages and (halves := tile_choice.halves(tile, [r.peak_block for r in results])):
-        grids = tuple(grid._replace(sides=Sides(half.rows, half.columns)) for half in halves)
-        both, tile = (strides, grid, grids, outputs, rule, *encoder), halves[0]
-        stages.append((body.scalemul_quantize_both, (4 * programs, 1, 1), both))
+        grids = tuple(tiled(grid, half) for half in halves)
+        both = strides, grid, grids, outputs, rule, *encoder
+        stages.append((body.scalemul_quantize_both, (4 * programs, 1, 1), both, halves[0]))
     else:
-        last = strides, grid, outputs, rule, *encoder, seeks_peaks
-        stages.append((body.scalemul_quantize, (programs, 1, 1), last))
+        shares_peaks = [r.peak_block for r in results] == [first.peak_block] * 2 and not is_static
+        options = seeks_peaks, shares_peaks and checks == presets
+        last = strides, tiled(grid, tile), outputs, rule, *encoder, *options
+        stages.append((body.scalemul_quantize, (programs, 1, 1), last, tile))
 
     floats = compiler.pointer(torch.float32)
     buffers = compiler.pointer(torch.int8, 16), floats, floats
     addresses = source_of(request), (buffers,) * len(results)
-    passes = tuple(pass_of(*stage, addresses, tile, target) for stage in stages)
+    passes = tuple(pass_of(*stage, addresses, target) for stage in stages)
     return Job(tuple(result.position for result in results), peaks, passes, seeks_lines)
 
 
@@ -167,7 +173,7 @@ def _microscaled_job(request: Request, results: list[_Result], target: Target) -
     recipe, element, size = request.recipe, request.recipe.format.element, request.shape[1:]
     has_ptx, matrix = target.backend == "cuda", Sides(WHOLE, WHOLE)
     transposes = any(result.is_transposed or result.peak_block[0] > 1 for result in results)
-    tile, patch = tile_choice.choose_microscaled(size, transposes, len(results))
+    tile = tile_choice.choose_microscaled(size, transposes, len(results))
 
     floats, codes = compiler.pointer(torch.float32), compiler.pointer(torch.int8, 16)
     buffers = codes, codes, floats, *[floats] * has_global_scale(recipe.format)
@@ -180,17 +186,17 @@ def _microscaled_job(request: Request, results: list[_Result], target: Target) -
             origin = _given_origin(given)
         else:
             wide = tile_choice.choose(size, matrix, False)
-            stage, origin, peaks = _peak_stage(request, matrix, wide, whole, False)
-            passes.append(pass_of(*stage, addresses, wide, target))
+            stage, origin, peaks = _peak_stage(request, matrix, wide, whole)
+            passes.append(pass_of(*stage, addresses, target))
 
     rule = micro_rule_of(recipe, target, whole)
     covered = _with_padding(size, results) if recipe.is_swizzled else None
     grid, programs = grid_of(request, Sides(tile.rows, tile.columns), transposes, covered)
     outputs = tuple(_micro_output(request, result, tile) for result in results)
-    where = strides_of(request.strides, request), grid, Sides(*patch), origin, outputs
+    where = strides_of(request.strides, request), tiled(grid, tile), origin, outputs
     arguments = *where, rule, *encoder_of(element, False, target), bool(peaks)
     kernel = microscaled.scalemul_quantize_microscaled
-    passes.append(pass_of(kernel, (programs, 1, 1), arguments, addresses, tile, target))
+    passes.append(pass_of(kernel, (programs, 1, 1), arguments, tile, addresses, target))
     return Job(tuple(result.position for result in results), peaks, tuple(passes))
 
 
@@ -249,12 +255,28 @@ def _around(block: Block, tile: Tile) -> Sides:
     return Sides(max(block[0], tile.rows), max(block[1], tile.columns))
 
 
+def _preset_stage(
+    request: Request, tile: Tile, outputs: tuple[Output, ...], rule: Rule, transposes: bool
+) -> _Stage:
+    pieces = (grid_of(request, _around(each.scale_block, tile), transposes) for each in outputs)
+    grids, counts = zip(*pieces, strict=True)
+    arguments = grids, tuple(map(any_size, counts)), outputs, rule
+    return body.scalemul_quantize_preset, (max(counts), 1, 1), arguments, tile
+
+
+def _lines_stage(request: Request, outputs: tuple[Output, ...], rule: Rule) -> _Stage:
+    tile = tile_choice.SQUARES
+    grid, programs = grid_of(request, Sides(tile.rows, tile.columns), False)
+    arguments = strides_of(request.strides, request), tiled(grid, tile), outputs, rule
+    return body.scalemul_quantize_line_peaks, (programs, 1, 1), arguments, tile
+
+
 def _peak_stage(
-    request: Request, block: Block, tile: Tile, rule: Rule, transposes: bool
+    request: Request, block: Block, tile: Tile, rule: Rule
 ) -> tuple[_Stage, Origin, int]:
     """With where it leaves the peaks, and how many numbers that takes."""
     sides = Sides(tile.rows, tile.columns)
-    grid, programs = grid_of(request, _around(block, tile), transposes)
+    grid, programs = grid_of(request, _around(block, tile), False)
     tiles = [
         ceil_div(min(*each), side)
         for *each, side in zip(grid.sides, request.shape[1:], sides, strict=True)
@@ -262,7 +284,7 @@ def _peak_stage(
     origin, parts, peaks = _peak_origin(request, block, tiles[0] * tiles[1], programs)
     where = strides_of(request.strides, request), grid, sides, Sides(*map(any_size, tiles))
     arguments = *where, origin, Sides(*block), rule
-    return (body.scalemul_quantize_peaks, (programs, parts, 1), arguments), origin, peaks
+    return (body.scalemul_quantize_peaks, (programs, parts, 1), arguments, tile), origin, peaks
 
 
 def _given_origin(strides: tuple[int, ...]) -> Origin:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,19 +49,24 @@ class Recipe(NamedTuple):
     isolates_rows: bool = False  # a NaN or an Inf spoils its own row, not the rest of its block
     scale_rule: str = "round_up"  # of e8m0 scales
     is_swizzled: bool = False
-    pads: bool = False  # adds zeros along the summed axis, up to a K that the tuned kernels take
+    # Each result comes with its summed axis last, and zeros up to a K that the tuned kernels take.
+    for_products: bool = False
 
     def peak_block(self, dim: int) -> tuple[int, int]:
         """The elements that share a divisor, in the tensor's own orientation."""
         rows, columns = block_of(self.format)
         return (rows, columns) if dim == -1 else (columns, rows)
 
+    def turns(self, dim: int) -> bool:
+        """Whether that result comes as its transpose."""
+        return self.for_products and dim == -2
+
     def result_format(self, dim: int) -> TensorFormat:
         format = with_row_scales(self.format) if self.isolates_rows else self.format
         return format if dim == -1 else transposed(format)
 
     def result_shape(self, shape: tuple[int, ...], dim: int) -> tuple[int, ...]:
-        if not self.pads:
+        if not self.for_products:
             return shape
         multiple, sizes = 32 if is_microscaled(self.format) else 16, list(shape)
         sizes[dim] = (sizes[dim] + multiple - 1) // multiple * multiple
@@ -91,6 +96,11 @@ class Storage(NamedTuple):
     scale_dtype: torch.dtype
     global_shape: tuple[int, ...] | None
     is_swizzled: bool
+
+    def turned(self) -> "Storage":
+        """The same memory as the result's transpose, with linear scales."""
+        sizes: Any = [(*each[:-2], each[-1], each[-2]) for each in self[1:5]]
+        return Storage(transposed(self.format), *sizes, *self[5:])  # type: ignore[call-arg]
 
 
 def with_row_scales(format: TensorFormat) -> TensorFormat:

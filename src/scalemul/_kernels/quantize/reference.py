@@ -45,7 +45,8 @@ def launch(
     t, fill = t.detach(), _fill_microscaled if is_microscaled(recipe.format) else _fill
     if controls.end is not None:
         t = t.where(torch.arange(t.shape[-2], device=t.device)[:, None] < controls.end, 0)
-    for index, (dim, q) in enumerate(zip(recipe.dims, results, strict=True)):
+    for index, (dim, result) in enumerate(zip(recipe.dims, results, strict=True)):
+        q = result.T if recipe.turns(dim) else result
         below, beside = (q.shape[axis] - t.shape[axis] for axis in (-2, -1))
         padded = pad(t, (0, beside, 0, below)) if below or beside else t
         if recipe.isolates_rows and dim == -2:  # its rows are the tensor's columns

@@ -15,6 +15,10 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     threads: int
+    patch: Block | None = None  # the neighbouring values that a thread holds
+
+
+SQUARES = Tile(128, 64, 128, (8, 8))  # the quickest way to the peaks of columns
 
 
 def choose(size: Block, block: Block, transposes: bool) -> Tile:
@@ -45,13 +49,13 @@ def choose(size: Block, block: Block, transposes: bool) -> Tile:
     return Tile(height, width, 256 if height * width > (8192 if width == 64 else 4096) else 128)
 
 
-def choose_microscaled(size: Block, transposes: bool, results: int) -> tuple[Tile, Block]:
-    """With the patch of neighbouring values that a thread holds. No block leaves its warp."""
+def choose_microscaled(size: Block, transposes: bool, results: int) -> Tile:
+    """No block leaves its warp."""
     if results > 1:  # which take twice the registers
-        return Tile(64, 64, 128), (4, 8)
+        return Tile(64, 64, 128, (4, 8))
     if transposes:
-        return Tile(128, 64, 128), (8, 8)
-    return Tile(8 if size[0] <= 256 else 32, 256, 128), (1, 16)
+        return SQUARES
+    return Tile(8 if size[0] <= 256 else 32, 256, 128, (1, 16))
 
 
 def halves(tile: Tile, blocks: list[Block]) -> list[Tile] | None:
@@ -61,7 +65,12 @@ def halves(tile: Tile, blocks: list[Block]) -> list[Tile] | None:
     """
     if tile[:2] != (128, 128) or [block.count(1) for block in blocks] != [1, 1]:
         return None
-    return [Tile(64, 128, 128) if rows == 1 else Tile(128, 64, 128) for rows, _ in blocks]
+    return [Tile(64, 128, 128) if rows == 1 else SQUARES for rows, _ in blocks]
+
+
+def for_one_divisor(tile: Tile) -> Tile:
+    """For codes that run down it. A thread that holds a square transposes in fewer steps."""
+    return tile._replace(patch=(8, 8)) if tile[:2] == (128, 128) else tile
 
 
 def most_parts(block: Block) -> int:

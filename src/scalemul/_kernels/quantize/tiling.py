@@ -5,7 +5,7 @@
 import triton
 import triton.language as tl
 
-from scalemul._kernels.quantize.arithmetic import larger
+from scalemul._kernels.quantize.arithmetic import larger, widened
 
 
 @triton.constexpr_function
@@ -51,7 +51,7 @@ def is_skipped(source):
 @triton.jit
 def load_values(source, offsets, inside, rows):
     """The end masks the values and not their load, which would otherwise have to wait for it."""
-    values = tl.load(source.values + offsets, inside, other=0.0)
+    values = tl.load(source.pointer + offsets, inside, other=0.0)
     if source.end is not None:
         values = tl.where(rows < tl.load(source.end), values, 0.0)
     return values
@@ -63,6 +63,35 @@ def load_tile(source, corner, strides, size, tile):
     offsets, inside = elements_of(corner, strides, size, tile)
     rows = corner[1] + tl.arange(0, tile.rows)[:, None]
     return load_values(source, offsets, inside, rows).to(tl.float32)
+
+
+@triton.jit
+def load_piece(source, corner, strides, grid, HAS_PTX: tl.constexpr):
+    if grid.patch is None:
+        values = load_tile(source, corner, strides, grid.size, grid.sides)
+    else:
+        values = _load_patches(source, corner, strides, grid, grid.patch, HAS_PTX)
+    return values
+
+
+@triton.jit
+def _load_patches(source, corner, strides, grid, patch, HAS_PTX: tl.constexpr):
+    """The tile, with neighbouring values in each thread, so that few threads work out each scale.
+
+    Triton gives a thread 8 values of a row, and deals the rows out in turn. So it is asked for a
+    shuffle of the tile, whose rows are strips of patches. Undoing that only renames registers.
+    """
+    ROWS: tl.constexpr = grid.sides.rows
+    COLUMNS: tl.constexpr = grid.sides.columns
+    DOWN: tl.constexpr = ROWS // patch.rows
+    WIDE: tl.constexpr = patch.columns // 8
+    i, j = tl.arange(0, ROWS * WIDE)[:, None], tl.arange(0, COLUMNS // WIDE)[None, :]
+    rows = i % DOWN * patch.rows + i % ROWS // DOWN
+    columns = j if WIDE == 1 else j // 8 * patch.columns + i // ROWS * 8 + j % 8
+    offsets, inside = elements_at(corner, rows, columns, strides, grid.size)
+    values = widened(load_values(source, offsets, inside, corner[1] + rows), HAS_PTX)
+    values = tl.reshape(values, (WIDE, patch.rows, DOWN, COLUMNS // patch.columns, 8))
+    return tl.reshape(tl.permute(values, (2, 1, 3, 0, 4)), (ROWS, COLUMNS))
 
 
 @triton.jit

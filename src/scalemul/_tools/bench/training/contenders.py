@@ -64,7 +64,8 @@ class Trained(Contender):
     def operands(self, work: Workload) -> Operands:
         def both_ways(t: torch.Tensor, role: Role) -> Orientations:
             how = quantizing(self.recipe, role, (-1, -2), t.device)
-            return Orientations(*quantize_eager.run(t.detach(), how))
+            along, turned = quantize_eager.run(t.detach(), how)
+            return Orientations(along, turned.T)
 
         x, weight = both_ways(work.x, "activation"), both_ways(work.weight, "weight")
         return Operands(x, weight, both_ways(work.dy, "gradient"))
