@@ -114,6 +114,26 @@ def test_a_write_and_its_undoing(device):
     assert_same_bits(layer(x), before)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_other_values_that_visit_between_the_two_passes(is_compiled, device):
+    """As when a teacher's average is swapped in for one pass."""
+    layer = make_layer("fp8_row", device)
+    x, dy = make_batch(layer, 17)
+    y = (torch.compile(layer, backend="aot_eager", fullgraph=True) if is_compiled else layer)(x)
+    layer.weight.data.mul_(-2)
+    with torch.no_grad():
+        layer(x)
+    layer.weight.data.div_(-2)
+    assert_passes(layer, x, dy, (y.detach(), *torch.autograd.grad(y, (x, *layer.parameters()), dy)))
+
+
+def test_a_backward_pass_trusts_the_sample_of_its_own_forward_pass():
+    layer, before = make_layer("fp8_row", "cpu"), weight_cache.visits
+    for count in (1, 2):
+        passes(layer, *make_batch(layer, 17))
+        assert weight_cache.visits == before + count
+
+
 def test_the_sample_is_all_of_a_small_weight_and_meets_every_line_of_a_larger_one():
     cpu = torch.device("cpu")
     for shape in ((1, 1), (3, 5, 7), (64, 128)):

@@ -131,3 +131,10 @@ def test_its_parameters():
 def test_bad_input(shape, offsets, message):
     with pytest.raises(sm.FormatError, match=message):
         sm.nn.GroupedLinear(2, 4, 5)(torch.ones(shape), offsets)
+
+
+def test_a_weight_that_is_no_stack():
+    layer = sm.nn.GroupedLinear(2, 4, 5, bias=False)
+    layer.weight = torch.nn.Parameter(layer.weight[0])
+    with pytest.raises(sm.FormatError, match=r"the weight has shape \[5, 4\]; expected \[groups"):
+        layer(torch.ones(3, 4), torch.tensor([1, 3]).int())

@@ -236,3 +236,5 @@ def test_derivatives_that_it_lacks_raise():
         dw.sum().backward()
     with torch.autograd.forward_ad.dual_level(), pytest.raises(sm.FormatError, match="tangent"):
         layer(torch.autograd.forward_ad.make_dual(x, x))
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(sm.FormatError, match="tangent"):
+        layer(x).backward(torch.autograd.forward_ad.make_dual(dy, dy))

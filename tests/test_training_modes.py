@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import scalemul as sm
 from expert_oracle import make_offsets
+from scalemul._ops import matmul_eager, quantize_eager
 from training import BF16, K, N, assert_passes, every_recipe, make_batch, make_layer, passes
 
 FP32 = torch.float32
@@ -57,6 +58,41 @@ def test_checkpointing_changes_no_bit(recipe, device):
 
     found = passes(layer, x, dy, call=lambda x: checkpoint(block, x, use_reentrant=False))
     assert_same(found, passes(layer, x, dy, call=block))
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_zeros_with_no_memory_reach_no_kernel(is_frozen, device, monkeypatch):
+    """The gradient of `sgn` is such a tensor. Only a GPU would fault on its address."""
+    layer = make_layer("fp8_row", device)
+    x, _ = make_batch(layer, 17)
+    y = sm.linear(x, sm.quantize(layer.weight.detach(), "fp8_row")) if is_frozen else layer(x)
+    module, name = (matmul_eager, "multiply") if is_frozen else (quantize_eager, "run")
+    launch, addresses = getattr(module, name), []
+    monkeypatch.setattr(
+        module, name, lambda t, *rest: addresses.append(t.data_ptr()) or launch(t, *rest)
+    )
+    y.sgn().sum().backward()
+    assert min(addresses) > 0
+    assert not x.grad.any()
+
+
+def test_enable_grad_records_nothing_in_inference_mode():
+    layer = make_layer("fp8_row", "cpu")
+    x, _ = make_batch(layer, 17)
+    for call in (layer, lambda x: sm.linear(x, layer.weight)):
+        with torch.inference_mode(), torch.enable_grad():
+            y = call(x)
+        assert not y.requires_grad
+        assert_same(y, call(x))
+
+
+def test_vmap_trains_a_stack_of_layers():
+    layer = make_layer("fp8_row", "cpu", bias=False)
+    x, dy = make_batch(layer, 17)
+    weights = torch.stack([-layer.weight, layer.weight]).detach().requires_grad_()
+    y = torch.vmap(lambda w: torch.func.functional_call(layer, {"weight": w}, x))(weights)[1]
+    dx, dw = torch.autograd.grad(y, (x, weights), dy)
+    assert_passes(layer, x, dy, (y.detach(), dx, dw[1]))
 
 
 def compiled(function, device, **options):

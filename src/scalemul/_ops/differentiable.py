@@ -44,7 +44,9 @@ def register(
                 if not is_ordinary(each):
                     return op(*arguments)
                 is_learnt |= each.requires_grad
-        return (eager.apply if is_learnt and torch.is_grad_enabled() else run)(*arguments)
+        if is_learnt and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+            return eager.apply(*arguments)
+        return run(*arguments)
 
     return call
 

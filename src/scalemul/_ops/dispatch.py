@@ -34,8 +34,12 @@ def is_plain(t: Any) -> bool:
 
 
 def is_ordinary(t: Tensor) -> bool:
-    """Whether its values lie in its memory. The gradients of `is_grads_batched` have none."""
-    return type(t) in _PLAIN_TYPES and torch._C._has_storage(t) and not (t.is_neg() or t.is_meta)
+    """Whether its values lie in its memory.
+
+    The gradients of `is_grads_batched` have none, nor have the zeros that come back from `sgn`.
+    """
+    has_memory = type(t) in _PLAIN_TYPES and torch._C._has_storage(t)
+    return has_memory and not (t.is_neg() or t.is_meta or t._is_zerotensor())
 
 
 def are_plain(x: Any, weights: tuple[Any, ...], tensors: tuple[Any, ...]) -> bool:

@@ -32,7 +32,7 @@ def product(
         dtype = x.dtype
     rows = x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
     # In training a pass with no gradients is often a checkpoint's first, and another will follow.
-    wanted = is_training or needs_gradient(x), needs_gradient(weight)
+    wanted = is_training or needs_gradient(x), _may_be_learnt(weight)
     addend = None if bias is None else bias.to(dtype)
     y, _, _ = train_forward(rows, weight, addend, offsets, recipe, dtype, caches, *wanted)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1])
@@ -43,6 +43,13 @@ def is_dtensor(t: object) -> bool:
     return type(t).__name__ == "DTensor"
 
 
+def _may_be_learnt(weight: Tensor) -> bool:
+    """Under vmap a stack of weights does not show that it needs a gradient."""
+    return torch.is_grad_enabled() and (
+        weight.requires_grad or torch._C._are_functorch_transforms_active()
+    )
+
+
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None) -> None:
     check_tensor(x, "the input")
     if is_dtensor(weight) or is_dtensor(x):
@@ -51,7 +58,11 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | Non
             "tensor. This layer cannot be tensor-parallel, and under fully_shard it must be called "
             "through the module that was sharded"
         )
-    k, is_grouped = weight.shape[-1], weight.ndim == 3
+    is_grouped = weight.ndim == 3
+    if not is_grouped and (weight.ndim != 2 or offsets is not None):
+        expected = f"[{'' if offsets is None else 'groups, '}out_features, in_features]"
+        raise FormatError(f"the weight has shape {list(weight.shape)}; expected {expected}")
+    k = weight.shape[-1]
     if not x.ndim or x.shape[-1] != k or (is_grouped and x.ndim != 2):
         expected = f"[{'M' if is_grouped else '...'}, {k}], since in_features is {k}"
         raise FormatError(f"the input has shape {list(x.shape)}; expected {expected}")

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from scalemul._errors import ScalemulError
 from scalemul._kernels.quantize import bound
 from scalemul._ops import differentiable
+from scalemul._ops.dispatch import refuse_tangents
 from scalemul._ops.grouped_gradients import bias_gradient
 from scalemul._qtensor import QTensor, assemble
-from scalemul._training import products
+from scalemul._training import products, weight_cache
 from scalemul._training.recipes import quantizing
 
 # Exported programs hold calls of these ops, so they only gain trailing defaults. x is a matrix.
@@ -27,7 +29,7 @@ _library.define(
 )
 _library.define(
     "_train_backward(Tensor grad, Tensor? codes, Tensor? scales, Tensor? weight, Tensor? offsets, "
-    "str recipe, bool caches) -> (Tensor, Tensor)",
+    "str recipe, bool caches, int? visit=None) -> (Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 
@@ -64,9 +66,10 @@ def _backward(
     offsets: Tensor | None,
     recipe: str,
     caches: bool,
+    visit: int | None = None,
 ) -> tuple[Tensor, ...]:
     x = None if codes is None or scales is None else _of_parts(codes, scales, recipe)
-    found = products.backward(grad, x, weight, offsets, recipe, caches)
+    found = products.backward(grad, x, weight, offsets, recipe, caches, visit)
     return tuple(grad.new_empty(0) if each is None else each for each in found)
 
 
@@ -85,6 +88,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.save_for_backward(*parts, weight if x.requires_grad else None, offsets)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
+    ctx.visit = weight_cache.visits if type(output[0]) is Tensor else None  # a graph holds none
 
 
 def _gradients(ctx: Any, grad: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
@@ -98,8 +102,12 @@ def _gradients(ctx: Any, grad: Tensor | None, *unused: None) -> tuple[Tensor | N
             "the weight needs a gradient, and its layer kept no input; expected a program that was "
             "traced with gradients on"
         )
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and forward_ad._current_level >= 0:
+        refuse_tangents({"the gradient": grad})
     if for_x or for_weight:
-        grad_x, grad_weight = _train_backward(grad, *saved, ctx.recipe, ctx.caches)
+        visit = ctx.visit if is_eager else None
+        grad_x, grad_weight = _train_backward(grad, *saved, ctx.recipe, ctx.caches, visit)
         found[:2] = grad_x if for_x else None, grad_weight if for_weight else None
     if for_bias:
         offsets = saved[-1]

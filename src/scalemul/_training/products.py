@@ -47,6 +47,7 @@ def backward(
     offsets: Tensor | None,
     recipe: str,
     caches: bool,
+    visit: int | None,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradient of x if `weight` is given, and that of the weight if `x`, as x.T, is."""
     dims = dims_of(weight is not None, x is not None)
@@ -54,7 +55,7 @@ def backward(
     grad_x = grad_weight = None
     if weight is not None:
         if caches:
-            w = weight_cache.for_backward(weight, recipe)
+            w = weight_cache.for_backward(weight, recipe, visit)
         else:
             w = weight_cache.afresh(weight, recipe, -2)
         grad_x = _multiply(grads[0], w, offsets, grad.dtype)

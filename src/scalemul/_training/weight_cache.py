@@ -37,9 +37,11 @@ class _Entry(NamedTuple):
     sample: Tensor
     copies: list[QTensor]  # for dim -1, and perhaps for -2
     storage: "weakref.ref[Any]"  # whose end removes the entry
+    visit: int  # when the sample was taken
 
 
 _entries: dict[Hashable, _Entry] = {}
+visits = 0  # how many samples have been taken
 _shard_versions = WeakIdKeyDictionary()  # of each FSDP2 shard, when it was last gathered
 
 
@@ -66,31 +68,49 @@ def for_forward(weight: Tensor, recipe: str, with_backward: bool) -> QTensor:
         return afresh(weight, recipe, -1)
     _forget_at_each_step()
     key, stamp = _key_of(weight, recipe), _stamp_of(weight)
-    entry, sample = _entries.get(key), weight.take(_sampled(weight.shape, weight.device))
+    entry = _entries.get(key)
     if entry and entry.stamp == stamp and len(entry.copies) > with_backward:
-        has_changed = (sample != entry.sample).any()
-        if weight.is_cuda or has_changed:
-            how = quantizing(recipe, "weight", _BOTH[: len(entry.copies)], weight.device)
-            quantize_eager.run(weight, how, (), Controls(has_changed), entry.copies)
-        entry = entry._replace(sample=sample)
+        entry = _refreshed(entry, weight, recipe)
     else:
         how = quantizing(recipe, "weight", _BOTH[: 1 + with_backward], weight.device)
         storage = weakref.ref(weight.untyped_storage(), lambda _: _entries.pop(key, None))
-        entry = _Entry(stamp, sample, quantize_eager.run(weight, how), storage)
+        sample = _sample_of(weight)
+        entry = _Entry(stamp, sample, quantize_eager.run(weight, how), storage, visits)
     _entries[key] = entry
     return entry.copies[0]
 
 
-def for_backward(weight: Tensor, recipe: str) -> QTensor:
-    """The transpose, with blocks along N. The forward pass has compared the sample."""
-    entry = _entries.get(_key_of(weight, recipe)) if _can_be_kept(weight) else None
-    if entry and entry.stamp == _stamp_of(weight) and len(entry.copies) == 2:
-        return entry.copies[1]
-    return afresh(weight, recipe, -2)
+def for_backward(weight: Tensor, recipe: str, visit: int | None) -> QTensor:
+    """The transpose, with blocks along N. `visit` is `visits` after the forward pass, if known.
+
+    A pass since that one may have met other values here, such as an average's, which are gone now.
+    """
+    key = _key_of(weight, recipe)
+    entry = _entries.get(key) if _can_be_kept(weight) else None
+    if not (entry and entry.stamp == _stamp_of(weight) and len(entry.copies) == 2):
+        return afresh(weight, recipe, -2)
+    if entry.visit != visit:
+        entry = _entries[key] = _refreshed(entry, weight, recipe)
+    return entry.copies[1]
 
 
 def afresh(weight: Tensor, recipe: str, dim: int) -> QTensor:
     return quantize_eager.run(weight, quantizing(recipe, "weight", (dim,), weight.device))[0]
+
+
+def _refreshed(entry: _Entry, weight: Tensor, recipe: str) -> _Entry:
+    sample = _sample_of(weight)
+    has_changed = (sample != entry.sample).any()
+    if weight.is_cuda or has_changed:
+        how = quantizing(recipe, "weight", _BOTH[: len(entry.copies)], weight.device)
+        quantize_eager.run(weight, how, (), Controls(has_changed), entry.copies)
+    return _Entry(entry.stamp, sample, entry.copies, entry.storage, visits)
+
+
+def _sample_of(weight: Tensor) -> Tensor:
+    global visits  # noqa: PLW0603
+    visits += 1
+    return weight.take(_sampled(weight.shape, weight.device))
 
 
 def _can_be_kept(weight: Tensor) -> bool:
