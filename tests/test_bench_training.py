@@ -36,6 +36,7 @@ ALL = f"--suite training --shape {N}x{K} 32x128 --layer 4x2x128x48 --no-peers"
 
 @pytest.fixture(autouse=True)
 def _short_turns(monkeypatch):
+    monkeypatch.setattr(timing, "LEAD_SECONDS", 0)
     monkeypatch.setattr(timing, "TURN_SECONDS", 0)
     monkeypatch.setattr(timing, "WARM_SECONDS", 0)
     monkeypatch.setattr(rounds, "ROUNDS", 1)
@@ -139,10 +140,11 @@ def test_a_turn_fills_its_time_between_two_events(monkeypatch):
             self._time = len(steps) * 0.004
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(timing, "LEAD_SECONDS", 0.01)
     monkeypatch.setattr(timing, "TURN_SECONDS", 0.03)
     timer = timing.StepTimer(lambda: steps.append(1), torch.device("cuda"))
     assert timing.warm_medians([timer]) == [pytest.approx(4000)]
-    assert len(steps) == (1 + 1) + (1 + 8)
+    assert len(steps) == (1 + 1) + (3 + 8)
 
 
 @pytest.mark.parametrize("suite", [ONE, "--suite training-grouped --layer 2x1x64x32"])

@@ -214,10 +214,11 @@ def test_one_compiled_graph_serves_every_count_and_keeps_no_product(name, act, d
 @pytest.mark.parametrize(("name", "act"), [("mxfp4", None), ("fp8_block", "fp8_tensor")])
 def test_inductor_compiles_a_routed_layer_and_its_gradients(name, act):
     call = make_call(name, "cuda", 40, act=act)
+    others = {key: each for key, each in vars(call).items() if key not in ("x", "weights", "ids")}
 
     def layer(x):
         weights, ids = sm.route(x[:, :3], 2, renormalize=True)
-        return call.run(x=x, weights=weights, ids=ids)
+        return sm.moe(x, weights=weights, ids=ids, **others)
 
     leaves, grad = (call.x, call.gate_up_bias, call.down_bias), gradient_for(call)
     found = gradients(compiled(layer, "inductor")(call.x), leaves, grad)

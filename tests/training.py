@@ -43,7 +43,7 @@ def make_batch(layer, m, dtype=None):
 
 def passes(layer, x, dy, *offsets, call=None):
     """The result, and the gradients of x and of each parameter."""
-    y = (call or layer)(x, *offsets)
+    y = (layer if call is None else call)(x, *offsets)
     return y.detach(), *torch.autograd.grad(y, (x, *layer.parameters()), dy)
 
 

@@ -3,6 +3,7 @@
 The quantized weight stays inside them: a compiler would take it for its own, and overwrite it.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from scalemul._errors import ScalemulError
+from scalemul._formats.tensor_format import TensorFormat
 from scalemul._kernels.quantize import bound
 from scalemul._ops import differentiable
 from scalemul._ops.dispatch import refuse_tangents
@@ -41,8 +43,13 @@ def _with_parts(y: Tensor, x: QTensor | None) -> tuple[Tensor, Tensor, Tensor]:
     return y, x.data.view(torch.uint8), scales
 
 
+@functools.cache
+def _saved_format(recipe: str, device: torch.device) -> TensorFormat:
+    return quantizing(recipe, "activation", (-2,), device).result_format(-1)
+
+
 def _of_parts(codes: Tensor, scales: Tensor, recipe: str) -> QTensor:
-    format = quantizing(recipe, "activation", (-2,), codes.device).result_format(-1)
+    format = _saved_format(recipe, codes.device)
     assert format.scale is not None
     return assemble(codes.view(format.dtype), scales.view(format.scale.dtype), format)
 

@@ -10,7 +10,8 @@ import torch
 
 from scalemul._tools.bench.timing import interleaved_medians
 
-TURN_SECONDS = 0.03  # short beside the drift of a card at its power limit
+# At its power limit a card's clock depends on what has just run, so each turn starts untimed.
+LEAD_SECONDS, TURN_SECONDS = 0.1, 0.05
 WARM_SECONDS = 1.0
 
 
@@ -29,7 +30,7 @@ class _WallMark:
 
 class StepTimer:
     def __init__(self, step: Callable[[], object], device: torch.device) -> None:
-        self._step, self._device, self._steps = step, device, 1
+        self._step, self._device, self._lead, self._steps = step, device, 1, 1
         self._host_us: list[float] = []
 
     @property
@@ -40,13 +41,15 @@ class StepTimer:
     def warm_up(self) -> None:
         """One turn, which also finds how many steps fill the next."""
         (us,) = self.sample()
+        self._lead = max(1, math.ceil(LEAD_SECONDS * 1e6 / us))
         self._steps = max(1, math.ceil(TURN_SECONDS * 1e6 / us))
         self._host_us.clear()
 
     def sample(self) -> list[float]:
         """One turn's µs a step."""
         start, end = self._mark(), self._mark()
-        self._step()  # not timed: it lets the host get ahead, and caches the weight
+        for _ in range(self._lead):  # these also let the host get ahead, and cache the weight
+            self._step()
         start.record()
         began = time.perf_counter()
         for _ in range(self._steps):
