@@ -4,6 +4,8 @@
 #pragma once
 #include "promoting_scales.cuh"
 
+static_assert(!IS_RAGGED_K || HALVES == 1, "a warpgroup must be alone in reading its tokens");
+
 // Ones in the first `count` bytes of a word.
 DEVICE u32 first_bytes(int count) { return __funnelshift_lc(~0u, 0, 8 * min(max(count, 0), 4)); }
 
