@@ -32,6 +32,16 @@ def test_the_examples_run_in_order(page, name, shape, scratch_registry):
     assert names[name].shape == shape
 
 
+def test_the_examples_of_training_run():
+    names = {}
+    for example in re.findall(
+        r"```python\n(.*?)```", (DOCS / "training.md").read_text(), re.DOTALL
+    ):
+        exec(example, names)
+    assert names["model"][0].recipe == "fp8_row"
+    assert names["experts"].weight.grad[0].any()
+
+
 def test_the_guide_to_formats_gives_the_errors_in_its_table():
     page, names = (DOCS / "formats.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)

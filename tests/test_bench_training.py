@@ -164,10 +164,10 @@ def test_a_wrong_gradient_gets_no_time(run, monkeypatch, no_torchao, suite, inde
     assert found["bf16"]["status"] == "ok"
 
 
+@torch._dynamo.config.patch(recompile_limit=2)
 def test_torchao_is_timed_at_its_defaults_and_at_its_best(run, monkeypatch):
     """Two shapes would pass Dynamo's limit. Inductor is left out, for its time."""
     pytest.importorskip("torchao")
-    monkeypatch.setattr("torch._dynamo.config.recompile_limit", 2)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     report = run(f"{ONE} fp8_block --shape 32x64")
     assert "torchao" in report["libraries"]

@@ -60,7 +60,8 @@ def test_each_target(target):
     ptx, features = kernel.asm["ptx"], sm.Target(target).features
     assert re.search(r"ld\.global\S*\.v[48]", ptx)
     assert re.search(r"st\.global\S*\.v[48]", ptx)
-    assert set(re.findall(r"\S*(?:\.ftz|\.approx|div\.full)\S*", ptx)) == {"rcp.approx.ftz.f32"}
+    inexact = set(re.findall(r"\S*(?:\.ftz|\.approx|div\.full)\S*", ptx))
+    assert inexact == (set() if case.get("power_of_two") else {"rcp.approx.ftz.f32"})
     assert ("satfinite" in ptx) == ("e4m3" in features and "int8" not in case["format"])
     assert ("griddepcontrol.wait" in ptx) == ("early_start" in features)
     assert ptx.count("fma.rn.f32") < 400  # a layout that repeats the tile in each thread has more

@@ -48,7 +48,13 @@ def main_signatures(specs: Sequence[KernelSpec], target: Target) -> list[FormatS
     pairs = [("bf16", b) for b in ("bf16", *_EXPERT_WEIGHTS)]
     pairs += [(a, b) for b, a in _EXPERT_WEIGHTS.items()]
     few = [format_signature(a=format_on(a, target), b=format_on(b, target)) for a, b in pairs]
+    if len(specs) > 1:  # one for another card's FP8 would add rows that it cannot run
+        specs = [spec for spec in specs if _is_for(spec, target.backend)]
     return _claimed(specs, few, every_weight=False)
+
+
+def _is_for(spec: KernelSpec, backend: str) -> bool:
+    return backend in spec.traits.get("backends", (backend,))
 
 
 def _claimed(
