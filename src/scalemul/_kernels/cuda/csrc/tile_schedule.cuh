@@ -43,9 +43,9 @@ struct Tiling {
 struct Schedule {
   const Product& p;
   const Tiling& tiling;
-  int split, sharer;        // this block's place in its cluster
+  int split, sharer;                // this block's place in its cluster
   mutable int first_block, blocks;  // its scale blocks along K: at least one, unless K is ragged
-  mutable int begin, end;   // with a ragged K, the columns of the present tile's group
+  mutable int begin, end;           // with a ragged K, the columns of the present tile's group
   Tile first_tile;
   TileQueue queue;
 
