@@ -1,6 +1,7 @@
 """What every test shares: the `gpu` marker, seeds, and a compile cache of the run's own."""
 
 import dataclasses
+import gc
 import os
 import tempfile
 
@@ -37,7 +38,24 @@ settings.register_profile(
 settings.load_profile("scalemul")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--half", type=int, choices=(0, 1), help="only every other test, from this one"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if (first := config.getoption("half")) is not None:
+        config.hook.pytest_deselected(items=items[1 - first :: 2])
+        items[:] = items[first::2]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through torch's and pytest's objects
+
+
 def pytest_configure(config):
+    gc.set_threshold(20_000)
     # A silent fall to a slower kernel would let a test pass on the wrong one.
     config.addinivalue_line("filterwarnings", "error:scalemul cannot load")
     if "SCALEMUL_CACHE_DIR" not in os.environ:  # xdist's workers start later and inherit it

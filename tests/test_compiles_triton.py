@@ -1,6 +1,6 @@
 """The Triton kernels compile, with no GPU, for each target that they claim, and as planned.
 
-`make test` runs this file under the oldest Triton that is supported and under the newest.
+`make test-all` runs this file under the oldest Triton that is supported and under the newest.
 """
 
 import re
