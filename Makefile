@@ -14,7 +14,8 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 TRITON_TESTS := tests/test_compiles_triton.py tests/test_compiles_quantizers.py
 TRITON_TESTS += tests/test_compiles_expert_passes.py
 TRANSFORMERS_TESTS := tests/test_from_pretrained.py tests/test_stepping.py
-TORCHAO_TEST := tests/test_bench_training.py::test_torchao_is_timed_at_its_defaults_and_at_its_best
+TORCHAO_TESTS := tests/test_quantize_peers.py
+TORCHAO_TESTS += tests/test_bench_training.py::test_torchao_is_timed_at_its_defaults_and_at_its_best
 PACKAGES_triton-oldest := "triton==3.6.*"
 PACKAGES_triton-newest := triton
 PACKAGES_transformers-oldest := "transformers==5.17.*" "huggingface_hub<2" httpx httpcore certifi
@@ -46,7 +47,7 @@ test-triton-%: $(VENV)/triton-%/.installed $(VENV)/.installed-test
 # The newest huggingface_hub registers a pytest plugin that the older one lacks.
 test-transformers-oldest: $(VENV)/transformers-oldest/.installed $(VENV)/.installed-test
 	PYTHONPATH=$(VENV)/transformers-oldest $(BIN)/pytest --disable-plugin-autoload \
-		$(TRANSFORMERS_TESTS) $(TORCHAO_TEST) -k "not peaks" $(PYTEST_ARGS)
+		$(TRANSFORMERS_TESTS) $(TORCHAO_TESTS) -k "not peaks" $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check
