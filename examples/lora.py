@@ -73,10 +73,14 @@ def main() -> None:
     for name, least in {"steps": 1, "rank": 1, "length": 2, "batch": 1}.items():
         if (value := getattr(arguments, name)) < least:
             parser.error(f"--{name} is {value}; expected {least} or more")
+    try:
+        text = arguments.text.read_text("utf-8-sig")
+    except UnicodeError as error:
+        parser.error(f"--text is {arguments.text}; expected UTF-8 ({error})")
 
     model = sm.from_pretrained(arguments.model, format="mxfp4", device=arguments.device)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    tokens = torch.tensor(tokenizer(arguments.text.read_text(encoding="utf-8"))["input_ids"])
+    tokens = torch.tensor(tokenizer(text)["input_ids"])
     if len(tokens) < arguments.length:
         parser.error(f"--text has {len(tokens)} tokens; expected at least {arguments.length}")
     sequences = tokens.unfold(0, arguments.length, 1)

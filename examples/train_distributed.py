@@ -32,10 +32,12 @@ def sharded(model: Module, mesh: DeviceMesh) -> Module:
 
 def train(arguments: argparse.Namespace, mesh: DeviceMesh) -> None:
     device, rank, is_ddp = mesh.device_type, mesh.get_rank(), arguments.parallel == "ddp"
+    try:
+        words = arguments.text.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"the text is {arguments.text}; expected a UTF-8 file ({error})") from None
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    text = tokenizer(
-        arguments.text.read_text("utf-8"), return_tensors="pt", verbose=False
-    ).input_ids[0]
+    text = tokenizer(words, return_tensors="pt", verbose=False).input_ids[0]
     if len(text) < arguments.length:
         raise SystemExit(f"the text has {len(text)} tokens; expected at least {arguments.length}")
     windows = text.unfold(0, arguments.length, 1)
