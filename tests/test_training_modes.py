@@ -72,6 +72,10 @@ def test_zeros_with_no_memory_reach_no_kernel(is_frozen, device, monkeypatch):
         module, name, lambda t, *rest: addresses.append(t.data_ptr()) or launch(t, *rest)
     )
     y.sgn().sum().backward()
+    if is_frozen:  # as in a user's own backward pass
+        assert not sm.linear(
+            torch._efficientzerotensor(3, K, device=device), x.detach().float()
+        ).any()
     assert min(addresses) > 0
     assert not x.grad.any()
 

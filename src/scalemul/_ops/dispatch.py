@@ -25,11 +25,11 @@ def key_of(t: Tensor) -> Hashable:
 
 
 def is_plain(t: Any) -> bool:
-    """A subclass may have no memory to read, and a negated view holds the wrong sign in its."""
+    """A subclass or autograd's zeros may have no memory, and a negated view has the wrong sign."""
     return (
         type(t) in _PLAIN_TYPES
         and not (t.requires_grad and torch.is_grad_enabled())
-        and not t.is_neg()
+        and not (t.is_neg() or t._is_zerotensor())
     )
 
 
