@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scalemul._ops import grouped_gradients, matmul_library
+from scalemul._ops import differentiable, grouped_gradients, matmul_library
 from scalemul._ops.dispatch import needs_gradient
 from scalemul._ops.op_arguments import SPREAD, Arguments, save_operands, saved_operands, schema_of
 
@@ -19,7 +19,7 @@ def straight_through(
     """
     if not needs_gradient(x, bias):
         return y
-    return torch.ops.scalemul._straight_through(*w, y, x, bias, offsets)
+    return _straight_through(*w, y, x, bias, offsets)
 
 
 def _run(*arguments: Any) -> Tensor:
@@ -46,13 +46,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 # An op, since torch.export keeps only the forward pass of an autograd.Function.
-_NAME = "scalemul::_straight_through"
 _library = torch.library.Library("scalemul", "FRAGMENT")
 _library.define(
     f"_straight_through({schema_of('w')}Tensor y, Tensor x, Tensor? bias, Tensor? offsets) "
     "-> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-_library.impl("_straight_through", _run, "CompositeExplicitAutograd")
-torch.library.register_fake(_NAME, _run, lib=_library)
-torch.library.register_autograd(_NAME, _backward, setup_context=_save, lib=_library)
+_straight_through = differentiable.register(
+    _library, "_straight_through", _run, _run, _backward, _save
+)
