@@ -1,0 +1,1 @@
+"""Attention, the joining of its partial results, and rotary embedding."""
