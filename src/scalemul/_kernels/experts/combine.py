@@ -5,8 +5,8 @@ from torch import Tensor
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.experts.layer import Combine
-from scalemul._kernels.experts.passes import INT64, launcher, variant_of
 from scalemul._kernels.triton import compiler
+from scalemul._kernels.triton.passes import INT64, launcher, variant_of
 from scalemul._selection.expert_problems import MoeProblem
 
 WARPS = 2
@@ -20,7 +20,7 @@ def columns_for(problem: MoeProblem) -> int:
 
 def variant_for(problem: MoeProblem) -> compiler.Variant:
     return variant_of(
-        "combine",
+        "experts.combine",
         problem.target,
         WARPS,
         compiler.pointer(problem.inner_dtype, 16),

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from scalemul._kernels.experts import route_reference
-from scalemul._kernels.experts.passes import INT64, launcher, variant_of
 from scalemul._kernels.triton import compiler
+from scalemul._kernels.triton.passes import INT64, launcher, variant_of
 from scalemul._selection.route_problem import ROUTE, TINY_SUM, RouteProblem
 from scalemul._selection.spec import PORTABLE, KernelSpec, Launch
 
@@ -30,7 +30,7 @@ def variant_for(problem: RouteProblem) -> compiler.Variant:
     sides = _padded(problem.groups), _padded(size)
     warps = sides[0] * sides[1] // (SCORES_PER_THREAD * problem.target.lanes)
     return variant_of(
-        "route",
+        "experts.route",
         problem.target,
         min(max(warps, 1), MOST_WARPS),
         compiler.pointer(problem.signature["a"].dtype),

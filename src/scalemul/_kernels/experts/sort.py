@@ -8,8 +8,8 @@ from torch import Tensor
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.experts.layer import Routing, Sort
-from scalemul._kernels.experts.passes import INT32, INT64, launcher, variant_of
 from scalemul._kernels.triton import compiler
+from scalemul._kernels.triton.passes import INT32, INT64, launcher, variant_of
 from scalemul._selection.expert_problems import MoeProblem
 
 RUN = 16  # the slots that a thread ranks: 4, 8 or 16
@@ -25,7 +25,7 @@ def variant_for(problem: MoeProblem, is_flat: bool) -> compiler.Variant:
     """Flat ids are contiguous and aligned, which allows wide loads."""
     threads = threads_for(problem)
     return variant_of(
-        "sort",
+        "experts.sort",
         problem.target,
         threads // problem.target.lanes,
         compiler.pointer(problem.ids_dtype, 16 if is_flat else 1),

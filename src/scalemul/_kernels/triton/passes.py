@@ -1,4 +1,4 @@
-"""Loads and launches the small Triton kernels that run around the experts' products."""
+"""Loads and launches the Triton kernels that are not products, such as `route` and `rope`."""
 
 import importlib
 from collections.abc import Callable
@@ -15,19 +15,31 @@ from scalemul._targets.target import why_too_old
 INT32, INT64 = Value("i32"), Value("i64")
 
 
-def variant_of(name: str, target: Target, warps: int, *arguments: Any) -> Variant:
-    """Of `scalemul_<name>` in `<name>_body.py`, whose last parameter says if it starts early."""
+def variant_of(
+    name: str,
+    target: Target,
+    warps: int,
+    *arguments: Any,
+    kernel: str | None = None,
+    stages: int = 1,
+    fuses: bool = True,
+) -> Variant:
+    """For "experts.sort", of `scalemul_sort`, or `scalemul_<kernel>`, in `experts/sort_body.py`.
+
+    Its last parameter says if it starts early. `fuses` lets a product and a sum round only once.
+    """
     if reason := why_too_old(target, "triton", (3, 6)):
         raise KernelLoadError(reason)
     try:
-        body = importlib.import_module(f"{__package__}.{name}_body")
+        body = importlib.import_module(f"scalemul._kernels.{name}_body")
     except ImportError as error:
         raise KernelLoadError(f"Triton cannot be imported ({error})") from error
     early_start = "early_start" in target.features
     options: tuple[tuple[str, Any], ...]
-    options = ("num_warps", warps), ("num_stages", 1), ("enable_fp_fusion", True)
+    options = ("num_warps", warps), ("num_stages", stages), ("enable_fp_fusion", fuses)
     options += (("launch_pdl", True),) * early_start
-    return Variant(getattr(body, f"scalemul_{name}"), target, (*arguments, early_start), options)
+    function = getattr(body, f"scalemul_{kernel or name.rpartition('.')[2]}")
+    return Variant(function, target, (*arguments, early_start), options)
 
 
 def launcher(
