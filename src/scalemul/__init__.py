@@ -11,10 +11,12 @@ from scalemul._models.saving import save_pretrained
 from scalemul._models.training import convert_for_training
 from scalemul._ops.grouped import grouped_linear
 from scalemul._ops.matmul import linear, matmul
+from scalemul._ops.merge import merge_attention
 from scalemul._ops.moe import moe
 from scalemul._ops.prepare import prepare
 from scalemul._ops.quantize import quantize
 from scalemul._ops.queries import explain, select_kernel, supports
+from scalemul._ops.rope import rope
 from scalemul._ops.route import route
 from scalemul._qtensor import QTensor
 from scalemul._selection.overrides import kernel_override
@@ -49,12 +51,14 @@ __all__ = [
     "linear",
     "load_weights",
     "matmul",
+    "merge_attention",
     "moe",
     "nn",
     "prepare",
     "quantize",
     "quantize_model",
     "register_kernel",
+    "rope",
     "route",
     "save_pretrained",
     "select_kernel",

@@ -1,6 +1,7 @@
 """The built-in kernels. Importing this registers them, and loads neither Triton nor CUDA."""
 
 from scalemul._kernels import cublas, cublas_fp8, cublas_mx, reference
+from scalemul._kernels.attention import merge_reference, rope_reference
 from scalemul._kernels.cuda import decode, layers, restore, tiled, tiled8, widened
 from scalemul._kernels.experts import reference as expert_reference
 from scalemul._kernels.experts import route, route_reference
@@ -27,6 +28,8 @@ for _spec in (
     *expert_reference.SPECS,
     route.SPEC,
     route_reference.SPEC,
+    merge_reference.SPEC,
+    rope_reference.SPEC,
 ):
     register_kernel(_spec)
 
