@@ -9,6 +9,7 @@ from scalemul._models.loading import from_pretrained
 from scalemul._models.quantizing import quantize_model
 from scalemul._models.saving import save_pretrained
 from scalemul._models.training import convert_for_training
+from scalemul._ops.attention import attention, paged_attention
 from scalemul._ops.grouped import grouped_linear
 from scalemul._ops.matmul import linear, matmul
 from scalemul._ops.merge import merge_attention
@@ -38,6 +39,7 @@ __all__ = [
     "ScalemulError",
     "Target",
     "TensorFormat",
+    "attention",
     "compat",
     "convert_for_training",
     "explain",
@@ -54,6 +56,7 @@ __all__ = [
     "merge_attention",
     "moe",
     "nn",
+    "paged_attention",
     "prepare",
     "quantize",
     "quantize_model",

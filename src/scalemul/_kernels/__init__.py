@@ -2,6 +2,8 @@
 
 from scalemul._kernels import cublas, cublas_fp8, cublas_mx, reference
 from scalemul._kernels.attention import merge_reference, rope_reference
+from scalemul._kernels.attention import portable as portable_attention
+from scalemul._kernels.attention import reference as attention_reference
 from scalemul._kernels.cuda import decode, layers, restore, tiled, tiled8, widened
 from scalemul._kernels.experts import reference as expert_reference
 from scalemul._kernels.experts import route, route_reference
@@ -30,6 +32,8 @@ for _spec in (
     route_reference.SPEC,
     merge_reference.SPEC,
     rope_reference.SPEC,
+    *portable_attention.SPECS,
+    *attention_reference.SPECS,
 ):
     register_kernel(_spec)
 

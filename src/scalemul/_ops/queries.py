@@ -11,7 +11,7 @@ import scalemul._kernels  # noqa: F401 - registers the built-in kernels
 from scalemul._errors import FormatError
 from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tensor_format import FormatLike, TensorFormat
-from scalemul._ops import query_experts, query_matmul, query_merge, query_rope
+from scalemul._ops import query_attention, query_experts, query_matmul, query_merge, query_rope
 from scalemul._ops.act import ActChoice, checked_act, choose_act
 from scalemul._ops.matmul_problem import Operand
 from scalemul._ops.query import Query
@@ -26,7 +26,7 @@ from scalemul._targets.instruction import check_family
 ROUND_SIZE = 4096  # what `supports` takes for a size that is not given
 
 # An op of OP_ROLES joins the three functions here, and the commands, by its entry.
-QUERIES: dict[str, Query] = query_matmul.QUERIES | query_experts.QUERIES
+QUERIES: dict[str, Query] = query_matmul.QUERIES | query_experts.QUERIES | query_attention.QUERIES
 QUERIES |= query_merge.QUERIES | query_rope.QUERIES
 
 
