@@ -13,6 +13,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 TRITON_TESTS := tests/test_compiles_triton.py tests/test_compiles_quantizers.py
 TRITON_TESTS += tests/test_compiles_expert_passes.py
+TRITON_TESTS += tests/test_compiles_rope.py
 TRANSFORMERS_TESTS := tests/test_from_pretrained.py tests/test_stepping.py
 TORCHAO_TESTS := tests/test_quantize_peers.py
 TORCHAO_TESTS += tests/test_bench_training.py::test_torchao_is_timed_at_its_defaults_and_at_its_best

@@ -1,7 +1,7 @@
 """The built-in kernels. Importing this registers them, and loads neither Triton nor CUDA."""
 
 from scalemul._kernels import cublas, cublas_fp8, cublas_mx, reference
-from scalemul._kernels.attention import merge_reference, rope_reference
+from scalemul._kernels.attention import merge, merge_reference, rope, rope_reference
 from scalemul._kernels.attention import portable as portable_attention
 from scalemul._kernels.attention import reference as attention_reference
 from scalemul._kernels.cuda import decode, layers, restore, tiled, tiled8, widened
@@ -30,7 +30,9 @@ for _spec in (
     *expert_reference.SPECS,
     route.SPEC,
     route_reference.SPEC,
+    merge.SPEC,
     merge_reference.SPEC,
+    rope.SPEC,
     rope_reference.SPEC,
     *portable_attention.SPECS,
     *attention_reference.SPECS,

@@ -15,6 +15,16 @@ from scalemul._targets.target import why_too_old
 INT32, INT64 = Value("i32"), Value("i64")
 
 
+def module_of(name: str, target: Target) -> Any:
+    """A module of `_kernels` that imports Triton."""
+    if reason := why_too_old(target, "triton", (3, 6)):
+        raise KernelLoadError(reason)
+    try:
+        return importlib.import_module(f"scalemul._kernels.{name}")
+    except ImportError as error:
+        raise KernelLoadError(f"Triton cannot be imported ({error})") from error
+
+
 def variant_of(
     name: str,
     target: Target,
@@ -28,12 +38,7 @@ def variant_of(
 
     Its last parameter says if it starts early. `fuses` lets a product and a sum round only once.
     """
-    if reason := why_too_old(target, "triton", (3, 6)):
-        raise KernelLoadError(reason)
-    try:
-        body = importlib.import_module(f"scalemul._kernels.{name}_body")
-    except ImportError as error:
-        raise KernelLoadError(f"Triton cannot be imported ({error})") from error
+    body = module_of(f"{name}_body", target)
     early_start = "early_start" in target.features
     options: tuple[tuple[str, Any], ...]
     options = ("num_warps", warps), ("num_stages", stages), ("enable_fp_fusion", fuses)
