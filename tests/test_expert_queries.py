@@ -242,7 +242,7 @@ def test_an_override_that_the_op_lacks_is_a_refusal(monkeypatch):
         sm.supports("moe", kernel="fast", **SIZES)
 
 
-@pytest.mark.parametrize("op", [*PRODUCTS, "route"])
+@pytest.mark.parametrize("op", [op for op in QUERIES if op != "matmul"])
 def test_warmup_and_tune_refuse_them(op, tmp_path, tuned_folder, run):
     (shapes := tmp_path / "shapes.csv").write_text(f"op,m,n,k\n{op},1,128,128\n")
     message = f"op is '{op}'; expected matmul, the only op"
@@ -296,7 +296,7 @@ def test_the_support_command_shows_the_ops_that_have_the_kernel_and_the_roles(ru
         records = run(f"support --target sm_90 {options} --json")
         return list(dict.fromkeys(record["op"] for record in records))
 
-    assert ops("--a bf16") == ["matmul", *PRODUCTS, "route"]
+    assert ops("--a bf16") == ["matmul", *PRODUCTS, "route", "merge_attention"]
     assert ops("--b mxfp4") == ["matmul", *PRODUCTS]
     assert ops("--kernel torch_mm") == ["matmul"]
     assert "which route lacks" in run("support --op route --kernel torch_mm", code=1)
@@ -314,9 +314,7 @@ def test_the_summary_shows_a_registered_kernel(run, scratch_registry):
 
 def test_the_kernels_command_lists_each_op_s_own(run):
     listed = re.findall(r"^(\w+): (\w+),", run("kernels --target cpu --format fp16"), re.MULTILINE)
-    assert listed == [("torch_mm", "matmul")] + [
-        ("reference", op) for op in ("matmul", *PRODUCTS, "route")
-    ]
+    assert listed == [("torch_mm", "matmul")] + [("reference", op) for op in QUERIES]
     triton, _ = run("kernels --op route --target gfx942 --json")["kernels"]
     assert triton["summary"] == ["a: bf16, fp16, fp32"]
     assert triton["signatures"][0] == {"a": "bf16"}

@@ -178,6 +178,66 @@ def test_explain_exits_with_1_and_gives_the_reasons_if_no_kernel_takes_the_call(
     assert (answer["kernel"], list(answer["rejected"])) == (None, KERNELS)
 
 
+@pytest.mark.parametrize(
+    ("line", "asked"),
+    [
+        (
+            "attention --q fp16 -m 64 --heads 6 --kv-heads 2 --head-dim 64 --sequences 4",
+            {"signature": {"q": "fp16", "kv": "fp16"}, "heads": 6, "kv_heads": 2, "sequences": 4},
+        ),
+        (
+            "paged_attention --kv fp8_row --length 100 --page-size 64 --window 7",
+            {"signature": {"q": "bf16", "kv": "e4m3fnuz[row]"}, "n": 128, "window": 7},
+        ),
+        ("merge_attention --a fp32 --head-dim 7", {"signature": {"a": "fp32"}, "head_dim": 7}),
+        (
+            "rope --width 32 --style interleaved --inplace",
+            {"width": 32, "style": "interleaved", "inplace": True, "page_size": None},
+        ),
+    ],
+)
+def test_explain_takes_the_roles_and_sizes_of_attention(run, line, asked):
+    answer = run(f"explain {line} --target gfx942 --json")
+    assert answer.items() >= asked.items()
+    assert answer.keys() >= run("explain --json").keys()
+
+
+def test_explain_passes_on_the_options_of_attention(run, scratch_registry):
+    def rejects(problem):
+        return repr((problem.causal, problem.logit_cap, problem.returns_lse, problem.bias_dtype))
+
+    signatures = sm.format_signatures(q="bf16", kv="bf16")
+    sm.register_kernel(name="echo", op="attention", signatures=signatures, rejects=rejects)(print)
+    assert "(True, None, False, None)" in run("explain attention")
+    options = "--no-causal --logit-cap 30 --return-lse --sinks"
+    assert "(False, 30.0, True, torch.float32)" in run(f"explain attention {options}")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("explain attention --format fp8_row", "--b is given for attention; expected only q, kv"),
+        ("explain --kv fp8_row", "--kv is given for matmul; expected only a, b"),
+        ("explain attention --page-size 16", "expected it only for paged_attention or rope"),
+        ("explain paged_attention --head-dim 80", "head_dim is 80; expected one of 64"),
+        ("support --a bf16 --kv fp8_row", "--kv is given for matmul"),
+    ],
+)
+def test_a_flag_of_another_op_is_refused(capsys, line, message):
+    assert main(line.split()) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_support_gives_keys_the_format_of_their_queries_unless_it_is_named(run):
+    def asked(options):
+        records = run(f"support --target sm_90 {options} --json")
+        return [(each["op"], each["signature"]["q"], each["signature"]["kv"]) for each in records]
+
+    assert asked("--op rope --q bf16 fp16") == [("rope", "bf16", "bf16"), ("rope", "fp16", "fp16")]
+    ops = "attention", "paged_attention", "rope"
+    assert asked("--kv fp8_row") == [(op, "bf16", "e4m3[row]") for op in ops]
+
+
 def test_explain_says_when_a_named_card_has_no_tuned_table(capsys, tuned_folder):
     assert main(["explain", "--target", "sm_90", "--card", "NVIDIA H100 PCIe"]) == 0
     assert f"no tuned table at {tuned_folder}" in capsys.readouterr().err

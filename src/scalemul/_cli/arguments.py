@@ -6,6 +6,12 @@ import re
 from scalemul._selection.problem import EVERY_LAYOUT
 
 LAYOUT_HELP = f"one of {', '.join(EVERY_LAYOUT)}, or two such as input_gradient+swizzled"
+ROLES = {
+    "a": "the activations, or of route's logits or merge_attention's outputs",
+    "b": "the weight",
+    "q": "the queries",
+    "kv": "the keys and values, or their cache",
+}
 
 
 def add_format(parser: argparse.ArgumentParser) -> None:

@@ -2,21 +2,43 @@
 
 import argparse
 
-from scalemul._cli.arguments import LAYOUT_HELP, count
+from scalemul._cli.arguments import LAYOUT_HELP, ROLES, count
 from scalemul._cli.target_arguments import TARGET_HELP, add_versions, described_target
+from scalemul._kernels.attention.rope_problem import STYLES
 from scalemul._ops.queries import QUERIES, ROUND_SIZE
+from scalemul._ops.query_attention import HEAD_DIM, HEADS, KV_HEADS, LENGTH, PAGE_SIZE
 from scalemul._ops.query_experts import EXPERTS, TOP_K
 from scalemul._selection.expert_problems import ACTIVATIONS, GROUPED_K
 from scalemul._targets.instruction import FAMILIES
 from scalemul._tools.query.explain import explain
-from scalemul._tools.query.names import USUAL_FORMATS
+from scalemul._tools.query.names import usual_text
 
 _DEFAULT = " (default: %(default)s)"
 _SIZES = {
-    "m": "tokens: the rows of a (default: 1)",
+    "m": "tokens: the rows of a or q (default: 1)",
     "n": f"outputs: the rows of a weight; moe's intermediate size (default: {ROUND_SIZE})",
     "k": f"inputs: the length of each sum; moe's hidden size (default: {ROUND_SIZE})",
 }
+_ATTENTION_COUNTS = {
+    "heads": f"query heads (default: {HEADS})",
+    "kv_heads": f"heads of keys and values (default: {KV_HEADS})",
+    "head_dim": f"the size of a head (default: {HEAD_DIM})",
+    "sequences": "that share the tokens (default: 1, or with pages one for each: decode)",
+    "length": f"the keys of a sequence (default: its tokens; with pages {LENGTH})",
+    "page_size": f"the slots of a page (default: {PAGE_SIZE}; rope has no dense cache without it)",
+    "window": "the keys of a sliding window",
+    "width": "the part of a head that rope turns (default: all)",
+}
+_ATTENTION_FLAGS = {
+    "sinks": "with attention sinks",
+    "return_lse": "with the log-sum-exp",
+    "inplace": "for rope, in place",
+}
+# The arguments that the queries take under the same names.
+_CALL = (
+    *(*_SIZES, *ROLES, "experts", "top_k", "activation", "act", "instruction"),
+    *(*_ATTENTION_COUNTS, *_ATTENTION_FLAGS, "logit_cap", "style", "causal"),
+)
 
 
 def add_to(commands: argparse._SubParsersAction) -> None:
@@ -46,14 +68,9 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     )
     add("--top-k", type=count, metavar="COUNT", help=f"the experts of a token (default: {TOP_K})")
     add("--activation", help=f"for moe, one of {', '.join(ACTIVATIONS)} (default: swiglu)")
-    a, b = USUAL_FORMATS.values()
-    add("--a", metavar="FORMAT", help=f"the format of the activations or logits (default: {a})")
-    add(
-        "--b",
-        "--format",
-        metavar="FORMAT",
-        help=f"the format of the weight, such as bf16 or e5m2[64x64] (default: {b})",
-    )
+    for role, operand in ROLES.items():
+        meaning = f"the format of {operand} (default: {usual_text(role)})"
+        add(f"--{role}", *["--format"] * (role == "b"), metavar="FORMAT", help=meaning)
     add("--act", metavar="FORMAT", help="quantize the activations first: a format, or auto")
     add("--layout", help=f"{LAYOUT_HELP} (default: forward; weight_gradient for {GROUPED_K})")
     add(
@@ -69,7 +86,19 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         help="the card's SMs or compute units (default: those of the target's best-known card)",
     )
     add("--json", action="store_true", help="print JSON instead of the table")
+    _add_attention(parser)
     add_versions(parser)
+
+
+def _add_attention(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("for the attention ops and rope").add_argument
+    for name, meaning in _ATTENTION_COUNTS.items():
+        add(f"--{name.replace('_', '-')}", type=count, metavar="COUNT", help=meaning)
+    add("--logit-cap", type=float, metavar="CAP", help="with this cap on the scores")
+    add("--style", help=f"for rope, one of {', '.join(STYLES)} (default: {STYLES[0]})")
+    add("--no-causal", dest="causal", action="store_const", const=False, help="with later keys too")
+    for name, meaning in _ATTENTION_FLAGS.items():
+        add(f"--{name.replace('_', '-')}", action="store_const", const=True, help=meaning)
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -78,20 +107,11 @@ def _run(arguments: argparse.Namespace) -> int:
         described_target(
             arguments.target, arguments, card=arguments.card, processors=arguments.processors
         ),
-        m=arguments.m,
-        n=arguments.n,
-        k=arguments.k,
-        experts=arguments.experts,
-        top_k=arguments.top_k,
-        activation=arguments.activation,
-        a=arguments.a,
-        b=arguments.b,
-        act=arguments.act,
         layout=arguments.layout,
         out_dtype=arguments.out_dtype,
         kernel=arguments.kernel,
-        instruction=arguments.instruction,
         expects_table=arguments.card is not None,
         as_json=arguments.json,
+        **{name: getattr(arguments, name) for name in _CALL},
     )
     return 0 if has_kernel else 1

@@ -2,8 +2,10 @@
 
 import argparse
 
+from scalemul._cli.arguments import ROLES
 from scalemul._cli.target_arguments import TARGET_HELP, add_versions, described_target
 from scalemul._targets.table import GPUS
+from scalemul._tools.query.names import usual_text
 from scalemul._tools.query.support import support
 
 
@@ -26,8 +28,8 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     )
     add("--op", help="only this op, such as moe, with all its usual pairs and layouts")
     add("--kernel", metavar="NAME", help="only what this kernel claims, and whether it takes it")
-    for role, operand in (("a", "activations (else bf16)"), ("b", "weights (else fp8_block)")):
-        meaning = f"ask about these formats of {operand}, and not the usual pairs"
+    for role, operand in ROLES.items():
+        meaning = f"ask only about these formats of {operand} (else {usual_text(role)})"
         add(f"--{role}", action="extend", nargs="+", default=[], metavar="FORMAT", help=meaning)
     add("--json", action="store_true", help="print JSON, with every weight format and no merging")
     add_versions(parser)
@@ -39,8 +41,7 @@ def _run(arguments: argparse.Namespace) -> int:
         targets,
         op=arguments.op,
         kernel=arguments.kernel,
-        a=arguments.a,
-        b=arguments.b,
         as_json=arguments.json,
+        **{role: getattr(arguments, role) for role in ROLES},
     )
     return 0

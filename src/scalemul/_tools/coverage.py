@@ -19,6 +19,7 @@ from scalemul._formats.tensor_format import (
     block_of,
     is_microscaled,
 )
+from scalemul._selection.problem import OP_ROLES
 
 FEW_SIGNATURES = 64  # up to this many, each one stands for itself
 FEW_FORMATS = 32  # up to this many on one side of a grid, each one is used
@@ -37,6 +38,15 @@ def format_rank(format: TensorFormat) -> tuple[object, ...]:
 
 def signature_rank(signature: FormatSignature) -> list[tuple[object, ...]]:
     return [format_rank(format) for _, format in signature.roles]
+
+
+def has_pairs(op: str) -> bool:
+    """Whether its signatures are an `a` and a `b`, which may be too many to list."""
+    return OP_ROLES[op] == ("a", "b")
+
+
+def has_any(signature: FormatSignature, test: FormatTest) -> bool:
+    return any(test(format) for _, format in signature.roles)
 
 
 def as_grids(signatures: Collection[FormatSignature]) -> SignatureGrids:

@@ -15,12 +15,13 @@ from scalemul._selection.problem import OP_ROLES, Problem
 from scalemul._targets import Target
 from scalemul._tools.bench.chatter import stdout_to_stderr
 from scalemul._tools.query.names import (
-    USUAL_FORMATS,
+    check_has_roles,
     dtype_name,
     dtype_named,
     layouts_of,
     signature_record,
     target_record,
+    usual_format,
 )
 
 
@@ -37,9 +38,12 @@ def explain(
 ) -> bool:
     """Prints the answer for a `call` as `sm.explain` takes it. True if a kernel takes it."""
     dtype = None if out_dtype is None else dtype_named(out_dtype, DENSE_ELEMENTS, "out-dtype")
-    usual = queries.usual_sizes(op) | {role: USUAL_FORMATS.get(role) for role in OP_ROLES[op]}
+    given = {name: value for name, value in call.items() if value is not None}
+    call = queries.usual_sizes(op) | given
+    check_has_roles(op, given)
+    for role in OP_ROLES[op]:
+        call.setdefault(role, usual_format(role, call))
     layout = layouts_of(op)[0] if layout is None else layout
-    call = usual | {name: value for name, value in call.items() if value is not None}
     call |= {"target": target, "layout": layout, "out_dtype": dtype}
     answer: Explanation | NoKernelFoundError
     try:

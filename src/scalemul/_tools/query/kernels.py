@@ -25,6 +25,7 @@ from scalemul._selection.traits import unmet_on
 from scalemul._targets import Target, as_target
 from scalemul._tools import coverage
 from scalemul._tools.bench.chatter import stdout_to_stderr
+from scalemul._tools.coverage import has_pairs
 from scalemul._tools.query.grouping import (
     DIRECTIONS,
     NO_SCALES,
@@ -36,7 +37,6 @@ from scalemul._tools.query.grouping import (
 )
 from scalemul._tools.query.names import (
     dtype_named,
-    has_pairs,
     layouts_of,
     ops_named,
     signature_record,
@@ -92,7 +92,7 @@ def _with_any(
     return [
         signature
         for signature in spec.signatures
-        if all(any(test(format) for _, format in signature.roles) for test in tests)
+        if all(coverage.has_any(signature, test) for test in tests)
     ]
 
 

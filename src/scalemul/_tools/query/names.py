@@ -1,6 +1,6 @@
 """How the query commands read the names that they are given, and write those that they print."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,13 +13,33 @@ from scalemul._selection.problem import OP_ROLES, check_op
 from scalemul._targets import Target
 from scalemul._targets.target import LIBRARIES, dotted
 
-USUAL_FORMATS = {"a": "bf16", "b": "fp8_block"}  # for a role that a command line leaves out
+# For a role that a command line leaves out.
+_USUAL_FORMATS = {"a": "bf16", "b": "fp8_block", "q": "bf16"}
+_FOLLOWS = {"kv": "q"}  # these have the format of another
+
+
+def usual_format(role: str, formats: Mapping[str, Any]) -> Any:
+    """For a role that is left out, beside the `formats` of those before it."""
+    return formats.get(_FOLLOWS[role]) if role in _FOLLOWS else _USUAL_FORMATS.get(role)
+
+
+def usual_text(role: str) -> str:
+    return f"that of {_FOLLOWS[role]}" if role in _FOLLOWS else _USUAL_FORMATS[role]
+
+
+def check_has_roles(op: str, names: Iterable[str]) -> None:
+    """Those of `names` that are some op's role."""
+    roles = {role for each in OP_ROLES.values() for role in each}
+    if extra := [name for name in names if name in roles and name not in OP_ROLES[op]]:
+        raise FormatError(
+            f"--{extra[0]} is given for {op}; expected only {', '.join(OP_ROLES[op])}"
+        )
 
 
 def ops_named(op: str | None) -> list[str]:
     """That one, or all for None."""
     if op is None:
-        return list(OP_ROLES)
+        return list(QUERIES)
     check_op(op)
     return [op]
 
@@ -27,11 +47,6 @@ def ops_named(op: str | None) -> list[str]:
 def layouts_of(op: str) -> tuple[str | None, ...]:
     """Those that models run it in, the default first. None stands in if it has none."""
     return QUERIES[op].layouts or (None,)
-
-
-def has_pairs(op: str) -> bool:
-    """Whether its signatures are an `a` and a `b`, which may be too many to list."""
-    return OP_ROLES[op] == ("a", "b")
 
 
 def dtype_named(name: str, elements: Mapping[str, torch.dtype], operand: str) -> torch.dtype:

@@ -13,7 +13,8 @@ from scalemul._selection.problem import OP_ROLES
 from scalemul._selection.support import support_for
 from scalemul._targets import Target
 from scalemul._tools.bench.chatter import stdout_to_stderr
-from scalemul._tools.query.names import has_pairs, layouts_of, ops_named, signature_record
+from scalemul._tools.coverage import has_pairs
+from scalemul._tools.query.names import layouts_of, ops_named, signature_record
 from scalemul._tools.query.support_rows import main_signatures, named_signatures, usual_signatures
 from scalemul._tools.query.support_table import TOKENS, Answers, summaries, tables
 
@@ -23,12 +24,11 @@ def support(
     *,
     op: str | None,
     kernel: str | None,
-    a: Sequence[str],
-    b: Sequence[str],
     as_json: bool,
+    **roles: Sequence[str],
 ) -> None:
     """With no op named, the first is shown in full, and the others in a summary."""
-    names = {role: formats for role, formats in (("a", a), ("b", b)) if formats}
+    names = {role: formats for role, formats in roles.items() if formats}
     answers: dict[str, dict[Target, Answers]] = {}
     with stdout_to_stderr():  # plugins may print
         ops = ops_named(op) if op is not None else _ops_with(kernel, names)
@@ -54,7 +54,7 @@ def _ops_with(kernel: str | None, roles: Collection[str]) -> list[str]:
     """Those that have the kernel and the roles. If none has, any one will word the refusal."""
     ops = [op for op in ops_named(None) if set(roles) <= set(OP_ROLES[op])]
     having = {spec.op for spec in registry.all_kernels() if kernel in (None, spec.name)}
-    return [op for op in ops if op in having] or ops[:1]
+    return [op for op in ops if op in having] or (ops or ops_named(None))[:1]
 
 
 def _answers(

@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-from scalemul._errors import FormatError
 from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._formats.signature import FormatSignature, format_signature, format_signatures
 from scalemul._formats.tensor_format import (
     DENSE_FORMATS,
     GRANULARITIES,
+    NAMED_FORMATS,
     SCALED_ELEMENTS,
+    TensorFormat,
     is_microscaled,
     scaled_format,
 )
@@ -18,7 +19,8 @@ from scalemul._selection.spec import KernelSpec, band_of
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
 from scalemul._tools import coverage
-from scalemul._tools.query.names import USUAL_FORMATS, has_pairs
+from scalemul._tools.coverage import has_pairs
+from scalemul._tools.query.names import check_has_roles, usual_format
 
 # The granularities of `a` and `b` that inference and training multiply when both have scales.
 _SCALES = (("group", "block"), ("group", "group"), ("row", "row"), ("tensor", "tensor"))
@@ -45,12 +47,24 @@ def usual_signatures(specs: Sequence[KernelSpec], every_weight: bool) -> list[Fo
 
 def main_signatures(specs: Sequence[KernelSpec], target: Target) -> list[FormatSignature]:
     """The same, of a few: each named weight, by BF16 and by activations of its own kind."""
+    if len(specs) > 1:  # one for another card's FP8 would add rows that it cannot run
+        specs = [spec for spec in specs if _is_for(spec, target.backend)]
+    if not has_pairs(specs[0].op):
+        return _with_named_formats(specs, target)
     pairs = [("bf16", b) for b in ("bf16", *_EXPERT_WEIGHTS)]
     pairs += [(a, b) for b, a in _EXPERT_WEIGHTS.items()]
     few = [format_signature(a=format_on(a, target), b=format_on(b, target)) for a, b in pairs]
-    if len(specs) > 1:  # one for another card's FP8 would add rows that it cannot run
-        specs = [spec for spec in specs if _is_for(spec, target.backend)]
     return _claimed(specs, few, every_weight=False)
+
+
+def _with_named_formats(specs: Sequence[KernelSpec], target: Target) -> list[FormatSignature]:
+    """Or all those of a kernel that has no such signature."""
+    named = {format_on(name, target) for name in NAMED_FORMATS}
+    found: set[FormatSignature] = set()
+    for spec in specs:
+        own = [each for each in spec.signatures if named.issuperset(dict(each.roles).values())]
+        found.update(own or spec.signatures)
+    return sorted(found, key=coverage.signature_rank)
 
 
 def _is_for(spec: KernelSpec, backend: str) -> bool:
@@ -80,16 +94,16 @@ def named_signatures(
     op: str, names: Mapping[str, Sequence[str]], target: Target
 ) -> list[FormatSignature]:
     """Every combination of the roles' `names`. A role with none is as in `scalemul explain`."""
-    if extra := [role for role in names if role not in OP_ROLES[op]]:
-        raise FormatError(
-            f"--{extra[0]} is given for {op}; expected only {', '.join(OP_ROLES[op])}"
-        )
-    formats = {
-        role: [format_on(name, target, role) for name in names.get(role) or [USUAL_FORMATS[role]]]
-        for role in OP_ROLES[op]
-    }
+    check_has_roles(op, names)
+    rows: list[dict[str, TensorFormat]] = [{}]
+    for role in OP_ROLES[op]:
+        rows = [
+            row | {role: format_on(name, target, role)}
+            for row in rows
+            for name in names.get(role) or [usual_format(role, row)]
+        ]
     rank = _rank if has_pairs(op) else coverage.signature_rank
-    return sorted(format_signatures(**formats), key=rank)
+    return sorted({format_signature(**row) for row in rows}, key=rank)
 
 
 def _standard() -> Iterator[FormatSignature]:
