@@ -2,7 +2,8 @@
 
 import argparse
 
-from scalemul._selection.problem import OP_ROLES
+from scalemul._cli.arguments import ROLES
+from scalemul._ops.queries import QUERIES
 from scalemul._targets.instruction import FAMILIES
 
 
@@ -19,15 +20,15 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     parser.set_defaults(run=_run)
     add = parser.add_argument
     add("--kernel", action="append", metavar="NAME", help="only this kernel, of any op; repeatable")
-    ops = ", ".join(OP_ROLES)
+    ops = ", ".join(QUERIES)
     add("--op", action="append", help=f"only this op: {ops} or quantize; repeatable")
     add(
         "--format",
         action="append",
         help="only signatures with this format, such as fp8_block or e5m2[64x64]; repeatable",
     )
-    for role, operand in (("a", "the activations"), ("b", "the weight")):
-        meaning = f"only signatures with this format for {operand}; repeatable"
+    for role, operand in ROLES.items():
+        meaning = f"only signatures with this format of {operand}; repeatable"
         add(f"--{role}", action="append", metavar="FORMAT", help=meaning)
     add("--microscaled", action="store_true", help="only the run's MX and NVFP4 part")
     add("--instruction", metavar="FAMILY", help=f"force one of {', '.join(FAMILIES)}")
@@ -45,8 +46,7 @@ def _run(arguments: argparse.Namespace) -> int:
         kernels=arguments.kernel or (),
         ops=arguments.op or (),
         formats=arguments.format or (),
-        a=arguments.a or (),
-        b=arguments.b or (),
+        **{role: getattr(arguments, role) or () for role in ROLES},
         instruction=arguments.instruction,
         every_signature=arguments.all,
         exhaustive=arguments.exhaustive,

@@ -3,13 +3,17 @@
 import functools
 import itertools
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from scalemul._errors import FormatError, NoKernelFoundError
 from scalemul._formats.signature import FormatSignature, SignatureGrids, format_signature
 from scalemul._formats.tensor_format import TensorFormat, formats_named, is_microscaled
+from scalemul._kernels.attention.merge_problem import MERGE
+from scalemul._kernels.attention.problem import PACKED, PAGED
+from scalemul._kernels.attention.rope_problem import ROPE
+from scalemul._ops.queries import QUERIES
 from scalemul._selection import registry
 from scalemul._selection.expert_problems import GROUPED, GROUPED_K, MOE
 from scalemul._selection.plan import Plan, consider
@@ -86,11 +90,23 @@ _EXPERT_PAIRS = {
         ("nvfp4", "nvfp4"): Depth.BRIEF,
     },
 }
-_LOGITS = {"bf16": Depth.THOROUGH, "fp32": Depth.CORE}
+_MAIN_CACHES: dict[tuple[str, ...], Depth] = {
+    ("bf16", "fp8_row"): Depth.THOROUGH,
+    ("bf16", "bf16"): Depth.CORE,
+    ("fp16", "fp8_tensor"): Depth.CORE,
+}
+# The ops that have no weight, with the formats of their roles. Any other signature is brief.
+_MAIN_FORMATS: dict[str, dict[tuple[str, ...], Depth]] = {
+    ROUTE: {("bf16",): Depth.THOROUGH, ("fp32",): Depth.CORE},
+    PACKED: {("bf16", "bf16"): Depth.THOROUGH, ("fp16", "fp16"): Depth.CORE},
+    PAGED: _MAIN_CACHES,
+    MERGE: {("bf16",): Depth.THOROUGH},
+    ROPE: _MAIN_CACHES,
+}
 _DRAWS_FROM_A_GRID = 64
 _TRIAL_SIZES = ((256, 256), (8, 256), (4096, 4096), (1, 256))  # M, and N and K
 
-Claim = SignatureGrids | list[FormatSignature]  # those of `route` have only `a`
+Claim = SignatureGrids | list[FormatSignature]  # a list, unless the roles are `a` and `b`
 Claims = dict[KernelSpec, Claim]
 
 
@@ -103,17 +119,25 @@ class Scope:
     formats: Sequence[str] = ()  # in either role
     a: Sequence[str] = ()
     b: Sequence[str] = ()
+    q: Sequence[str] = ()
+    kv: Sequence[str] = ()
     instruction: str | None = None
     every_signature: bool = False
     exhaustive: bool = False  # every case on every signature
     microscaled: bool = False  # of what the rest leaves and samples, only MX and NVFP4
+
+    @property
+    def by_role(self) -> dict[str, Sequence[str]]:
+        """Of the roles for which formats are named."""
+        named = {"a": self.a, "b": self.b, "q": self.q, "kv": self.kv}
+        return {role: formats for role, formats in named.items() if formats}
 
     def keeps(self, format: TensorFormat) -> bool:
         return is_microscaled(format) or not self.microscaled
 
 
 def claims_in(scope: Scope) -> Claims:
-    ops = [*OP_ROLES, QUANTIZE]
+    ops = [*QUERIES, QUANTIZE]
     for op in scope.ops:
         if op not in ops:
             raise FormatError(f"op is {op!r}; expected one of {', '.join(ops)}")
@@ -122,26 +146,37 @@ def claims_in(scope: Scope) -> Claims:
     for name in scope.kernels:
         if name not in names:
             raise NoKernelFoundError(f"kernel is {name!r}; expected one of {', '.join(names)}")
-    tests = [_test_for(formats) for formats in (scope.formats, scope.a, scope.b)]
+    either = _test_for(scope.formats)
+    tests = {role: _test_for(formats) for role, formats in scope.by_role.items()}
     return {
-        spec: _claim(spec, scope, *tests)
+        spec: _claim(spec, scope, either, tests)
         for spec in sorted(specs, key=lambda spec: ops.index(spec.op))
         if not scope.kernels or spec.name in scope.kernels
     }
 
 
 def _claim(
-    spec: KernelSpec, scope: Scope, either: FormatTest, a: FormatTest, b: FormatTest
+    spec: KernelSpec, scope: Scope, either: FormatTest, tests: Mapping[str, FormatTest]
 ) -> Claim:
-    if spec.op == ROUTE:  # which has no weight, and multiplies nothing
-        own = () if scope.b or scope.instruction else spec.signatures
-        return sorted((each for each in own if a(each["a"]) and either(each["a"])), key=str)
-    return coverage.with_any(coverage.narrowed(coverage.as_grids(spec.signatures), a, b), either)
+    """A filter on a role or an instruction leaves nothing of an op that takes none."""
+    if not set(tests) <= set(OP_ROLES[spec.op]):
+        return []
+    if coverage.has_pairs(spec.op):
+        a, b = (tests.get(role, _test_for(())) for role in "ab")
+        grids = coverage.narrowed(coverage.as_grids(spec.signatures), a, b)
+        return coverage.with_any(grids, either)
+    return [
+        each
+        for each in sorted(
+            () if scope.instruction else spec.signatures, key=coverage.signature_rank
+        )
+        if coverage.has_any(each, either) and all(test(each[role]) for role, test in tests.items())
+    ]
 
 
 def kept_count(claim: Claim, scope: Scope) -> int:
     if isinstance(claim, list):
-        return sum(scope.keeps(each["a"]) for each in claim)
+        return sum(coverage.has_any(each, scope.keeps) for each in claim)
     return len(coverage.with_any(claim, scope.keeps))
 
 
@@ -152,18 +187,19 @@ def depths_for(
     return {
         signature: depth
         for signature, depth in _depths(spec, claim, scope, target).items()
-        if any(scope.keeps(format) for _, format in signature.roles)
+        if coverage.has_any(signature, scope.keeps)
     }
 
 
 def _depths(
     spec: KernelSpec, claim: Claim, scope: Scope, target: Target
 ) -> dict[FormatSignature, Depth]:
-    is_wide = scope.formats or scope.a or scope.b or registry.plugin_of(spec)
+    is_wide = scope.formats or scope.by_role or registry.plugin_of(spec)
     is_asked = is_wide or scope.kernels
     if isinstance(claim, list):
-        least = Depth.THOROUGH if is_asked or scope.exhaustive else Depth.BRIEF
-        return {each: max(least, _LOGITS.get(each["a"].name, least)) for each in claim}
+        if is_wide or scope.exhaustive or (is_asked and len(claim) <= THOROUGH_UNASKED):
+            return dict.fromkeys(claim, Depth.THOROUGH)
+        return _listed_depths(spec.op, claim, target)
     if scope.exhaustive or len(claim) <= (THOROUGH_SIGNATURES if is_asked else THOROUGH_UNASKED):
         return dict.fromkeys(claim, Depth.THOROUGH)
     deeper = _DEEPER_IF_TUNED if spec.priority >= TUNED else {}
@@ -186,6 +222,21 @@ def _depths(
     is_spared = is_narrow and not is_asked and band_of(spec) == "portable"
     if not is_spared and all(depths[signature] < Depth.THOROUGH for signature in usable):
         depths[max(usable, key=_scaled_roles)] = Depth.THOROUGH
+    return depths
+
+
+def _listed_depths(
+    op: str, claim: Sequence[FormatSignature], target: Target
+) -> dict[FormatSignature, Depth]:
+    main = {
+        tuple(format_on(name, target) for name in names): depth
+        for names, depth in _MAIN_FORMATS.get(op, {}).items()
+    }
+    depths = {
+        each: main.get(tuple(each[role] for role in OP_ROLES[op]), Depth.BRIEF) for each in claim
+    }
+    if claim:
+        depths[max(claim, key=depths.__getitem__)] = Depth.THOROUGH
     return depths
 
 

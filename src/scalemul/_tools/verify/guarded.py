@@ -40,6 +40,10 @@ class Guarded:
         return replace(self, buffer=self.buffer.to(device, copy=True))
 
 
+def bits_of(t: Tensor) -> Tensor:
+    return t.view(_INTEGERS[t.itemsize])
+
+
 def guarded(shape: Sequence[int], dtype: torch.dtype, view: View) -> Guarded:
     """On the CPU, and not yet filled. In a stack with gaps, more lie between the matrices."""
     *stack, rows, columns = shape

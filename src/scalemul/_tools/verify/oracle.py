@@ -59,14 +59,7 @@ class Bounds:
     def _check_elements(self, result: Tensor, miss: Tensor, tolerance: float) -> None:
         """One wrong value hides in a norm, and so do whole rows under small scales."""
         bound = tolerance * (self._exact.abs() + SPREADS * self._spread) + self._summing
-        is_wrong = ~(miss <= bound)  # true of a NaN too
-        if is_wrong.any():
-            at = first_of(is_wrong)
-            raise KernelFaultError(
-                f"{int(is_wrong.sum())} of {result.numel()} values are wrong; out{list(at)} is "
-                f"{float(result[at]):.6g}; expected {float(self._exact[at]):.6g} within "
-                f"{float(bound[at]):.2g}"
-            )
+        _refuse_misses("out", result, self._exact, miss, bound)
 
 
 class Oracle(Bounds):
@@ -86,6 +79,33 @@ class Oracle(Bounds):
         self._has_bf16 = torch.bfloat16 in (*(each.dtype for each in formats), case.bias_dtype)
         is_coarse = on_gpu and sums_in_fp8(*formats)
         self._summing = FP8_SUMMING * (a.abs() @ b.abs().T) if is_coarse else 0
+
+
+def check_each(
+    name: str, result: Tensor, exact: Tensor, bound: Tensor | float, where: Tensor | bool = True
+) -> float:
+    """Returns the largest error, as a share of its bound. An Inf must be met exactly."""
+    bounds = torch.as_tensor(bound).expand_as(exact)
+    miss = (result.double() - exact).abs().where((result.double() != exact) & where, 0)
+    _refuse_misses(name, result, exact, miss, bounds.nan_to_num(0, 0))
+    return float((miss / bounds).nan_to_num(0).max())
+
+
+def _refuse_misses(name: str, result: Tensor, exact: Tensor, miss: Tensor, bound: Tensor) -> None:
+    is_wrong = ~(miss <= bound)  # true of a NaN too
+    if is_wrong.any():
+        at = first_of(is_wrong)
+        raise KernelFaultError(
+            f"{int(is_wrong.sum())} of {result.numel()} values are wrong; {name}{list(at)} is "
+            f"{float(result[at]):.6g}; expected {float(exact[at]):.6g} within "
+            f"{float(bound[at]):.2g}"
+        )
+
+
+def rounding_of(size: Tensor, dtype: torch.dtype) -> Tensor:
+    """Half the step between numbers of that dtype and size."""
+    limits = torch.finfo(dtype)
+    return size.clamp_min(limits.tiny).log2().floor().exp2() * limits.eps / 2
 
 
 def sums_in_fp8(*formats: TensorFormat) -> bool:

@@ -11,6 +11,10 @@ from scalemul._formats.tensor_format import TensorFormat, stored_shape
 from scalemul._ops.matmul_problem import Operand
 from scalemul._qtensor import PREPARED, STANDARD, assemble
 from scalemul._qtensor.repacked import from_held, prepared
+from scalemul._selection.plan import build_launch
+from scalemul._selection.problem import Problem
+from scalemul._selection.spec import Launch
+from scalemul._targets import Target, as_target
 from scalemul._tools.verify.cases import View
 from scalemul._tools.verify.codes import worst_byte
 from scalemul._tools.verify.guarded import Guarded, guarded
@@ -71,6 +75,23 @@ class Placed:
         if packing != STANDARD:
             return from_held(packing, data, scale, format, global_scale)
         return assemble(data, scale, format, global_scale=global_scale)
+
+
+class Launched(Placed):
+    """Calls the kernel itself, since the op would allocate outputs that have no guards."""
+
+    def problem(self, target: Target) -> Problem:
+        raise NotImplementedError
+
+    def arguments(self) -> tuple[object, ...]:
+        raise NotImplementedError
+
+    def launch_of(self, kernel: str) -> Launch:
+        device = self.outs[0].buffer.device
+        return build_launch(self.problem(as_target(device)), kernel, device)
+
+    def call(self, kernel: str, instruction: str | None) -> None:
+        self.launch_of(kernel)(*self.arguments())
 
 
 def parts_of(

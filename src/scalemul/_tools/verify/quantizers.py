@@ -64,7 +64,7 @@ CASES = (
 
 def formats_in(scope: Scope, target: Target) -> list[TensorFormat]:
     """A run for a kernel, a role or an instruction leaves them out, unless it names their op."""
-    is_for_products = scope.ops or scope.kernels or scope.a or scope.b or scope.instruction
+    is_for_products = scope.ops or scope.kernels or scope.by_role or scope.instruction
     if is_for_products and QUANTIZE not in scope.ops:
         return []
     if scope.formats:

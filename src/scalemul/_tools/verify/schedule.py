@@ -15,7 +15,6 @@ from scalemul._targets import Target
 from scalemul._tools.bench.case import describe
 from scalemul._tools.verify.cases import Case, Depth, packed_roles
 from scalemul._tools.verify.report import Outcome
-from scalemul._tools.verify.sizes import resized
 from scalemul._tools.verify.suites import DESCRIBED, SUITES, cases_for
 
 
@@ -53,6 +52,8 @@ def _packings(
     spec: KernelSpec, signature: FormatSignature, depth: Depth, target: Target
 ) -> dict[str, Depth]:
     """Those that it reads. The reference band checks the copies that other kernels get."""
+    if spec.op not in DESCRIBED:  # it has no weight
+        return {}
     if spec.op != "matmul" and (depth == Depth.BRIEF or spec.op == GROUPED_K):
         return {}
     possible = [each for each in (SWIZZLED, PREPARED) if packed_roles(each, signature)]
@@ -89,7 +90,7 @@ def _offer(
     `lasting` gathers the reasons that no size mends, which later cases need not try to.
     """
     reasons = []
-    for sized in resized(case, signature):
+    for sized in SUITES[spec.op].variants(case, signature):
         check = Check(spec, sized, SUITES[spec.op].problem(signature, sized, target, instruction))
         try:
             verdict = consider(spec, check.problem)

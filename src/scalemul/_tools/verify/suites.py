@@ -1,16 +1,23 @@
 """What differs from op to op: its cases, and how one becomes a problem and a trial."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from scalemul._formats.signature import FormatSignature
+from scalemul._kernels.attention.merge_problem import MERGE
+from scalemul._kernels.attention.problem import PACKED, PAGED
+from scalemul._kernels.attention.rope_problem import ROPE
 from scalemul._selection.described_experts import described_grouped, described_moe
 from scalemul._selection.expert_problems import GROUPED, GROUPED_K, MOE
 from scalemul._selection.problem import Problem, described_problem
 from scalemul._selection.route_problem import ROUTE
 from scalemul._targets import Target
 from scalemul._tools.verify import cases, operands
+from scalemul._tools.verify.attention import calls, merge, rope
+from scalemul._tools.verify.attention.caches import variants
+from scalemul._tools.verify.attention.cases import packed_cases, paged_cases
+from scalemul._tools.verify.attention.rope_cases import rope_cases
 from scalemul._tools.verify.cases import Case, Depth
 from scalemul._tools.verify.experts import grouped, layer, route
 from scalemul._tools.verify.experts.grouped_cases import column_cases, row_cases
@@ -18,6 +25,7 @@ from scalemul._tools.verify.experts.layer_cases import layer_cases
 from scalemul._tools.verify.experts.route_cases import route_cases
 from scalemul._tools.verify.inputs import inputs_for
 from scalemul._tools.verify.oracle import Oracle
+from scalemul._tools.verify.sizes import resized
 from scalemul._tools.verify.trial import Trial
 
 
@@ -25,11 +33,14 @@ class Suite(NamedTuple):
     cases: Callable[[FormatSignature, Depth, bool], list[Case]]  # in the standard layout
     problem: Callable[[FormatSignature, Any, Target, str | None], Problem]
     trial: Callable[[FormatSignature, Any, bool], Trial]
+    # The case itself, and then the forms of it to offer a kernel that declines it.
+    variants: Callable[[Any, FormatSignature], Iterator[Case]] = resized
 
 
 def _product_trial(signature: FormatSignature, case: Case, on_gpu: bool) -> Trial:
     inputs = inputs_for(signature, case)
-    return Trial(operands.operands_of(inputs, signature, case), Oracle(inputs, case, on_gpu))
+    oracle = Oracle(inputs, case, on_gpu)
+    return Trial(operands.operands_of(inputs, signature, case), oracle, [oracle.finite])
 
 
 SUITES = {
@@ -38,6 +49,10 @@ SUITES = {
     GROUPED_K: Suite(column_cases, grouped.problem_for, grouped.trial),
     MOE: Suite(layer_cases, layer.problem_for, layer.trial),
     ROUTE: Suite(route_cases, route.problem_for, route.trial),
+    PACKED: Suite(packed_cases, calls.problem_for, calls.trial, variants),
+    PAGED: Suite(paged_cases, calls.problem_for, calls.trial, variants),
+    MERGE: Suite(merge.merge_cases, merge.problem_for, merge.trial),
+    ROPE: Suite(rope_cases, rope.problem_for, rope.trial, variants),
 }
 
 # The problem of an op with two operands, from a target, formats and sizes.

@@ -1,5 +1,6 @@
 """One case on one signature: call a kernel twice, and look at everything that it could touch."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -11,23 +12,24 @@ from scalemul._tools.verify.placed import UNWRITTEN, Placed
 
 
 class Judge(Protocol):
-    finite: Tensor  # where the right result is
-
     def check(self, *results: Any, **_: Any) -> float: ...
 
 
 class Trial:
-    """Kernels share its inputs and its oracle, but each runs on a copy of its own."""
+    """Kernels share its inputs and its oracle, but each runs on a copy of its own.
 
-    def __init__(self, operands: Placed, oracle: Judge) -> None:
-        self._operands, self._oracle = operands, oracle
+    `due` says where each output must be written.
+    """
+
+    def __init__(self, operands: Placed, oracle: Judge, due: Sequence[Tensor | bool]) -> None:
+        self._operands, self._oracle, self._due = operands, oracle, due
 
     def check(self, kernel: str, instruction: str | None, device: torch.device) -> float:
         """Returns the error as a share of what the contract allows, or raises the first fault."""
         operands = self._operands.copied_to(device)
         first = self._call(operands, kernel, instruction)
-        for out in first:
-            self._check_written(out)
+        for out, is_due in zip(first, self._due, strict=True):
+            _check_written(out, is_due)
         share = self._oracle.check(*(out.matrix for out in first))
         pairs = zip(first, self._call(operands, kernel, instruction), strict=True)
         if changed := sum(int((one.buffer != two.buffer).sum()) for one, two in pairs):
@@ -47,11 +49,12 @@ class Trial:
             if not torch.equal(operands.inputs[name].buffer.cpu(), before.buffer):
                 raise KernelFaultError(f"it wrote in or around its input `{name}`")
 
-    def _check_written(self, out: Guarded) -> None:
-        is_unwritten = (out.bits == UNWRITTEN) & self._oracle.finite
-        if count := int(is_unwritten.sum()):
-            first = list(first_of(is_unwritten))
-            raise KernelFaultError(f"it left {count} values unwritten, from out{first} on")
+
+def _check_written(out: Guarded, is_due: Tensor | bool) -> None:
+    is_unwritten = (out.bits == UNWRITTEN) & is_due
+    if count := int(is_unwritten.sum()):
+        first = list(first_of(is_unwritten))
+        raise KernelFaultError(f"it left {count} values unwritten, from out{first} on")
 
 
 def _outputs(operands: Placed, kernel: str, instruction: str | None) -> list[Guarded]:

@@ -35,7 +35,8 @@ from scalemul._tools.verify.trial import Trial
 def trial(signature: FormatSignature, case: GroupedCase, on_gpu: bool) -> Trial:
     inputs = _column_inputs(signature, case) if case.cuts_k else _row_inputs(signature, case)
     operands = _GroupedOperands(inputs, signature, case).filled()
-    return Trial(operands, _GroupedOracle(inputs, case, on_gpu))
+    oracle = _GroupedOracle(inputs, case, on_gpu)
+    return Trial(operands, oracle, [oracle.finite])
 
 
 def problem_for(

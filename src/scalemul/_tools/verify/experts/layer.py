@@ -30,7 +30,8 @@ from scalemul._tools.verify.trial import Trial
 def trial(signature: FormatSignature, case: LayerCase, on_gpu: bool) -> Trial:
     inputs = inputs_for(signature, case)
     operands = _LayerOperands(inputs, signature, case).filled()
-    return Trial(operands, LayerOracle(inputs, signature, case, on_gpu))
+    oracle = LayerOracle(inputs, signature, case, on_gpu)
+    return Trial(operands, oracle, [oracle.finite])
 
 
 def problem_for(

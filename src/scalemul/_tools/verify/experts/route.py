@@ -5,14 +5,13 @@ from torch import Generator, Tensor
 
 from scalemul._formats.signature import FormatSignature
 from scalemul._ops.route_problem import problem_of
-from scalemul._selection.plan import build_launch
 from scalemul._selection.problem import Problem
 from scalemul._selection.route_problem import TINY_SUM
-from scalemul._targets import Target, as_target
+from scalemul._targets import Target
 from scalemul._tools.verify.experts.route_cases import RouteCase
 from scalemul._tools.verify.guarded import guarded
 from scalemul._tools.verify.oracle import KernelFaultError, first_of
-from scalemul._tools.verify.placed import Part, Placed
+from scalemul._tools.verify.placed import Launched, Part
 from scalemul._tools.verify.trial import Trial
 
 TOLERANCE, SMALLEST_WEIGHT = 2.0**-14, 2.0**-40  # FP32, with a fast exponential
@@ -24,7 +23,7 @@ def trial(signature: FormatSignature, case: RouteCase, on_gpu: bool) -> Trial:
     logits, bias = _logits(case, generator).to(dtype), _bias(case, generator)
     while (is_close := (oracle := _RouteOracle(logits, bias, case)).is_close).any():
         logits[is_close] = _logits(case, generator).to(dtype)[is_close]
-    return Trial(_RouteOperands(logits, bias, case).filled(), oracle)
+    return Trial(_RouteOperands(logits, bias, case).filled(), oracle, [oracle.finite] * 2)
 
 
 def problem_for(
@@ -34,7 +33,7 @@ def problem_for(
     return _RouteOperands(logits, _bias(case, Generator()), case).problem(target)
 
 
-class _RouteOperands(Placed):
+class _RouteOperands(Launched):
     def __init__(self, logits: Tensor, bias: Tensor | None, case: RouteCase) -> None:
         self._rule, parts = case.rule, {"logits": Part(logits, case.views[0])}
         if bias is not None:
@@ -43,15 +42,12 @@ class _RouteOperands(Placed):
         super().__init__(parts, [guarded((case.m, case.k), dtype, "whole") for dtype in dtypes])
 
     def problem(self, target: Target) -> Problem:
-        return problem_of(*self._arguments(), self._rule, target)
+        return problem_of(*self._operands(), self._rule, target)
 
-    def call(self, kernel: str, instruction: str | None) -> None:
-        """Of the kernel itself, since `route` would allocate outputs that have no guards."""
-        device = self.outs[0].buffer.device
-        launch = build_launch(self.problem(as_target(device)), kernel, device)
-        launch(*self._arguments(), *(out.matrix for out in self.outs))
+    def arguments(self) -> tuple[object, ...]:
+        return *self._operands(), *(out.matrix for out in self.outs)
 
-    def _arguments(self) -> tuple[Tensor, Tensor | None]:
+    def _operands(self) -> tuple[Tensor, Tensor | None]:
         return self.tensor("logits"), self.optional("correction_bias")
 
 

@@ -1,0 +1,1 @@
+"""The cases, inputs and oracles of the attention ops and `rope`."""
