@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite(
     "assembly",
+    "attention_oracle",
     "benching",
     "configured",
     "expert_oracle",
