@@ -76,6 +76,37 @@ def test_prints_the_quantized_models_text_and_a_report(folder, capsys):
     assert re.search(r"[\d.]+ tokens a second: 6 in", report)
     assert "prompt (40 tokens): reference x 14" in report
     assert "each new token: reference x 14" in report
+    assert "Cache" not in report
+
+
+def test_the_command_takes_kv_format(folder, capsys, device):
+    options = ["--format=int8_row", "--act=int8_row", "--max-new-tokens=3", "--device", device]
+    assert main(["generate", str(folder), "--prompt", PROMPT, "--kv-format=fp8_row", *options]) == 0
+    text, report = capsys.readouterr().out.split("\n\n")
+    assert len(text.split()) == 3
+    assert "\nCache    fp8_row for 48 tokens: 38.2 KiB, 53% of the 72.0 KiB in 16 bits\n" in report
+    kernel = "reference" if device == "cpu" else r"(?!reference)\w+"
+    ops = rf"\(int8_row\) x 14, rope on {kernel} x 2, %s on {kernel} x 2\n"
+    assert re.search(rf"prompt \(40 tokens\): .*{ops % 'attention'}", report)
+    assert re.search(rf"each new token: .*{ops % 'paged_attention'}", report)
+    assert ("under a CUDA graph" in report) == (device == "cuda")
+
+
+def test_a_quantized_checkpoint_of_experts_takes_a_kv_format(folder, capsys, device):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = sm.quantize_model(tiny_model("qwen3_moe", torch.float16, head_dim=64), "fp8_row")
+    sm.save_pretrained(model, folder / "out", tokenizer=tokenizer)
+    generate(str(folder / "out"), None, "w5", max_new_tokens=2, device=device, kv_format="fp16")
+    report = capsys.readouterr().out
+    assert "Cache    fp16 for 16 tokens: 16.0 KiB\n" in report
+    assert ("under a CUDA graph" in report) == (device == "cuda")
+
+
+def test_a_model_that_takes_no_kv_format_is_refused_before_its_weights_are_read(folder):
+    edit_config(folder, head_dim=48)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(sm.FormatError, match="cannot run with a kv_format: its head size is 48"):
+        generate(str(folder), None, PROMPT, kv_format="fp8_row")
 
 
 def test_the_command_takes_act(folder, capsys):
@@ -151,6 +182,8 @@ def test_takes_the_gpu_and_its_kernels_by_default(folder, capsys):
     [
         ({"format": "fp9"}, "format is 'fp9'"),
         ({"act": "fp9"}, "act is 'fp9'"),
+        ({"kv_format": "mxfp4"}, "kv_format is 'mxfp4'; expected fp8_tensor, fp8_row or bf16"),
+        ({"kv_format": "fp16"}, "kv_format is 'fp16'; expected .* bf16, the model's own"),
         ({"prompt": ""}, "prompt is empty"),
         ({"prompt": " "}, "prompt has no tokens"),
         ({"max_new_tokens": 0}, "max_new_tokens is 0"),

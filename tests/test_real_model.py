@@ -1,6 +1,7 @@
 """SmolLM2 with real text. SCALEMUL_TEST_MODEL names another copy of it: a Hub name or a folder.
 
-SCALEMUL_TEST_FORMAT and SCALEMUL_TEST_ACT choose what the perplexity is measured for.
+SCALEMUL_TEST_FORMAT and SCALEMUL_TEST_ACT choose what the perplexity is measured for, and
+SCALEMUL_TEST_KV the cache's format.
 SCALEMUL_TEST_SAVED names the formats that go through `scalemul quantize`, with commas, or `all`.
 """
 
@@ -8,21 +9,25 @@ import copy
 import os
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch.utils._pytree import tree_map_only
 
 import scalemul as sm
 from saved_models import FORMATS
 from scalemul._cli import main
+from scalemul._tools.generate.paged_stepping import PagedStepper
 
 MODEL = os.environ.get("SCALEMUL_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 FORMAT, ACT = (
     os.environ.get("SCALEMUL_TEST_FORMAT", "fp8_block"),
     os.environ.get("SCALEMUL_TEST_ACT"),
 )
+KV_FORMAT = os.environ.get("SCALEMUL_TEST_KV", "fp8_row")
 SAVED = os.environ.get("SCALEMUL_TEST_SAVED", "fp8_group")
 PASSAGE = (Path(__file__).parent / "fixtures" / "passage.txt").read_text()
 LAYERS = 3
@@ -35,24 +40,59 @@ def load():
     return model, tokenizer(PASSAGE, return_tensors="pt")["input_ids"]
 
 
+def losses_of(logits, tokens):
+    return F.cross_entropy(logits.float(), tokens[0, 1:], reduction="none")
+
+
 @torch.no_grad()
-def perplexity(model, tokens):
-    return model(tokens, labels=tokens, use_cache=False).loss.exp().item()
+def own_losses(model, tokens):
+    return losses_of(model(tokens[:, :-1], use_cache=False).logits[0], tokens)
 
 
-def test_perplexity_is_near_bf16_s():
+def perplexity(losses):
+    return losses.mean().exp().item()
+
+
+@pytest.fixture(scope="module")
+def dense_losses():
+    return own_losses(*load())
+
+
+def fast_bf16_products():
+    """FP32 sums rounded once, as in BF16's own product, which most CPUs take far longer over."""
+    own = F.linear
+    return mock.patch.object(F, "linear", lambda x, w, _: own(x.float(), w.float()).to(x.dtype))
+
+
+def test_perplexity_is_near_bf16_s(dense_losses):
     """Within 5% for 8 bits. Rounding so small a model to 4 bits costs it far more."""
     model, tokens = load()
     assert model.dtype == torch.bfloat16
-    dense = perplexity(model, tokens)
     sm.quantize_model(model, FORMAT, act=ACT)
-    quantized = perplexity(model, tokens)
+    dense, quantized = perplexity(dense_losses), perplexity(own_losses(model, tokens))
     print(f"perplexity on {tokens.numel()} tokens: BF16 {dense:.3f}, {FORMAT} {quantized:.3f}")
     layers = sum(isinstance(module, sm.nn.QuantLinear) for module in model.modules())
     assert layers == PROJECTIONS * model.config.num_hidden_layers
     assert model.lm_head.weight is model.model.embed_tokens.weight
     four_bit_operands = sum(str(name).endswith("fp4") for name in (FORMAT, ACT))
     assert quantized == pytest.approx(dense, rel=(0.05, 0.5, 2)[four_bit_operands])
+
+
+@torch.inference_mode()
+def test_an_fp8_cache_costs_under_3_percent(dense_losses, monkeypatch):
+    monkeypatch.setattr(PagedStepper, "_warm_up", lambda *_: None)  # a check, of some 20 passes
+    model, tokens = load()
+    stepper = PagedStepper(model, tokens.numel(), KV_FORMAT)
+    stepper.clear()
+    with fast_bf16_products():  # each query reads the cache, even for its own key and value
+        logits = stepper.extend(tokens[:, :-1], kept=tokens.numel() - 1)
+    losses = losses_of(logits, tokens)
+    dense, cached = perplexity(dense_losses), perplexity(losses)
+    moved = (losses - dense_losses).abs().mean().item()
+    print(f"perplexity: BF16 {dense:.3f}, {KV_FORMAT} cache {cached:.3f}; losses moved {moved:.3f}")
+    assert cached == pytest.approx(dense, rel=0.03)
+    # By token, since the order of BF16 sums alone moves the whole by 0.5%.
+    assert (moved > 0.05) == KV_FORMAT.startswith("fp8")
 
 
 @pytest.mark.parametrize("format", FORMATS if SAVED == "all" else SAVED.split(","))

@@ -29,6 +29,12 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         "that is faster, or none (default: as the checkpoint says)",
     )
     add(
+        "--kv-format",
+        metavar="FORMAT",
+        help="run attention on a paged KV cache in fp8_row, fp8_tensor or the model's own bf16 or "
+        "fp16 (default: transformers' own attention and cache)",
+    )
+    add(
         "--max-new-tokens",
         type=count,
         default=64,
@@ -41,6 +47,7 @@ def add_to(commands: argparse._SubParsersAction) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     from scalemul._tools.generate import generate
 
+    cache = {} if arguments.kv_format is None else {"kv_format": arguments.kv_format}
     generate(
         arguments.model,
         arguments.format,
@@ -48,5 +55,6 @@ def _run(arguments: argparse.Namespace) -> int:
         act=arguments.act,
         max_new_tokens=arguments.max_new_tokens,
         device=arguments.device,
+        **cache,
     )
     return 0

@@ -1,11 +1,14 @@
 """Compares a step with transformers' own, since a graph runs none of the model's Python."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from scalemul._tools.generate import internals
+
+Rounding = Callable[[Tensor], Tensor]  # what a cache makes of keys or values
 
 _TRIAL_LENGTH = 6
 _NUDGE = 2**-7  # one place of a BF16 number
@@ -18,21 +21,24 @@ def trial_tokens(model: Any) -> Tensor:
     return (words // 4 + 3 * torch.arange(_TRIAL_LENGTH, device=model.device)[None]) % words
 
 
-def compare(model: Any, tokens: Tensor, found: Tensor) -> tuple[float, bool]:
+def compare(
+    model: Any, tokens: Tensor, found: Tensor, rounding: Rounding | None = None
+) -> tuple[float, bool]:
     """The error of the logits after each token but the first, and whether rounding explains it.
 
     How much it can depends on the model's depth and on how coarse its activations are, so that is
-    measured: by how far the logits move when the embeddings change in their last place.
+    measured: by how far the logits move when the embeddings change in their last place, and the
+    keys and values by `rounding`.
     """
     expected = _own_logits(model, tokens)
     if (error := _distance(found, expected)) <= _SMALL_ERROR:
         return error, True
     with model.get_input_embeddings().register_forward_hook(_nudged):
-        return error, error <= _MARGIN * _distance(_own_logits(model, tokens), expected)
+        return error, error <= _MARGIN * _distance(_own_logits(model, tokens, rounding), expected)
 
 
-def _own_logits(model: Any, tokens: Tensor) -> Tensor:
-    cache = {internals.cache_argument(model): internals.own_cache(model)}
+def _own_logits(model: Any, tokens: Tensor, rounding: Rounding | None = None) -> Tensor:
+    cache = {internals.cache_argument(model): internals.own_cache(model, rounding)}
     steps = (model(input_ids=token, use_cache=True, **cache) for token in tokens.split(1, dim=1))
     return torch.cat([step.logits[:, -1] for step in steps])[1:]
 

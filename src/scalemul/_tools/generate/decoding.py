@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from scalemul._tools.generate.stepping import Stepper
+from scalemul._tools.generate.stepping import Steps
 
 # Over the generation config, which may ask for another search, or for a cache that transformers
 # would compile the model for. Stop strings need the tokenizer, so they come as a criterion.
@@ -37,7 +37,7 @@ def choosing_attention() -> AbstractContextManager[Any]:
 
 
 def decode(
-    model: Any, stepper: Stepper | None, prompt: Tensor, streamer: Any = None, **limits: Any
+    model: Any, stepper: Steps | None, prompt: Tensor, streamer: Any = None, **limits: Any
 ) -> Tensor:
     """The new tokens, on the CPU. With no stepper, transformers' own loop runs."""
     options: dict[str, Any] = _GREEDY | limits
@@ -50,7 +50,7 @@ def decode(
 
 
 def _loop(
-    stepper: Stepper,
+    stepper: Steps,
     streamer: Any,
     model: Any,
     input_ids: Tensor,

@@ -1,17 +1,19 @@
-"""What a captured step needs of transformers' internals, from 5.17 on."""
+"""What a captured step and a paged cache need of transformers' internals, from 5.17 on."""
 
 import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 _MASKED = ("sdpa", "eager")  # attention that takes a mask of numbers to add
 _ROTATE = "apply_rotary_pos_emb"
+_REPLACED = "scalemul"  # the name of an attention implementation
 _PLAIN_LAYERS = (
     *("full_attention", "sliding_attention"),
     *("DynamicLayer", "DynamicSlidingWindowLayer"),
@@ -41,11 +43,15 @@ def attention_windows(model: Any) -> dict[str, int | None] | int | None:
     return {kind: window if kind == "sliding_attention" else None for kind in kinds}
 
 
-def own_cache(model: Any) -> Any:
-    """The one that `generate` would make."""
+def own_cache(model: Any, rounding: Callable[[Tensor], Tensor] | None = None) -> Any:
+    """The one that `generate` would make, which may take keys and values through `rounding`."""
     import transformers
 
-    return transformers.DynamicCache(config=model.config.get_text_config(decoder=True))
+    cache = transformers.DynamicCache(config=model.config.get_text_config(decoder=True))
+    if rounding is not None:
+        own = cache.update
+        cache.update = lambda k, v, *args, **kwargs: own(rounding(k), rounding(v), *args, **kwargs)
+    return cache
 
 
 def other_state(model: Any) -> str | None:
@@ -117,4 +123,64 @@ def wrapping_attention(attend: Callable[..., Tensor]) -> Iterator[None]:
         return own(module, *tensors, **options)
 
     with patch.dict(FUNCTIONS._local_mapping, sdpa=attention):
+        yield
+
+
+@contextlib.contextmanager
+def attending_by(model: Any, implementation: str) -> Iterator[None]:
+    before, model.config._attn_implementation = model.config._attn_implementation, implementation
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = before
+
+
+class AttentionCall(NamedTuple):
+    """One layer's. Its q, k and v are [tokens, heads, dim], and none is rotated yet."""
+
+    layer: int
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    cos_sin: Tensor  # a row for each token
+    options: dict[str, Any]  # as the attention ops name them
+
+
+@contextlib.contextmanager
+def replacing_attention(model: Any, attend: Callable[[AttentionCall], Tensor]) -> Iterator[None]:
+    """For one pass of one sequence, with no cache of transformers'. `attend` also rotates."""
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as MASKS
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as FUNCTIONS
+
+    put_off: list[tuple[Tensor, ...]] = []
+    tables: dict[Tensor, Tensor] = {}  # by their cosines, which layers share
+
+    def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        put_off.append((q, k, cos, sin))
+        return q, k
+
+    # Not every model gives attention its window, but each gives every layer its mask.
+    def window_as_mask(local_size: int | None = None, **_: Any) -> int | None:
+        return local_size
+
+    def attention(
+        module: Any, q: Tensor, k: Tensor, v: Tensor, window: int | None, **given: Any
+    ) -> tuple[Tensor, None]:
+        if len(put_off) != 1 or put_off[0][0] is not q or put_off[0][1] is not k:
+            raise NotImplementedError("attention does not come straight after a rotary embedding")
+        *_, cos, sin = put_off.pop()
+        if cos not in tables:
+            half = q.shape[-1] // 2  # most models hold each angle twice
+            tables[cos] = torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=-1)
+        options = {"softmax_scale": given["scaling"], "window": window}
+        options |= {"logit_cap": given.get("softcap"), "sinks": given.get("s_aux")}
+        q, k, v = (each[0].transpose(0, 1) for each in (q, k, v))
+        return attend(AttentionCall(module.layer_idx, q, k, v, tables[cos], options))[None], None
+
+    with (
+        wrapping_rotations(model, lambda own: rotate),
+        patch.dict(MASKS._global_mapping, {_REPLACED: window_as_mask}),
+        patch.dict(FUNCTIONS._local_mapping, {_REPLACED: attention}),
+        attending_by(model, _REPLACED),
+    ):
         yield

@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor
 from torch.nn import Module
 
 from scalemul._ops.queries import explain
+from scalemul._tools.generate.paged_cache import PagedCache
 from scalemul.nn import QuantExperts, QuantLinear
 from scalemul.nn._input_scale import quantize_rows
 from scalemul.nn._quant_weight import QuantWeight
@@ -44,8 +46,25 @@ def describe_memory(network: Module) -> str:
     )
 
 
+def describe_cache(cache: PagedCache) -> str:
+    """Against the same pages in 16 bits."""
+    held, wide = cache.nbytes, sum(2 * each.shape.numel() for each in cache.tensors)
+    text = f"{cache.format} for {cache.capacity} tokens: {_size(held)}"
+    if held != wide:
+        text += f", {held / wide:.0%} of the {_size(wide)} in 16 bits"
+    if count := cache.count_saturated():
+        text += f"; {count} values reached the end of its range, as none would in fp8_row"
+    return text
+
+
+def _size(count: int) -> str:
+    return f"{count / MIB:.1f} MiB" if count >= MIB else f"{count / 1024:.1f} KiB"
+
+
 @contextlib.contextmanager
-def recording_kernels(network: Module) -> Iterator[list[Counter[str]]]:
+def recording_kernels(
+    network: Module, cache: PagedCache | None = None
+) -> Iterator[list[Counter[str]]]:
     """Yields a list that gains, for each forward pass, the number of calls of each kernel."""
     passes: list[Counter[str]] = []
 
@@ -55,7 +74,12 @@ def recording_kernels(network: Module) -> Iterator[list[Counter[str]]]:
             name = _linear_kernel if isinstance(layer, QuantLinear) else _experts_kernel
             passes[-1][name(layer, *inputs)] += 1
 
+    def record_op(op: str, **operands: Any) -> None:
+        passes[-1][f"{op} on {explain(op, **operands).kernel}"] += 1
+
     with contextlib.ExitStack() as hooks:
+        if cache is not None:
+            hooks.enter_context(patch.object(cache, "after_op", record_op))
         hooks.enter_context(network.register_forward_pre_hook(lambda *_: passes.append(Counter())))
         for module in network.modules():
             if isinstance(module, QuantLinear | QuantExperts):
