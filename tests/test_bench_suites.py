@@ -134,7 +134,8 @@ def test_every_suite_goes_into_one_file_and_one_summary(capfd, tmp_path):
     assert main([*SMALL, *map(str, options)]) == 0
     printed, report = capfd.readouterr().out, json.loads(saved.read_text())
     runs = report["runs"]
-    assert {name.split()[0] for name in runs} == set(suites.SUITES) - {"quantizers"}
+    assert {name.split()[0] for name in runs} == set(suites.SUITES) - {"quantizers", "attention"}
+    assert len(report["attention"]["cases"]) == printed.count("  decode:") == 3
     assert sum(name.startswith("weight-only") for name in runs) == 8
     assert [c["contender"] for c in runs["aiter"]["summary"]] == [
         "scalemul",

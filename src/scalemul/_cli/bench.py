@@ -6,6 +6,8 @@ from pathlib import Path
 
 from scalemul._cli.arguments import count, shape
 from scalemul._tools import bench
+from scalemul._tools.bench.attention.cases import ATTENTION, checked_attention_settings
+from scalemul._tools.bench.attention.run import bench_attention
 from scalemul._tools.bench.experts.run import bench_experts
 from scalemul._tools.bench.experts.settings import (
     DEFAULT_FORMAT,
@@ -92,6 +94,13 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         help=f"for a training suite; repeatable (default: {' '.join(RECIPES)})",
     )
     add(
+        "--case",
+        action="extend",
+        nargs="+",
+        metavar="KIND:SIZES",
+        help=f"for the {ATTENTION} suite, such as decode:32x8192 or prefill:4x4096:64; repeatable",
+    )
+    add(
         "--no-peers",
         action="store_true",
         help="leave Humming and DeepGEMM out of an expert suite, or torchao out of a training one",
@@ -134,6 +143,10 @@ def add_to(commands: argparse._SubParsersAction) -> None:
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     suites = arguments.suite or ()
+    if set(suites) == {ATTENTION}:
+        return _run_attention(parser, arguments)
+    if arguments.case:
+        parser.error(f"--case needs --suite {ATTENTION}, alone")
     if any(name in TRAINING_SUITES for name in suites):
         return _run_training(parser, arguments)
     if arguments.recipe:
@@ -144,6 +157,11 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         parser.error(f"--model needs --suite {MODEL_SUITE}")
     if any(name in EXPERT_SUITES for name in suites):
         return _run_experts(parser, arguments)
+    return _run_products(parser, arguments)
+
+
+def _run_products(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    suites = arguments.suite or ()
     if given := _given(arguments, "layer", "routing", "no_peers"):
         parser.error(f"{given} needs --suite {' or '.join(EXPERT_SUITES)}")
     has_quantizers = any(QUANTIZERS in GROUPS.get(name, [name]) for name in suites)
@@ -227,6 +245,16 @@ def _run_training(parser: argparse.ArgumentParser, arguments: argparse.Namespace
         device=arguments.device,
     )
     bench_training(settings, jobs=arguments.jobs, as_json=arguments.json, save=arguments.save)
+    return 0
+
+
+def _run_attention(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    unused = "act", "product_only", "layout", "against", "kernel", "quantizer_shape", "plot"
+    others = "shape", "tokens", "model", "layer", "routing", "recipe", "no_peers"
+    if given := _given(arguments, *unused, *others):
+        parser.error(f"--suite {ATTENTION} takes no {given}")
+    settings = checked_attention_settings(arguments.case or (), arguments.format, arguments.device)
+    bench_attention(settings, jobs=arguments.jobs, as_json=arguments.json, save=arguments.save)
     return 0
 
 

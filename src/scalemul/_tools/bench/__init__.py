@@ -7,6 +7,10 @@ from typing import Any
 
 from scalemul._errors import ScalemulError
 from scalemul._tools.bench.ahead import compile_ahead
+from scalemul._tools.bench.attention.cases import ATTENTION, checked_attention_settings
+from scalemul._tools.bench.attention.report import our_attention_faults
+from scalemul._tools.bench.attention.run import measure_attention
+from scalemul._tools.bench.attention.tables import attention_tables
 from scalemul._tools.bench.chart import check_chart_file, save_chart
 from scalemul._tools.bench.chatter import stdout_to_stderr
 from scalemul._tools.bench.experts.report import is_expert_report
@@ -85,10 +89,15 @@ def bench_suites(
     runs = suite_settings(suites, shapes, tokens, kernels, device)
     if matrix := quantizer_shape if QUANTIZERS in suites else None:
         check_quantizer_memory(matrix, where)
+    attention = checked_attention_settings(device=device) if ATTENTION in suites else None
     with stdout_to_stderr():
         lineups = {name: line_up(settings) for name, settings in runs.items()}
         compile_ahead([*lineups.values()], matrix, where, jobs)
         for report in measure_suites(lineups, matrix, where):
+            if save:
+                write_report(report, save)
+        for part in measure_attention(attention, jobs) if attention else ():
+            report["attention"] = part
             if save:
                 write_report(report, save)
     print(json.dumps(report, indent=1) if as_json else suite_tables(report), flush=True)
@@ -96,7 +105,8 @@ def bench_suites(
         if plot:
             save_suite_chart(report, plot)
     finally:  # a fault is why there was nothing to draw
-        raise_first(our_suite_faults(report))
+        faults = our_attention_faults(report["attention"]) if attention else []
+        raise_first(our_suite_faults(report) + faults)
 
 
 def redraw(saved: Path | str, plot: Path | str | None = None) -> None:
@@ -105,7 +115,11 @@ def redraw(saved: Path | str, plot: Path | str | None = None) -> None:
     if is_expert_report(report):
         if plot:
             raise ScalemulError(f"{saved} is from the {report['suite']} suite, which has no chart")
-        writers: dict[str, Any] = {SUITE: model_table, TRAINING: training_tables}
+        writers: dict[str, Any] = {
+            SUITE: model_table,
+            TRAINING: training_tables,
+            ATTENTION: attention_tables,
+        }
         print(writers.get(report["suite"], expert_tables)(report))
         return
     has_suites = "runs" in report

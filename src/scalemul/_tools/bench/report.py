@@ -112,6 +112,7 @@ class SuiteReport(TypedDict):
     libraries: dict[str, str]
     runs: dict[str, Report]
     quantizers: QuantizerReport | None
+    attention: NotRequired[Any]  # the report that this suite gives alone
     stopped: str | None
 
 

@@ -3,6 +3,7 @@
 import textwrap
 from collections import defaultdict
 
+from scalemul._tools.bench.attention.tables import attention_tables
 from scalemul._tools.bench.figures import BANDS
 from scalemul._tools.bench.report import (
     Case,
@@ -31,6 +32,8 @@ MAX_REMARK = 200
 def suite_tables(report: SuiteReport) -> str:
     runs = report["runs"]
     sections = [f"== {name} ==\n{tables(run)}" for name, run in runs.items()]
+    if "attention" in report:
+        sections.append(f"== attention ==\n{attention_tables(report['attention'])}")
     libraries = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
     sections += [
         f"== summary ==\n{report['device']}; {libraries}",

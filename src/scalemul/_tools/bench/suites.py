@@ -8,6 +8,7 @@ import torch
 
 from scalemul._errors import ScalemulError
 from scalemul._formats.tensor_format import NAMED_FORMATS, is_microscaled
+from scalemul._tools.bench.attention.cases import ATTENTION
 from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.experts.settings import EXPERT_SUITES
 from scalemul._tools.bench.lineup import Lineup
@@ -46,6 +47,7 @@ SUITES: dict[str, tuple[Run, ...]] = {
     "pairs": tuple(Run(w, x, product_only=True) for x, w in _PAIRS),
     "prepared": tuple(Run(w, layout=BOTH, with_peers=False) for w in ("fp8_block", "int8_row")),
     QUANTIZERS: (),
+    ATTENTION: (),
 }
 GROUPS = {"microscaled": ("fp4", "mx8", "pairs", "prepared", QUANTIZERS), ALL: tuple(SUITES)}
 

@@ -1,0 +1,1 @@
+"""`scalemul bench --suite attention`: the attention ops and rope, against PyTorch."""

@@ -1,0 +1,102 @@
+"""Runs the attention suite, printing and saving each case as it ends."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from scalemul._tools.bench.attention import lineup
+from scalemul._tools.bench.attention.cases import ATTENTION, AttentionSettings, Sizing
+from scalemul._tools.bench.attention.race import race
+from scalemul._tools.bench.attention.report import (
+    AttentionCase,
+    AttentionReport,
+    add_rates,
+    add_ratios,
+    our_attention_faults,
+)
+from scalemul._tools.bench.attention.tables import report_lines
+from scalemul._tools.bench.case import describe
+from scalemul._tools.bench.chatter import stdout_to_stderr
+from scalemul._tools.bench.report import (
+    VERSION,
+    Result,
+    check_report_file,
+    device_name,
+    library_versions,
+    raise_first,
+    write_report,
+)
+from scalemul._tools.bench.settings import on_device
+
+
+def bench_attention(
+    settings: AttentionSettings,
+    *,
+    jobs: int | None = None,
+    as_json: bool = False,
+    save: Path | None = None,
+) -> None:
+    """If a scalemul kernel failed or was wrong, it raises at the end."""
+    if save:
+        check_report_file(save)
+    steps, printed = measure_attention(settings, jobs), 0
+    while True:
+        with stdout_to_stderr():
+            if (step := next(steps, None)) is None:
+                break
+        report = step
+        for line in report_lines(report)[printed:]:
+            print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
+            printed += 1
+        if save:
+            write_report(report, save)
+    if as_json:
+        print(json.dumps(report, indent=1), flush=True)
+    raise_first(our_attention_faults(report))
+
+
+def measure_attention(settings: AttentionSettings, jobs: int | None) -> Iterator[AttentionReport]:
+    """Gives the report whenever it has gained a case, or the reason why it will gain no more."""
+    device = settings.device
+    report = AttentionReport(
+        version=VERSION,
+        suite=ATTENTION,
+        device=device_name(device),
+        clock="cuda_graph" if device.type == "cuda" else "wall",
+        libraries=library_versions(device),
+        cases=[],
+        stopped=None,
+    )
+    if device.type == "cuda" and not torch.version.hip:
+        report["libraries"]["cuDNN"] = str(torch.backends.cudnn.version())
+    try:
+        lineups = {case: lineup.line_up(case, settings) for case in settings.cases}
+        faults = lineup.try_ahead([o for ours in lineups.values() for o in ours], device, jobs)
+        for case, ours in lineups.items():
+            with on_device(device):
+                report["cases"].append(_measure(case, ours, faults, device))
+            yield report
+    except Exception as error:
+        # After a fault on the device no later call can work, but the cases so far stand.
+        report["stopped"] = describe(error)
+        yield report
+
+
+def _measure(
+    case: Sizing,
+    ours: list[lineup.Ours],
+    faults: dict[lineup.Ours, dict[str, Result]],
+    device: torch.device,
+) -> AttentionCase:
+    known = {each.name: faults.get(each, {}) for each in ours}
+    results = race(
+        lineup.ways_of(case, ours, device), known, torch.empty(case.tokens, device=device)
+    )
+    for each in ours:
+        if (result := results[each.name])["status"] == "ok":
+            add_rates(result, case, each.format, device_name(device))
+            add_ratios(result, {rival: results[rival] for rival in each.rivals})
+    return AttentionCase(name=str(case), op=case.op, ours=list(known), results=results)
