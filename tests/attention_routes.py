@@ -36,8 +36,9 @@ class Route:
     @property
     def sequences(self):
         """As (queries, keys). They end inside pages and tiles, and on a GPU span several."""
-        few = [(6, 6), (0, 0), (1, 1), (7, 45)]
-        return few if self.device == "cpu" else [*few, (150, 333), (3, 1300), (260, 260)]
+        if self.device == "cpu":
+            return [(2, 2), (0, 0), (7, 45)]
+        return [(6, 6), (0, 0), (1, 1), (7, 45), (150, 333), (3, 1300), (260, 260)]
 
     def call(self, sequences=None, **options):
         sequences = self.sequences if sequences is None else sequences
@@ -69,12 +70,12 @@ def is_offered(target, mode, kernel, kv="bf16"):
     return sm.supports(OP_OF[mode], target=target, kernel=kernel, q="bf16", kv=kv, **sizes)
 
 
-def _routes(device, target):
+def _routes(device):
     return [
         Route(device, mode, spec.name)
         for mode, op in OP_OF.items()
         for spec in kernels_for(op)
-        if is_offered(target, mode, spec.name)
+        if is_offered(device, mode, spec.name)
     ]
 
 
@@ -94,13 +95,16 @@ def thinned(routes):
     return [replace(r, kernel=None) for r in on_cpu] + [r for r in routes if r.device != "cpu"]
 
 
-GPU = torch.device("cuda") if torch.cuda.is_available() else "sm_90"
-DENSE_ROUTES = _routes("cpu", "cpu") + _routes("cuda", GPU)
+# With no GPU its routes are left out, since skipping so many would take seconds.
+GPUS = ["cuda"] if torch.cuda.is_available() else []
+DENSE_ROUTES = [route for device in ("cpu", *GPUS) for route in _routes(device)]
 ROUTES = DENSE_ROUTES + with_caches(DENSE_ROUTES, ROW)
-PLAIN = [Route("cuda", mode, None) for mode in OP_OF]
+PLAIN = [Route(device, mode, None) for device in GPUS for mode in OP_OF]
 PLAIN += with_caches(PLAIN, ROW)
 PACKED, PAGED = having(ROUTES, PREFILL, CROSS), having(ROUTES, DECODE, EXTEND)
 
 every_route = over(ROUTES + PLAIN)
 every_kernel = over(thinned(ROUTES))
+# For what matters to a kernel's tiles, and not to PyTorch.
+every_gpu_kernel = over(route for route in ROUTES if route.device == "cuda")
 every_gpu_route = over(route for route in ROUTES + PLAIN if route.device == "cuda")

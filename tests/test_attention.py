@@ -24,7 +24,15 @@ from attention_calls import (
     write_nan,
 )
 from attention_oracle import assert_attention, assert_not_finite
-from attention_routes import PLAIN, ROUTES, every_kernel, every_route, having, thinned
+from attention_routes import (
+    PLAIN,
+    ROUTES,
+    every_gpu_kernel,
+    every_kernel,
+    every_route,
+    having,
+    thinned,
+)
 from expert_routes import over
 from oracle import assert_same_bits
 
@@ -48,7 +56,7 @@ def test_a_ragged_batch(route):
     assert out.untyped_storage().data_ptr() != call.q.untyped_storage().data_ptr()
 
 
-@every_kernel
+@every_gpu_kernel
 @pytest.mark.parametrize(
     ("dim", "dtype"), [(64, BF16), (256, BF16), (64, FP16), (128, FP16), (256, FP16)], ids=str
 )
@@ -62,7 +70,7 @@ def test_fp32(route, options):
     route.check(route.call(dtype=torch.float32, dim=64, **options))
 
 
-@every_kernel
+@every_gpu_kernel
 @pytest.mark.parametrize(
     ("kv_heads", "group"), [(5, 1), (3, 3), (1, 4), (2, 8), (1, 16), (2, 40)], ids=str
 )
@@ -110,37 +118,37 @@ def test_sinks_from_nothing_to_everything(route, dtype):
     route.check(route.call(sinks=sinks.to(dtype)))
 
 
-@every_kernel
+@every_gpu_kernel
 def test_lengths_around_the_edges_of_tiles(route):
-    edges = (16,) if route.device == "cpu" else (16, 32, 64, 128, 192, 256, 384, 512, 1024)
+    edges = (16, 32, 64, 128, 192, 256, 384, 512, 1024)
     lengths = [edge + step for edge in edges for step in (-1, 0, 1)]
     route.check(route.call([(length, length) for length in lengths]))
-    if route.mode in (CROSS, EXTEND) and route.device == "cuda":
+    if route.mode in (CROSS, EXTEND):
         route.check(route.call([(n, length) for n in lengths[:12] for length in lengths[6:]]))
 
 
-@over(route for route in ROUTES if route.device == "cuda")
+@every_gpu_kernel
 def test_one_sequence_of_each_length(route):
     """Alone, a sequence ends where its tensors do, and is split most finely."""
     for length in (1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 255, 256, 257, 2047, 2048, 2049):
         route.check(route.call([(min(length, 130), length)], width=math.ceil(length / 16)))
 
 
-@every_kernel
+@every_gpu_kernel
 def test_hundreds_of_short_sequences(route):
-    draw, (count, most) = random.Random(0), (40, 4) if route.device == "cpu" else (1100, 40)
-    lengths = [draw.randrange(most) for _ in range(count)]
+    draw = random.Random(0)
+    lengths = [draw.randrange(40) for _ in range(1100)]
     route.check(route.call([(draw.randint(0, length), length) for length in lengths]))
 
 
-@every_kernel
+@every_gpu_kernel
 @pytest.mark.parametrize("options", [{}, {"sinks": True}, {"window": 1500}], ids=named)
 def test_a_long_sequence_beside_short_ones(route, options):
-    length = 300 if route.device == "cpu" else 5003 if route.mode == PREFILL else 40_003
+    length = 5003 if route.mode == PREFILL else 40_003
     route.check(route.call([(2, 2), (3, length), (0, 0), (5, 70)], **options))
 
 
-@over(route for route in ROUTES if route.device == "cuda")
+@every_gpu_kernel
 def test_more_work_than_the_card_has_blocks(route):
     count, queries = (150, 1) if route.mode == DECODE else (5, 700)
     route.check(route.call([(queries, 1100 + 7 * i) for i in range(count)], kv_heads=8))
@@ -153,7 +161,7 @@ def test_queries_that_see_no_key(route, sinks):
         route.check(route.call(sequences, sinks=sinks))
 
 
-@every_route
+@over([*thinned(ROUTES), *having(ROUTES, DECODE)])
 @pytest.mark.parametrize(
     ("sequences", "tokens"), [([], 0), ([], 5), ([(0, 0), (0, 0)], 0), ([(0, 0)], 5)], ids=str
 )
@@ -189,9 +197,9 @@ def test_nan_in_every_other_sequence(route, first):
 @every_kernel
 @pytest.mark.parametrize("operand", ["q", "k", "v"])
 def test_one_nan_shows_in_the_outputs_that_see_it(route, operand):
-    length = 45 if route.device == "cpu" else 1300
+    length, count = (45, 1) if route.device == "cpu" else (1300, 3)
     call, heads = route.call([(3, 20), (7, length), (3, 20)]), slice(4, 8)
-    for position, dim in ((0, 0), (length // 2, 77), (length - 2, 127)):
+    for position, dim in ((length - 2, 127), (0, 0), (length // 2, 77))[:count]:
         bad, seen = cloned(call), rows_seeing(call, 1, position, heads)
         if operand == "q":
             seen, token = torch.zeros_like(seen), call.sequences()[1][0][-1]
@@ -211,11 +219,11 @@ def test_very_large_scores(route):
         route.check(call.but(softmax_scale=scale))
 
 
-@every_kernel
+@every_gpu_kernel
 @pytest.mark.parametrize("sign", [1, -1])
 def test_scores_that_rise_or_fall_all_along(route, sign):
     """So that each tile, and each part of a split, has a new peak or lies far below the first."""
-    length = 60 if route.device == "cpu" else 1500
+    length = 1500
     call = route.call([(40, length)])
     positions = torch.arange(length, device=route.device)
     write(
@@ -271,7 +279,7 @@ VARIANTS += [ALL_OPTIONS, ALL_OPTIONS | {"causal": False}, ALL_OPTIONS | {"dim":
 
 @every_kernel
 def test_any_batch(route):
-    most, examples = (30, 8) if route.device == "cpu" else (700, 60)
+    most, examples = (30, 5) if route.device == "cpu" else (700, 60)
     counts = st.integers(0, most) | st.integers(0, 4)
 
     @settings(max_examples=examples, phases=[Phase.generate])

@@ -16,7 +16,7 @@ from attention_calls import (
     swapped,
 )
 from attention_oracle import assert_attention
-from attention_routes import PACKED, ROUTES, every_kernel, having, thinned
+from attention_routes import PACKED, ROUTES, every_gpu_kernel, every_kernel, having, thinned
 from expert_routes import over
 from test_linear_large import peak_bytes
 
@@ -36,7 +36,7 @@ def test_slices_of_a_fused_qkv(route):
     route.check(call.but(q=q, k=k, v=v))
 
 
-@every_kernel
+@every_gpu_kernel
 @pytest.mark.parametrize("dim", [1, -2])
 def test_k_and_v_as_halves_of_one_tensor(route, dim):
     call = route.call()
@@ -52,7 +52,7 @@ VIEWS = {
 }
 
 
-@every_kernel
+@every_gpu_kernel
 @pytest.mark.parametrize("view", VIEWS)
 def test_views(route, view):
     call, view = route.call(), VIEWS[view]
@@ -86,8 +86,8 @@ def test_strided_indices_and_sinks(route):
         route.check(call.but(table=swapped(call.table, 0, 1)))
         route.check(
             call.but(
-                table=call.table[3:4].expand_as(call.table),
-                lengths=call.lengths[3].expand_as(call.lengths),
+                table=call.table[-1:].expand_as(call.table),
+                lengths=call.lengths[-1].expand_as(call.lengths),
             )
         )
 

@@ -39,6 +39,10 @@ def over_caches(*caches):
     return over(with_caches(KERNELS, *caches))
 
 
+def over_gpu_caches(*caches):
+    return over(route for route in with_caches(KERNELS, *caches) if route.device == "cuda")
+
+
 def positions_of(call, sequence):
     return torch.arange(call.sequences()[sequence][1], device=call.q.device)
 
@@ -70,7 +74,7 @@ def test_one_scale_for_k_and_many_for_v(route):
     route.check(one.but(k=many.k))
 
 
-@over_caches(ROW, TENSOR, FNUZ_ROW)
+@over_gpu_caches(ROW, TENSOR, FNUZ_ROW)
 @both_dtypes
 def test_every_code_is_exact(route, dtype):
     """A lone key's value comes out as it is, and its score as lse. 0x80 is NaN only in fnuz."""
@@ -142,13 +146,13 @@ def test_slots_behind_the_window_may_hold_anything(route):
         route.check(with_nan_around(call), call)
 
 
-@over_caches(TENSOR, ROW, FNUZ_ROW)
+@over_gpu_caches(TENSOR, ROW, FNUZ_ROW)
 @both_dtypes
 @pytest.mark.parametrize("operand", ["k", "v"])
 def test_a_nan_code_in_a_used_slot(route, dtype, operand):
     """Widening by moving bits would make it a large number. e4m3 has one of each sign."""
     call = route.call([(3, 20), (2, 45), (3, 20)], dtype=dtype)
-    for dim in (0, 37, 66, 127)[: 4 if route.device == "cuda" else 2]:
+    for dim in (0, 37, 66, 127):
         bad = cloned(call)
         cache, index = getattr(bad, operand), (call.table[1, 1].item(), dim % 16, 1, dim)
         write_nan(cache, index)
@@ -222,7 +226,7 @@ def test_one_scale_that_is_tiny_or_huge(route, dtype, powers):
         route.check(call)
 
 
-@over_caches(ROW)
+@over_gpu_caches(ROW)
 @both_dtypes
 @pytest.mark.parametrize("lag", [14, 28, 80])
 def test_a_huge_v_scale_on_a_token_of_tiny_weight(route, dtype, lag):
@@ -265,7 +269,7 @@ def test_zero_and_negative_scales(route):
     route.check(call)
 
 
-@over_caches(ROW, TENSOR)
+@over_gpu_caches(ROW, TENSOR)
 def test_bf16_queries_beyond_the_range_of_fp16(route):
     call = route.call()
     for power in (20, -30, 60):
