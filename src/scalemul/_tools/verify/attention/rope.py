@@ -116,8 +116,8 @@ class _RopeOperands(Launched):
         return *operands, operands.q.copy_(self.tensor("q")), operands.k.copy_(self.tensor("k"))
 
     def call(self, kernel: str, instruction: str | None) -> None:
-        arguments = self.arguments()
-        self.launch_of(kernel)(*arguments)
+        launch = self.launch_of(kernel)  # first, or two huge caches would be held at once
+        launch(*(arguments := self.arguments()))
         if self._case.is_huge:
             for near, far in zip(self._stored(), arguments[5:7], strict=True):
                 near.copy_(far.data.view(near.dtype))  # type: ignore[attr-defined]
