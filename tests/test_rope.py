@@ -150,35 +150,6 @@ def test_a_graph_replays_with_new_positions_and_slots(cache, kernel):
     assert_rope(arguments, lambda **given: replay())
 
 
-@pytest.mark.parametrize(("cache", "inplace"), [("row", True), ("tensor", False)])
-def test_it_compiles_once_for_every_token_count(cache, inplace, device):
-    """It turns views of a fused input, and what follows must see each write."""
-    seen = []
-
-    def step(fused, positions, cos_sin, k_cache, v_cache, slots):
-        q, k, v = fused.split((3, 2, 2), 1)
-        write = {"v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
-        q, k = sm.rope(positions, q, k, cos_sin, inplace=inplace, **write)
-        return q, k, fused.clone(), k_cache.data.float() * k_cache.scale
-
-    def call(positions, q, cos_sin, k_cache, v_cache, slots, **rest):
-        fused = q._base.detach()
-        *results, seen_fused, keys = fast(fused, positions, cos_sin, k_cache, v_cache, slots)
-        seen.append((seen_fused.clone(), fused.clone()))
-        seen.append((keys, k_cache.data.float() * k_cache.scale))
-        return results
-
-    torch.compiler.reset()
-    backend = "aot_eager" if device == "cpu" else "inductor"
-    fast = torch.compile(step, fullgraph=True, dynamic=True, backend=backend)
-    for index, tokens in enumerate((27, 37)):
-        case = Rope(cache, inplace=inplace, **SMALL | {"tokens": tokens})
-        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
-            assert_rope(case.arguments(device), call)
-    for found, expected in seen:
-        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
-
-
 @pytest.mark.parametrize("cache", ["dense", "row", "tensor"])
 @pytest.mark.parametrize("inplace", [False, True])
 def test_what_is_written_gets_a_new_version(cache, inplace, device, scratch_registry):

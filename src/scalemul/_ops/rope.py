@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-import scalemul._kernels  # noqa: F401 - registers the built-in kernels
+import scalemul._kernels
+import scalemul._ops.rope_views  # noqa: F401 - registers its rule
 from scalemul._ops import rope_eager, rope_library
 from scalemul._ops.dispatch import are_plain, needs_gradient, ops_are_intercepted, refuse_tangents
 from scalemul._ops.rope_problem import Operands, check_operands

@@ -51,6 +51,19 @@ def run(
     return q, k
 
 
+def store(name: str, x: Tensor, cache: Any, slots: Tensor, kernel: str | None) -> None:
+    """Writes one cache of a checked call: as both caches, by a call that turns nothing."""
+    if not x.numel():
+        return
+    x = x.data  # so that its version stays
+    operands = Operands(slots, x[:, :0], x, x.new_empty(1, 0), x, cache, cache, slots)
+    problem = problem_of(operands, "neox", True, as_target(x.device))
+    _check_writable(cache.data if isinstance(cache, QTensor) else cache, name)
+    if problem.has_row_scales:
+        _check_writable(cache.scale, f"{name}.scale")
+    build_launch(problem, kernel, x.device)(*operands, operands.q, x)
+
+
 def _prepare(operands: Operands, style: str, inplace: bool, kernel: str | None) -> eager.Call:
     check_operands(operands, style, inplace)
     check_kernel_type(kernel)
@@ -83,11 +96,15 @@ class _Writes:
         names += _PART_NAMES[-2:] * problem.has_row_scales
         self.written = [_PART_NAMES.index(name) for name in names]
         self.footprints = {at: footprint_of(t) for at, t in enumerate(parts) if t.numel()}
-        for at, name in zip(self.written, names, strict=True):
-            try:
-                check_writable(parts[at])
-            except FormatError as error:
-                raise FormatError(name + str(error).removeprefix("out")) from None
+        for at in self.written:
+            _check_writable(parts[at], _PART_NAMES[at])
+
+
+def _check_writable(t: Tensor, name: str) -> None:
+    try:
+        check_writable(t)
+    except FormatError as error:
+        raise FormatError(name + str(error).removeprefix("out")) from None
 
 
 @functools.lru_cache(maxsize=MAX_CACHED_PLANS)  # a model's steps come back to the same addresses

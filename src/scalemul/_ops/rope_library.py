@@ -44,14 +44,14 @@ def run(operands: Operands, style: str, inplace: bool, kernel: str | None) -> tu
     return q, k
 
 
-def _cache_of(data: Any, row_scale: Tensor | None, scale: Tensor | None) -> Any:
+def cache_of(data: Any, row_scale: Tensor | None, scale: Tensor | None) -> Any:
     rows, scale = (WHOLE, scale) if row_scale is None else (1, row_scale)
     return operand_of(data, scale, [rows, WHOLE, 0, 0], None, None)
 
 
 def _run(inplace: bool, *arguments: Any) -> tuple[Tensor, Tensor] | None:
     *inputs, k_cache, v_cache, slots, k_rows, v_rows, k_scale, v_scale, style, kernel = arguments
-    caches = _cache_of(k_cache, k_rows, k_scale), _cache_of(v_cache, v_rows, v_scale)
+    caches = cache_of(k_cache, k_rows, k_scale), cache_of(v_cache, v_rows, v_scale)
     # Read here, so that compiled code obeys an override.
     results = rope_eager.run((*inputs, *caches, slots), style, inplace, requested_kernel(kernel))
     return None if inplace else results
