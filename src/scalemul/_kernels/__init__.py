@@ -4,6 +4,7 @@ from scalemul._kernels import cublas, cublas_fp8, cublas_mx, reference
 from scalemul._kernels.attention import merge, merge_reference, rope, rope_reference
 from scalemul._kernels.attention import portable as portable_attention
 from scalemul._kernels.attention import reference as attention_reference
+from scalemul._kernels.attention import decode as attention_decode, prefill, torch_sdpa
 from scalemul._kernels.cuda import decode, layers, restore, tiled, tiled8, widened
 from scalemul._kernels.experts import reference as expert_reference
 from scalemul._kernels.experts import route, route_reference
@@ -34,7 +35,10 @@ for _spec in (
     merge_reference.SPEC,
     rope.SPEC,
     rope_reference.SPEC,
+    attention_decode.SPEC,
+    prefill.SPEC,
     *portable_attention.SPECS,
+    torch_sdpa.SPEC,
     *attention_reference.SPECS,
 ):
     register_kernel(_spec)

@@ -145,7 +145,7 @@ def _attend(
     return sums / total.where(total != 0, 1), peak + total.log()
 
 
-def _launch(problem: AttentionProblem, *arguments: Tensor) -> None:
+def launch(problem: AttentionProblem, *arguments: Tensor) -> None:
     *given, out, lse = arguments
     operands = Operands(*given)
     runs = _runs(problem, operands)
@@ -165,7 +165,7 @@ SPECS = tuple(
         name="reference",
         op=op,
         signatures=signatures_for(op, DENSE_FORMATS.values()),
-        build=lambda problem, config, device: functools.partial(_launch, problem),
+        build=lambda problem, config, device: functools.partial(launch, problem),
         priority=REFERENCE,
     )
     for op in (PACKED, PAGED)

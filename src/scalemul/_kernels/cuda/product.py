@@ -16,6 +16,7 @@ from scalemul._kernels.cuda.compiler import Source
 from scalemul._qtensor import PREPARED, QTensor
 from scalemul._selection.expert_problems import GROUPED_K
 from scalemul._selection.problem import Layout, Problem
+from scalemul._targets import Target
 from scalemul._targets.table import GPUS
 from scalemul._targets.target import why_too_old
 
@@ -42,11 +43,14 @@ TRAITS = {
 }
 
 
-def rejects(problem: Problem) -> str | None:
-    target = problem.target
+def why_not_built_for(target: Target) -> str | None:
     if target.name not in GPUS:
         return f"is not built for {target}, which is not in the table of targets"
-    if reason := why_too_old(target, "cuda", GPUS[target.name].first_cuda):
+    return why_too_old(target, "cuda", GPUS[target.name].first_cuda)
+
+
+def rejects(problem: Problem) -> str | None:
+    if reason := why_not_built_for(problem.target):
         return reason
     if max(problem.m, problem.n, problem.k) > MAX_EXTENT:
         return f"M, N and K must be at most {MAX_EXTENT}"

@@ -68,7 +68,7 @@ def source_for(name: str, problem: Problem, tile: Any, *lines: str) -> Source:
     return product.source_for(name, problem, constants, *lines)
 
 
-def wgmma_function(instruction: Instruction, a_in_registers: bool) -> str:
+def wgmma_function(instruction: Instruction, a_in_registers: bool, b_is_transposed: bool = False) -> str:
     """multiply_async(d, a, b, adds). It names each accumulator, so each width has its own."""
     part, register = ("s32", "r") if instruction.a == "s8" else ("f32", "f")
     m, n, k = instruction.shape
@@ -78,7 +78,9 @@ def wgmma_function(instruction: Instruction, a_in_registers: bool) -> str:
     *numbers, b, adds = (f"%{i}" for i in range(count + len(left) + 2))
     d, a = ",".join(numbers[:count]), ",".join(numbers[count:])
     # Floats have a sign for each operand, and 16-bit ones a transposition for each in memory.
-    options = {"s8": "", "f16": ", 1, 1, 0", "bf16": ", 1, 1, 0"}.get(instruction.a, ", 1, 1")
+    options = "" if instruction.a == "s8" else ", 1, 1"
+    if instruction.a in ("f16", "bf16"):
+        options += ", 0" * (not a_in_registers) + f", {b_is_transposed:d}"
     text = (
         f"{{ .reg .pred p; setp.ne.b32 p, {adds}, 0; wgmma.mma_async.sync.aligned."
         f"m{m}n{n}k{k}.{part}.{instruction.a}.{instruction.b} {{{d}}}, "

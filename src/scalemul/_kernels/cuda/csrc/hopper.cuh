@@ -39,12 +39,7 @@ DEVICE void store_shared16(u32 address, float4 v) {
                "f"(v.z), "f"(v.w));
 }
 
-// These move four 8x8 fragments. Lane i addresses row i % 8 of fragment i / 8.
-DEVICE void load_fragments(u32* v, u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(address));
-}
-
+// The inverses of load_fragments and load_transposed.
 DEVICE void store_fragments(u32 address, const u32 (&v)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
                "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]));
@@ -216,6 +211,11 @@ struct Descriptor {
   // Rows of 128 bytes in TMA's widest swizzle, eight rows to 1024 bytes.
   static DEVICE Descriptor swizzled(u32 address) {
     return {1 << 16 | (address & 0x3FFFF) >> 4, 1 << 30 | 1024 / 16};
+  }
+
+  // The same for an operand whose rows run along the sum, in slabs of `rows` rows by 128 bytes.
+  static DEVICE Descriptor transposed(u32 address, int rows) {
+    return {rows * 128 / 16 << 16 | (address & 0x3FFFF) >> 4, 1 << 30 | 1024 / 16};
   }
 
   // What tma::load_tiled leaves of `rows` rows.

@@ -138,6 +138,22 @@ DEVICE Bytes16 load_shared_bytes16(u32 address) {
   return v;
 }
 
+// These move four 8x8 fragments. Lane i addresses row i % 8 of fragment i / 8.
+DEVICE void load_fragments(u32* v, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(address));
+}
+
+DEVICE void load_transposed(u32* v, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(address));
+}
+
+DEVICE u32 transposed(u32 fragment) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(fragment));
+  return fragment;
+}
+
 // Copies COUNT words in the background, with no register.
 template <int COUNT = 1>
 DEVICE void copy_to_shared(u32 to, const void* from) {
@@ -149,6 +165,18 @@ DEVICE void copy_to_shared(u32 to, const void* from) {
 DEVICE void copy_or_zero(u32 to, const void* from, bool is_inside) {
   asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0;\n"
                "cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(to), "l"(from),
+               "r"(u32{is_inside}) : "memory");
+}
+
+DEVICE void copy_or_zero(u32 to, const void* from, bool is_inside, u64 policy) {
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0;\n"
+               "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3; }" ::"r"(to),
+               "l"(from), "r"(u32{is_inside}), "l"(policy) : "memory");
+}
+
+DEVICE void copy_word_or_zero(u32 to, const void* from, bool is_inside) {
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0;\n"
+               "cp.async.ca.shared.global [%0], [%1], 4, skip; }" ::"r"(to), "l"(from),
                "r"(u32{is_inside}) : "memory");
 }
 

@@ -1,0 +1,151 @@
+"""Plans and launches prefill.cu, the wgmma kernel for packed sequences."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scalemul._kernels.attention import tuned
+from scalemul._kernels.attention.heads import Heads
+from scalemul._kernels.attention.problem import PACKED, AttentionProblem, signatures_for
+from scalemul._kernels.cuda import product
+from scalemul._kernels.cuda.compiler import Source
+from scalemul._kernels.cuda.tile_launch import wgmma_function
+from scalemul._selection.spec import TUNED, KernelSpec, Launch
+from scalemul._targets.instruction import Instruction, infer_instruction
+
+SLAB = 64  # dims in a row of TMA's widest swizzle
+MOST_STRIDE_BYTES = 2**40 - 16  # TMA's
+SMALLEST_SCALE = 1e-20
+
+
+@dataclass(frozen=True)
+class PrefillTile:
+    groups: int  # warpgroups, of 64 queries each
+    keys: int
+    stages: int
+    fused: bool = False
+    turns: bool = True
+    late: bool = False
+    overlap: bool = True
+    lazy: bool = False
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.groups
+
+    def __str__(self) -> str:
+        return f"{self.rows} queries by {self.keys} keys, {self.stages} stages"
+
+
+_TILES = {64: PrefillTile(2, 128, 4), 128: PrefillTile(2, 128, 2), 256: PrefillTile(2, 64, 2)}
+
+
+def shared_bytes(problem: AttentionProblem, tile: PrefillTile) -> int:
+    """The Memory of prefill_loader.cuh."""
+    buffers = (tile.rows + 2 * tile.stages * tile.keys) * problem.k * 2
+    return buffers + tile.rows * SLAB * 2 + 32 + 16 * (1 + 2 * tile.stages)
+
+
+def _rejects(problem: AttentionProblem) -> str | None:
+    if (needed := shared_bytes(problem, _TILES[problem.k])) > problem.target.shared_memory:
+        return (
+            f"needs {needed >> 10} KiB of shared memory, not {problem.target.shared_memory >> 10}"
+        )
+    if problem.n == 0:
+        return "k is empty"
+    if problem.logit_cap is None and problem.scale < SMALLEST_SCALE:
+        return f"softmax_scale is {problem.scale}, and it needs {SMALLEST_SCALE} or more"
+    for name in problem.OPERANDS:
+        strides = _map_strides(getattr(problem, name), *_extents(problem, name))
+        if not all(0 < 2 * stride <= MOST_STRIDE_BYTES for stride in strides):
+            return f"{name} has the strides {strides}, and TMA takes none of 0 or of 2^40 bytes"
+    return tuned.rejects(problem)
+
+
+def _extents(problem: AttentionProblem, operand: str) -> tuple[int, int]:
+    return (problem.m, problem.heads) if operand == "q" else (problem.n, problem.kv_heads)
+
+
+def _map_strides(layout: Heads, tokens: int, heads: int) -> tuple[int, int]:
+    return layout.strides[0] if tokens > 1 else SLAB, layout.stack_stride if heads > 1 else SLAB
+
+
+def _instruction(problem: AttentionProblem, tile: PrefillTile) -> Instruction:
+    half, shape = problem.signature["q"], (tile.rows, tile.keys, problem.k)
+    found = infer_instruction(problem.target, half, half, tile=shape, warps=4 * tile.groups)
+    assert found is not None
+    return found
+
+
+def source_for(problem: AttentionProblem, tile: PrefillTile) -> Source:
+    constants = {
+        "GROUPS": tile.groups,
+        "ROWS": tile.rows,
+        "KEYS": tile.keys,
+        "STAGES": tile.stages,
+        "HAS_CAP": problem.logit_cap is not None,
+        "FUSED": tile.fused,
+        "OVERLAP": tile.overlap,
+        "LAZY": tile.lazy,
+        "TURNS": tile.turns,
+        "LATE_RESCALE": tile.late,
+    }
+    scores = _instruction(problem, tile)
+    sums = replace(scores, shape=(64, problem.k, 16))
+    products = wgmma_function(scores, False), wgmma_function(sums, True, b_is_transposed=True)
+    return tuned.source_for("prefill", problem, constants, *products)
+
+
+def _ragged_map(problem: AttentionProblem, operand: str, rows: int) -> tuple[Any, int]:
+    """prefill_loader.cuh's RaggedMap, and how many bytes before the tensor it starts."""
+    tokens, heads = _extents(problem, operand)
+    token, head = _map_strides(getattr(problem, operand), tokens, heads)
+    shape = tokens + 1, heads, problem.k // SLAB, tokens, SLAB
+    box = 1, 1, problem.k // SLAB, rows, SLAB
+    return product.load_driver().TensorMap(
+        shape, (token, head, SLAB, token), 2, box
+    ), 2 * tokens * token
+
+
+def _build(problem: AttentionProblem, tile: PrefillTile, device: torch.device) -> Launch:
+    driver, addresses = product.load_driver(), tuned.Addresses()
+    with driver.on_device(device.index):
+        rows = tile.rows, tile.keys, tile.keys
+        maps = [_ragged_map(problem, *each) for each in zip(problem.OPERANDS, rows, strict=True)]
+
+    def fill(*arguments: Any) -> None:
+        addresses.fill(*arguments)
+        for (tensor_map, lead), t in zip(maps, arguments, strict=False):
+            tensor_map.point_at(t.data_ptr() - lead)
+
+    most_tiles = (problem.m // tile.rows + problem.sequences + 1) * problem.heads
+    blocks = min(most_tiles, problem.target.processors)
+    attend = driver.Launcher(
+        source_for(problem, tile),
+        device.index,
+        [addresses.bytes, tuned.sizes_of(problem), *(each.bytes for each, _ in maps)],
+        fill,
+        grid=(blocks, 1),
+        threads=(tile.groups + 1) * 128,
+        shared_bytes=shared_bytes(problem, tile),
+    )
+
+    def launch(q: Tensor, *rest: Any) -> None:
+        attend(q, *rest, q.new_zeros(1, dtype=torch.int32) if most_tiles > blocks else None)
+
+    return launch
+
+
+SPEC = KernelSpec(
+    name="cuda_tiled",
+    op=PACKED,
+    signatures=signatures_for(PACKED),
+    traits=tuned.TRAITS | {"features": ("wgmma", "tma")},
+    rejects=_rejects,
+    configure=lambda problem: _TILES[problem.k],
+    instruction=_instruction,
+    build=_build,
+    priority=TUNED,
+)
