@@ -42,6 +42,14 @@ def test_the_examples_of_training_run():
     assert names["experts"].weight.grad[0].any()
 
 
+def test_the_example_of_attention_runs():
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (DOCS / "attention.md").read_text(), re.DOTALL)[1], names)
+    assert names["out"].shape == (2, 8, 128)
+    assert names["out"].isfinite().all()
+    assert int(names["caches"]["v_cache"].dequantize().flatten(2).any(-1).sum()) == 27
+
+
 def test_the_guide_to_formats_gives_the_errors_in_its_table():
     page, names = (DOCS / "formats.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)

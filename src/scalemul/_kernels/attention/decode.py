@@ -14,7 +14,7 @@ from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._targets.instruction import Instruction, infer_instruction
 
 STEP_KEYS, START_COST = 16, 2  # as in paged_schedule.cuh
-JOIN_THREADS, PARTS_IN_FLIGHT = 1024, 6  # as in paged_join.cu
+NARROWEST_TEAM, JOIN_THREADS, PARTS_IN_FLIGHT = 8, 256, 6  # as in paged_join.cu
 WARPS = 8
 RING_BYTES = 144 << 10  # of all the warps together
 
@@ -90,33 +90,36 @@ def join_source_for(problem: AttentionProblem) -> Source:
     return tuned.source_for("paged_join", problem, {"FEWEST_STEPS": 1})
 
 
+def _join_shape(problem: AttentionProblem, workers: int) -> tuple[tuple[int, int], int]:
+    """A grid and threads that fetch a sequence's parts at once, if all are of one length."""
+    teams = max(ceil_div(workers // problem.sequences + 1, PARTS_IN_FLIGHT), 4)
+    threads = (1 << (teams - 1).bit_length()) * problem.k // 4
+    slices = min(ceil_div(threads, JOIN_THREADS), problem.k // 4 // NARROWEST_TEAM)
+    return (min(problem.sequences, workers) * problem.heads, slices), min(threads, JOIN_THREADS)
+
+
 def _build(problem: AttentionProblem, rings: DecodeRings, device: torch.device) -> Launch:
     team = _team(problem)
     workers = max(1, problem.target.processors * rings.warps // team)
     workers = min(workers, ceil_div(_most_steps(problem), rings.fewest_steps))
     sizes = tuned.sizes_of(problem, workers)
 
-    def launcher(source: Source, blocks: int, threads: int, shared: int = 0) -> Any:
+    def launcher(source: Source, grid: tuple[int, int], threads: int, shared: int = 0) -> Any:
         addresses = tuned.Addresses()
         return product.load_driver().Launcher(
             source,
             device.index,
             [addresses.bytes, sizes],
             addresses.fill,
-            grid=(blocks, 1),
+            grid=grid,
             threads=threads,
             shared_bytes=shared,
             early_start="early_start" in problem.target.features,
         )
 
     blocks, shared = ceil_div(workers * team, rings.warps), shared_bytes(problem, rings)
-    attend = launcher(source_for(problem, rings), blocks, rings.warps * 32, shared)
-    # Enough teams to fetch a sequence's parts at once, if all are of one length.
-    teams = ceil_div(workers // problem.sequences + 1, PARTS_IN_FLIGHT)
-    threads = min(ceil_div(teams * problem.k // 4, 128) * 128, JOIN_THREADS)
-    join = launcher(
-        join_source_for(problem), min(problem.sequences, workers) * problem.heads, threads
-    )
+    attend = launcher(source_for(problem, rings), (blocks, 1), rings.warps * 32, shared)
+    join = launcher(join_source_for(problem), *_join_shape(problem, workers))
     floats = 4 * workers + 4 + 2 * workers * problem.heads * (problem.k + 1)  # the Parts
 
     def launch(*arguments: Any) -> None:

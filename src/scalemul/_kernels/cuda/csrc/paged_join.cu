@@ -1,9 +1,10 @@
 // Joins the parts that paged_decode.cu left of one head of a sequence, in a fixed order.
 //
-// The block's threads form teams, each as wide as a head. The teams take turns at the parts.
+// A block has one of gridDim.y slices of the head. Its threads form teams, each as wide as the slice,
+// which take turns at the parts. It is small enough to wait beside a block of paged_decode.cu.
 #include "paged_schedule.cuh"
 
-constexpr int TEAM = DIM / 4, MOST_THREADS = 1024, IN_FLIGHT = 6;
+constexpr int NARROWEST_TEAM = 8, MOST_THREADS = 256, IN_FLIGHT = 6;
 
 struct Joined {
   float peak = LOWEST, total = 0;
@@ -22,13 +23,14 @@ struct Joined {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS)
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 4)
     KERNEL_NAME(const __grid_constant__ Addresses at, const __grid_constant__ Sizes sizes) {
   __shared__ float4 team_sums[MOST_THREADS];
-  __shared__ float2 team_totals[MOST_THREADS / TEAM];
+  __shared__ float2 team_totals[MOST_THREADS / NARROWEST_TEAM];
   const Parts parts(at, sizes);
-  const int head = blockIdx.x % sizes.heads, teams = blockDim.x / TEAM;
-  const int team = threadIdx.x / TEAM, dim = threadIdx.x % TEAM * 4;
+  const int head = blockIdx.x % sizes.heads, width = DIM / 4 / gridDim.y;
+  const int teams = blockDim.x / width, team = threadIdx.x / width, place = threadIdx.x % width;
+  const int dim = (blockIdx.y * width + place) * 4;
   let_next_kernel_start();
   wait_for_previous_kernel();
   const Bytes16 entry = load_bytes16(parts.splits + blockIdx.x / sizes.heads);
@@ -54,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS)
     for (int i = 0; i < IN_FLIGHT; i++) joined.add(logs[i], 1, *(const float4*)&outs[i]);
   }
   team_sums[threadIdx.x] = joined.sums;
-  if (dim == 0) team_totals[team] = {joined.peak, joined.total};
+  if (place == 0) team_totals[team] = {joined.peak, joined.total};
   __syncthreads();
   if (team) return;
 
@@ -65,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS)
   joined.raise_peak(highest);
 #pragma unroll 8
   for (int i = 1; i < busy; i++)
-    joined.add(team_totals[i].x, team_totals[i].y, team_sums[i * TEAM + threadIdx.x]);
+    joined.add(team_totals[i].x, team_totals[i].y, team_sums[i * width + place]);
   const i64 row = i64{split.sequence} * sizes.heads + head;
   const float factor = joined.total == 0 ? 0 : reciprocal(joined.total);
   Float::store_pair(at.out + row * DIM + dim, joined.sums.x * factor, joined.sums.y * factor);
