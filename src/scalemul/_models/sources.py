@@ -39,7 +39,7 @@ class Sources:
         if cache_scales:
             warnings.warn(
                 f"{checkpoint.name} has scales for a quantized KV cache, such as "
-                f"{min(cache_scales)}; scalemul leaves the cache in the model's dtype",
+                f"{min(cache_scales)}; scalemul does not use them",
                 stacklevel=3,
             )
 

@@ -66,6 +66,7 @@ SPEC = KernelSpec(
     name="torch_sdpa",
     op=PACKED,
     signatures=signatures_for(PACKED, DENSE_FORMATS.values()),
+    traits={"backends": "other"},
     rejects=_rejects,
     build=lambda problem, config, device: functools.partial(_launch, problem),
     priority=PORTABLE,
