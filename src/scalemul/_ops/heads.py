@@ -7,6 +7,7 @@ from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import TensorFormat, dense_format
 from scalemul._kernels.attention.heads import CACHE_FORMAT_NAMES, FP8_CACHES, Cache
 from scalemul._qtensor import STANDARD, QTensor, check_tensor
+from scalemul._qtensor.grid import with_fixed_sides
 
 TOKENS = ("tokens", "heads", "dim")
 PAGES = ("pages", "page_size", "kv_heads", "dim")
@@ -58,11 +59,11 @@ def check_device(t: Cache, name: str, q: Tensor) -> None:
 
 def format_of(t: Cache) -> TensorFormat:
     """Of one that has been checked."""
-    return t.format if isinstance(t, QTensor) else dense_format(t.dtype, "a cache")
+    return with_fixed_sides(t.format) if isinstance(t, QTensor) else dense_format(t.dtype, "a cache")
 
 
 def _check_cache_format(cache: QTensor, name: str) -> None:
-    if cache.format not in FP8_CACHES or cache._packing != STANDARD:
+    if format_of(cache) not in FP8_CACHES or cache._packing != STANDARD:
         names = " or ".join(CACHE_FORMAT_NAMES)
         raise FormatError(f"{name} is {cache!r}; expected {names} as stored, or q's dtype")
 
