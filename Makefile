@@ -13,8 +13,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 TRITON_TESTS := tests/test_compiles_triton.py tests/test_compiles_quantizers.py
 TRITON_TESTS += tests/test_compiles_expert_passes.py
-TRITON_TESTS += tests/test_compiles_rope.py
+TRITON_TESTS += tests/test_compiles_rope.py tests/test_compiles_attention.py
 TRANSFORMERS_TESTS := tests/test_from_pretrained.py tests/test_stepping.py
+TRANSFORMERS_TESTS += tests/test_paged_stepping.py
 TORCHAO_TESTS := tests/test_quantize_peers.py
 TORCHAO_TESTS += tests/test_bench_training.py::test_torchao_is_timed_at_its_defaults_and_at_its_best
 PACKAGES_triton-oldest := "triton==3.6.*"

@@ -44,7 +44,9 @@ def test_the_examples_of_training_run():
 
 def test_the_example_of_attention_runs():
     names = {}
-    exec(re.search(r"```python\n(.*?)```", (DOCS / "attention.md").read_text(), re.DOTALL)[1], names)
+    exec(
+        re.search(r"```python\n(.*?)```", (DOCS / "attention.md").read_text(), re.DOTALL)[1], names
+    )
     assert names["out"].shape == (2, 8, 128)
     assert names["out"].isfinite().all()
     assert int(names["caches"]["v_cache"].dequantize().flatten(2).any(-1).sum()) == 27

@@ -1,10 +1,17 @@
 """The built-in kernels. Importing this registers them, and loads neither Triton nor CUDA."""
 
 from scalemul._kernels import cublas, cublas_fp8, cublas_mx, reference
-from scalemul._kernels.attention import merge, merge_reference, rope, rope_reference
+from scalemul._kernels.attention import decode as attention_decode
+from scalemul._kernels.attention import (
+    merge,
+    merge_reference,
+    prefill,
+    rope,
+    rope_reference,
+    torch_sdpa,
+)
 from scalemul._kernels.attention import portable as portable_attention
 from scalemul._kernels.attention import reference as attention_reference
-from scalemul._kernels.attention import decode as attention_decode, prefill, torch_sdpa
 from scalemul._kernels.cuda import decode, layers, restore, tiled, tiled8, widened
 from scalemul._kernels.experts import reference as expert_reference
 from scalemul._kernels.experts import route, route_reference

@@ -13,12 +13,11 @@ from scalemul._ops.attention_problem import Options, check_keys_match, check_ope
 from scalemul._ops.dispatch import (
     are_plain,
     is_plain,
-    needs_gradient,
     ops_are_intercepted,
     refuse_tangents,
+    without_gradient,
 )
 from scalemul._qtensor import QTensor
-from scalemul._qtensor.origins import guarded, refusing_backward
 from scalemul._selection.overrides import check_kernel_type, requested_kernel
 
 _FLOATS = {PACKED: ("q", "k", "v", "sinks"), PAGED: ("q", "k_cache", "v_cache", "sinks")}
@@ -107,16 +106,6 @@ def _attend(op: str, operands: Operands, options: Options, kernel: str | None) -
     check_operands(op, operands, options)
     check_kernel_type(kernel)
     out, lse = attention_library.run(operands, options, kernel)
-    sources = list(zip(_FLOATS[op], (q, k, v, sinks), strict=True))
-    out = _without_gradient(out, op, sources)
-    return (out, _without_gradient(lse, op, sources)) if options.return_lse else out
-
-
-def _without_gradient(result: Tensor, op: str, sources: list[tuple[str, Any]]) -> Tensor:
-    for name, t in sources:
-        if isinstance(t, QTensor):
-            result = guarded(result, t, name)
-        elif needs_gradient(t):
-            message = f"{name} needs a gradient, and {op} has none. Pass its .detach()"
-            result = refusing_backward(result, t, message)
-    return result
+    named = dict(zip(_FLOATS[op], (q, k, v, sinks), strict=True))
+    out = without_gradient(out, op, named)
+    return (out, without_gradient(lse, op, named)) if options.return_lse else out

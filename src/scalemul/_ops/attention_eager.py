@@ -1,16 +1,12 @@
 """Eager attention: build one key, look up its call, allocate and launch."""
 
-from collections.abc import Hashable
-from typing import Any
-
 from torch import Tensor
 from torch.autograd import profiler
 
 from scalemul._kernels.attention.problem import Operands, new_results
 from scalemul._ops import eager
 from scalemul._ops.attention_problem import Options, check_operands, check_start_values, problem_of
-from scalemul._ops.dispatch import key_of
-from scalemul._qtensor import QTensor
+from scalemul._ops.dispatch import operand_key
 from scalemul._selection.overrides import check_kernel_type
 from scalemul._selection.plan import build_launch
 from scalemul._targets import as_target
@@ -18,16 +14,12 @@ from scalemul._targets import as_target
 _calls = eager.call_cache()
 
 
-def _key_of(t: Any) -> Hashable:
-    return t if t is None else t._key if isinstance(t, QTensor) else key_of(t)
-
-
 def run(
     op: str, operands: Operands, options: Options, kernel: str | None
 ) -> tuple[Tensor, Tensor | None]:
     try:
         types = tuple(map(type, options))  # 1 equals True, but only one of them is a window
-        key = op, *map(_key_of, operands), options, types, kernel
+        key = op, *map(operand_key, operands), options, types, kernel
         call = _calls.get(key)
     except (RuntimeError, TypeError):  # a tensor with no strides, or an option with no hash
         check_kernel_type(kernel)

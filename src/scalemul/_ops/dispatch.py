@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from scalemul._errors import FormatError
 from scalemul._qtensor import QTensor
-from scalemul._qtensor.origins import is_constant
+from scalemul._qtensor.origins import guarded, is_constant, refusing_backward
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -22,6 +22,11 @@ def ops_are_intercepted() -> bool:
 def key_of(t: Tensor) -> Hashable:
     """Everything about a tensor that a plan depends on."""
     return t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16
+
+
+def operand_key(t: Any) -> Hashable:
+    """The same for one that may be quantized, or None."""
+    return t if t is None else t._key if isinstance(t, QTensor) else key_of(t)
 
 
 def is_plain(t: Any) -> bool:
@@ -59,6 +64,17 @@ def needs_gradient(*tensors: object) -> bool:
     return torch.is_grad_enabled() and any(
         isinstance(t, Tensor) and t.requires_grad for t in tensors
     )
+
+
+def without_gradient(result: Tensor, op: str, operands: dict[str, Any]) -> Tensor:
+    """For an op that has none: a backward pass from `result` to any operand raises."""
+    for name, t in operands.items():
+        if isinstance(t, QTensor):
+            result = guarded(result, t, name)
+        elif needs_gradient(t):
+            message = f"{name} needs a gradient, and {op} has none. Pass its .detach()"
+            result = refusing_backward(result, t, message)
+    return result
 
 
 def filled(out: Tensor | None, result: Tensor) -> Tensor:

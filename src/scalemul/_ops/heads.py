@@ -59,7 +59,9 @@ def check_device(t: Cache, name: str, q: Tensor) -> None:
 
 def format_of(t: Cache) -> TensorFormat:
     """Of one that has been checked."""
-    return with_fixed_sides(t.format) if isinstance(t, QTensor) else dense_format(t.dtype, "a cache")
+    return (
+        with_fixed_sides(t.format) if isinstance(t, QTensor) else dense_format(t.dtype, "a cache")
+    )
 
 
 def _check_cache_format(cache: QTensor, name: str) -> None:

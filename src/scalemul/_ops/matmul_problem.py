@@ -126,13 +126,13 @@ def result_dtype(
     return out.dtype
 
 
-def check_writable(out: Tensor) -> None:
-    """Refuses an `out` in which two elements could share an address."""
+def check_writable(out: Tensor, name: str = "out") -> None:
+    """Refuses a tensor in which two elements could share an address."""
     reach = 1
     for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
         if size > 1 and stride < reach and out.numel():
             raise FormatError(
-                f"out has strides {list(out.stride())} for shape {list(out.shape)}; expected "
+                f"{name} has strides {list(out.stride())} for shape {list(out.shape)}; expected "
                 "elements that do not overlap"
             )
         reach += stride * (size - 1)

@@ -7,14 +7,18 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 import scalemul._kernels  # noqa: F401 - registers the built-in kernels
+from scalemul._kernels.attention.merge_problem import MERGE
 from scalemul._ops import merge_eager
-from scalemul._ops.dispatch import is_plain, needs_gradient, ops_are_intercepted, refuse_tangents
+from scalemul._ops.dispatch import (
+    is_plain,
+    ops_are_intercepted,
+    refuse_tangents,
+    without_gradient,
+)
 from scalemul._ops.merge_problem import check_operands
-from scalemul._qtensor.origins import refusing_backward
 from scalemul._selection.overrides import check_kernel_type, requested_kernel
 
 _NAMES = ("out_a", "lse_a", "out_b", "lse_b")
-_NO_GRADIENT = "{} needs a gradient, and merge_attention has none. Pass its .detach()"
 
 
 def merge_attention(
@@ -34,10 +38,8 @@ def merge_attention(
     check_operands(*operands)
     check_kernel_type(kernel)
     out, lse = torch.ops.scalemul._merge_attention(*[t.detach() for t in operands], kernel)
-    for name, t in zip(_NAMES, operands, strict=True):
-        if needs_gradient(t):
-            out, lse = (refusing_backward(x, t, _NO_GRADIENT.format(name)) for x in (out, lse))
-    return out, lse
+    named = dict(zip(_NAMES, operands, strict=True))
+    return without_gradient(out, MERGE, named), without_gradient(lse, MERGE, named)
 
 
 def _run(

@@ -7,13 +7,16 @@ from torch.autograd import forward_ad
 import scalemul._kernels
 import scalemul._ops.rope_views  # noqa: F401 - registers its rule
 from scalemul._ops import rope_eager, rope_library
-from scalemul._ops.dispatch import are_plain, needs_gradient, ops_are_intercepted, refuse_tangents
+from scalemul._ops.dispatch import (
+    are_plain,
+    needs_gradient,
+    ops_are_intercepted,
+    refuse_tangents,
+    without_gradient,
+)
 from scalemul._ops.rope_problem import Operands, check_operands
 from scalemul._qtensor import QTensor
-from scalemul._qtensor.origins import refusing_backward
 from scalemul._selection.overrides import check_kernel_type, requested_kernel
-
-_NO_GRADIENT = "{} needs a gradient, and rope has none. Pass its .detach()"
 
 
 def rope(
@@ -54,9 +57,9 @@ def rope(
         return rope_library.run(operands, style, inplace, kernel)
 
     detached = Operands(*[t.detach() if needs_gradient(t) else t for t in operands])
-    results = list(rope_library.run(detached, style, False, kernel))
     # Autograd cannot follow k and v through a cache, so q's result answers for them too.
-    for name, t in zip(Operands._fields, operands, strict=True):
-        if needs_gradient(t):
-            results = [refusing_backward(each, t, _NO_GRADIENT.format(name)) for each in results]
-    return (q.copy_(results[0]), k.copy_(results[1])) if inplace else (results[0], results[1])
+    named = dict(zip(Operands._fields, given, strict=True))
+    turned = [
+        without_gradient(t, "rope", named) for t in rope_library.run(detached, style, False, kernel)
+    ]
+    return (q.copy_(turned[0]), k.copy_(turned[1])) if inplace else (turned[0], turned[1])

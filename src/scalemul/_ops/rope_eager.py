@@ -11,7 +11,7 @@ from torch.autograd import profiler
 from scalemul._errors import FormatError
 from scalemul._kernels.attention.rope_problem import ROPE, RopeProblem
 from scalemul._ops import eager
-from scalemul._ops.dispatch import key_of
+from scalemul._ops.dispatch import operand_key
 from scalemul._ops.matmul_problem import check_writable
 from scalemul._ops.overlap import footprint_of, share_a_byte
 from scalemul._ops.rope_problem import Operands, check_operands, problem_of
@@ -30,10 +30,7 @@ def run(
     operands: tuple[Any, ...], style: str, inplace: bool, kernel: str | None
 ) -> tuple[Tensor, Tensor]:
     try:
-        keys = [
-            t if t is None else t._key if isinstance(t, QTensor) else key_of(t) for t in operands
-        ]
-        key = *keys, style, inplace, type(inplace), kernel
+        key = *map(operand_key, operands), style, inplace, type(inplace), kernel
         call = _calls.get(key)
     except (RuntimeError, TypeError):  # a tensor with no strides, or an option with no hash
         check_kernel_type(kernel)
@@ -58,9 +55,9 @@ def store(name: str, x: Tensor, cache: Any, slots: Tensor, kernel: str | None) -
     x = x.data  # so that its version stays
     operands = Operands(slots, x[:, :0], x, x.new_empty(1, 0), x, cache, cache, slots)
     problem = problem_of(operands, "neox", True, as_target(x.device))
-    _check_writable(cache.data if isinstance(cache, QTensor) else cache, name)
+    check_writable(cache.data if isinstance(cache, QTensor) else cache, name)
     if problem.has_row_scales:
-        _check_writable(cache.scale, f"{name}.scale")
+        check_writable(cache.scale, f"{name}.scale")
     build_launch(problem, kernel, x.device)(*operands, operands.q, x)
 
 
@@ -97,14 +94,7 @@ class _Writes:
         self.written = [_PART_NAMES.index(name) for name in names]
         self.footprints = {at: footprint_of(t) for at, t in enumerate(parts) if t.numel()}
         for at in self.written:
-            _check_writable(parts[at], _PART_NAMES[at])
-
-
-def _check_writable(t: Tensor, name: str) -> None:
-    try:
-        check_writable(t)
-    except FormatError as error:
-        raise FormatError(name + str(error).removeprefix("out")) from None
+            check_writable(parts[at], _PART_NAMES[at])
 
 
 @functools.lru_cache(maxsize=MAX_CACHED_PLANS)  # a model's steps come back to the same addresses

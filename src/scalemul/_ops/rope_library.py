@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from scalemul._formats.blocks import WHOLE
-from scalemul._kernels.attention.rope_problem import has_row_scales
+from scalemul._kernels.attention.heads import has_row_scales
 from scalemul._ops import rope_eager
 from scalemul._ops.op_arguments import operand_of
 from scalemul._ops.rope_problem import Operands

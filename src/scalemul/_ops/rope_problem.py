@@ -12,8 +12,7 @@ from scalemul._kernels.attention.heads import Cache, heads_of, whole_heads
 from scalemul._kernels.attention.rope_problem import ROPE, STYLES, CacheWrite, RopeProblem
 from scalemul._ops.heads import check_caches, check_device, check_heads, check_indices, format_of
 from scalemul._ops.matmul_problem import layout_of
-from scalemul._qtensor import QTensor, assemble, check_tensor
-from scalemul._qtensor.grid import with_fixed_sides
+from scalemul._qtensor import check_tensor
 from scalemul._targets import Target
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
@@ -76,18 +75,11 @@ def _check_write(
     check_heads(v, "v", q)
     if v.shape != k.shape:
         raise FormatError(f"v has shape {list(v.shape)}; expected {list(k.shape)}, as k has")
-    check_caches(_comparable(k_cache), _comparable(v_cache), q)
+    check_caches(k_cache, v_cache, q)
     if k_cache.shape[2] != k.shape[1]:
         raise FormatError(f"k_cache has {k_cache.shape[2]} heads; expected {k.shape[1]}, as k has")
     check_indices(slots, "slots", ("tokens",), q, _INDEX_DTYPES)
     _check_tokens(slots, "slots", q)
-
-
-def _comparable(cache: Cache) -> Cache:
-    """torch.compile cannot compare formats whose sides it has made symbolic."""
-    if type(cache) is not QTensor:
-        return cache
-    return assemble(cache.data, cache.scale, with_fixed_sides(cache.format))
 
 
 def _check_tokens(t: Tensor, name: str, q: Tensor) -> None:

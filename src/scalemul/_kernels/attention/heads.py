@@ -55,12 +55,15 @@ def _steps(t: Tensor) -> tuple[int, ...]:
     return tuple(t.stride(dim) * (t.shape[dim] > 1) for dim in range(t.ndim - 1))
 
 
+def has_row_scales(format: TensorFormat) -> bool:
+    return format.scale is not None and format.scale.block[0] == 1
+
+
 def whole_heads(format: TensorFormat, heads: int, dim: int, page_size: int = 0) -> Heads:
     """Of a contiguous tensor, which is a cache if it has a `page_size`."""
-    has_row_scales = format.scale is not None and format.scale.block[0] == 1
     return Heads(
         (heads * dim, 1),
         stack_stride=dim,
         page_stride=page_size * heads * dim,
-        scale_strides=(page_size * heads, heads, 1) if has_row_scales else (0, 0, 0),
+        scale_strides=(page_size * heads, heads, 1) if has_row_scales(format) else (0, 0, 0),
     )

@@ -66,7 +66,8 @@ def _runs(problem: AttentionProblem, operands: Operands) -> Runs:
     if problem.window is not None:
         first = (position - problem.window + 1).clamp_min(0)
         stop = stop.minimum(position + problem.window)
-    return Runs(*((origin + end).masked_fill(is_spoilt, 0) for end in (first, stop)), is_spoilt)
+    first, stop = ((origin + end).masked_fill(is_spoilt, 0) for end in (first, stop))
+    return Runs(first, stop, is_spoilt)
 
 
 def _blocks(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from scalemul._formats.tensor_format import TensorFormat
-from scalemul._kernels.attention.heads import Heads
+from scalemul._kernels.attention.heads import Heads, has_row_scales
 from scalemul._selection.problem import OP_ROLES, Layout, Problem
 
 ROPE = "rope"
@@ -55,7 +55,3 @@ class RopeProblem(Problem):
         turn = f"{self.style} over {self.width}" + " in place" * self.inplace
         pages = f", into pages of {self.write.page_size}" if self.write else ""
         return f"{self.op}({self.signature}), M={self.m}, {heads}, {turn}{pages}, on {self.target}"
-
-
-def has_row_scales(format: TensorFormat) -> bool:
-    return format.scale is not None and format.scale.block[0] == 1

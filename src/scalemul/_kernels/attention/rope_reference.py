@@ -8,8 +8,8 @@ from torch import Tensor
 from scalemul._formats.fp8 import FP8_ELEMENTS, MAGNITUDE, SIGN
 from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import DENSE_FORMATS, TensorFormat
-from scalemul._kernels.attention.heads import FP8_CACHES, Cache
-from scalemul._kernels.attention.rope_problem import ROPE, RopeProblem, has_row_scales
+from scalemul._kernels.attention.heads import FP8_CACHES, Cache, has_row_scales
+from scalemul._kernels.attention.rope_problem import ROPE, RopeProblem
 from scalemul._kernels.quantize import reference as quantizer
 from scalemul._kernels.quantize.bound import allocate, storages_of
 from scalemul._kernels.quantize.recipe import Recipe

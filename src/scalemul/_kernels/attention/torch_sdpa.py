@@ -26,7 +26,9 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Partial:
 
 def _joined(a: Partial, b: Partial) -> Partial:
     lse = torch.logaddexp(a[1], b[1])
-    return a[0] * (a[1] - b[1]).sigmoid()[..., None] + b[0] * (b[1] - a[1]).sigmoid()[..., None], lse
+    return a[0] * (a[1] - b[1]).sigmoid()[..., None] + b[0] * (b[1] - a[1]).sigmoid()[
+        ..., None
+    ], lse
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Partial:
@@ -45,12 +47,16 @@ def _launch(problem: AttentionProblem, *arguments: Any) -> None:
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if lse is None else lse
     out.zero_()
     lse[:] = -torch.inf if sinks is None else sinks
-    for (start, end), (first, stop) in zip(*(pairwise(t.tolist()) for t in (starts, key_starts)), strict=True):
+    for (start, end), (first, stop) in zip(
+        *(pairwise(t.tolist()) for t in (starts, key_starts)), strict=True
+    ):
         rows = slice(max(start, end - (stop - first)) if problem.causal else start, end)
         if rows.start < end and first < stop:
             keys = (t[first:stop].float().contiguous() for t in (k, v))
             found = _attend((q[rows].float() * problem.scale).contiguous(), *keys, problem.causal)  # type: ignore[call-arg]
-            out[rows], lse[rows] = found if sinks is None else _joined(found, (out[rows], lse[rows]))
+            out[rows], lse[rows] = (
+                found if sinks is None else _joined(found, (out[rows], lse[rows]))
+            )
     return None
 
 

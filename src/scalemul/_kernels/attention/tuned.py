@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from scalemul._kernels.attention.heads import Cache
 from scalemul._kernels.attention.problem import AttentionProblem, why_too_long
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source

@@ -68,7 +68,9 @@ def source_for(name: str, problem: Problem, tile: Any, *lines: str) -> Source:
     return product.source_for(name, problem, constants, *lines)
 
 
-def wgmma_function(instruction: Instruction, a_in_registers: bool, b_is_transposed: bool = False) -> str:
+def wgmma_function(
+    instruction: Instruction, a_in_registers: bool, b_is_transposed: bool = False
+) -> str:
     """multiply_async(d, a, b, adds). It names each accumulator, so each width has its own."""
     part, register = ("s32", "r") if instruction.a == "s8" else ("f32", "f")
     m, n, k = instruction.shape

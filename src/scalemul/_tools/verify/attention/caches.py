@@ -11,8 +11,7 @@ from torch import Generator, Tensor
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tensor_format import TensorFormat
-from scalemul._kernels.attention.heads import Cache
-from scalemul._kernels.attention.rope_problem import has_row_scales
+from scalemul._kernels.attention.heads import Cache, has_row_scales
 from scalemul._qtensor import assemble
 from scalemul._tools.verify.cases import Case, View
 from scalemul._tools.verify.codes import code_values, worst_code

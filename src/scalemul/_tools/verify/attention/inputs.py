@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import FormatSignature
-from scalemul._kernels.attention.rope_problem import has_row_scales
+from scalemul._kernels.attention.heads import has_row_scales
 from scalemul._tools.verify.attention.caches import drawn, nan_of, scale_shape, values_of
 from scalemul._tools.verify.attention.cases import AttentionCase
 from scalemul._tools.verify.attention.oracle import visible

@@ -6,7 +6,7 @@ from torch import Generator, Tensor
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tensor_format import TensorFormat
-from scalemul._kernels.attention.rope_problem import has_row_scales
+from scalemul._kernels.attention.heads import has_row_scales
 from scalemul._ops.rope_problem import Operands, problem_of
 from scalemul._selection.problem import Problem
 from scalemul._targets import Target

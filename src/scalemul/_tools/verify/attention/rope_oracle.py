@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from scalemul._formats.tensor_format import TensorFormat
-from scalemul._kernels.attention.rope_problem import has_row_scales
+from scalemul._kernels.attention.heads import has_row_scales
 from scalemul._ops.quantize import quantize
 from scalemul._tools.verify.attention.caches import (
     largest_code,
