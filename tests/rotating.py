@@ -72,8 +72,8 @@ def assert_written(cache, before, x, slots):
             assert_quantizes(sm.QTensor(*rows, cache.format), x.flatten(0, 1))
     else:
         element, written = cache.format.element, 1
-        is_sound = x.isfinite() & scale[0].isfinite() & (scale[0] >= 0)
-        quotients = (x.double() / scale[0].double().clamp_min(TINY)).float().where(is_sound, 0)
+        is_sound = x.isfinite() & scale[0].isfinite() & (scale[0] > TINY)
+        quotients = (x.double() / scale[0].double()).float().where(is_sound, 0)
         nan = 0x80 if element.endswith("fnuz") else 0x7F
         assert_same_bits(data, nearest_codes(quotients, element).where(is_sound, nan))
     for view, (_, old) in zip(views[:written], before, strict=False):

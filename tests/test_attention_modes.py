@@ -1,5 +1,6 @@
 """Attention in graphs, on streams, compiled, under autograd, and as selection describes it."""
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -260,3 +261,29 @@ def test_a_plain_call_on_hopper_is_the_tuned_kernel_s(mode, cache, kernel):
     for options in ({}, OPTIONS):
         call = Route("cuda", mode, None, cache).call(**options)
         tree_map(assert_same_bits, call.run(), call.run(kernel=kernel))
+
+
+def test_numpy_options_are_refused_by_name_in_a_whole_graph():
+    call = make_call(PREFILL, [(3, 3)], softmax_scale=1 / np.sqrt(64))
+    assert_attention(call.run(), call)
+    with pytest.raises(Exception, match="softmax_scale is no Python number"):
+        torch.compile(sm.attention, fullgraph=True, backend="eager")(**call.arguments)
+
+
+def test_a_symbolic_scale_can_be_exported():
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v, ends):
+            return sm.attention(q, k, v, ends, softmax_scale=1 / q.shape[0], return_lse=True)
+
+    call = make_call(PREFILL, [(5, 5)], softmax_scale=0.2)
+    operands, tokens = (call.q, call.k, call.v, call.cu_q), {0: torch.export.Dim.AUTO}
+    program = torch.export.export(Layer(), operands, dynamic_shapes=(*[tokens] * 3, None))
+    assert_attention(program.module()(*operands), call)
+
+
+@pytest.mark.parametrize("kernel", ["torch_sdpa", "reference"])
+def test_scores_that_overflow_show(kernel):
+    call = make_call(PREFILL, [(3, 3)])
+    out, lse = call.but(q=call.q.abs() * 1e20, k=call.k.abs() * 1e20).run(kernel=kernel)
+    assert out.isnan().all()
+    assert lse.isnan().all()

@@ -86,9 +86,10 @@ def test_the_command_takes_kv_format(folder, capsys, device):
     assert len(text.split()) == 3
     assert "\nCache    fp8_row for 48 tokens: 38.2 KiB, 53% of the 72.0 KiB in 16 bits\n" in report
     kernel = "reference" if device == "cpu" else r"(?!reference)\w+"
-    ops = rf"\(int8_row\) x .*, rope on {kernel} x 2, %s on {kernel} x 2\b"
-    assert re.search(rf"prompt \(40 tokens\): .*{ops % 'attention'}", report)
-    assert re.search(rf"each new token: .*{ops % 'paged_attention'}", report)
+    ops = rf"\(int8_row\) x .*, rope on {kernel} x 2, %s on %s x 2\b"
+    packed = "torch_sdpa" if device == "cpu" else kernel
+    assert re.search(rf"prompt \(40 tokens\): .*{ops % ('attention', packed)}", report)
+    assert re.search(rf"each new token: .*{ops % ('paged_attention', kernel)}", report)
     assert ("under a CUDA graph" in report) == (device == "cuda")
 
 

@@ -137,8 +137,18 @@ def check_start_values(operands: Operands) -> None:
             )
 
 
+def _known(name: str, number: Any) -> Any:
+    """None for a symbolic one, which the op checks when it runs."""
+    if isinstance(number, torch.SymInt | torch.SymFloat):
+        return None
+    if torch.compiler.is_dynamo_compiling() and not isinstance(number, int | float | None):
+        raise FormatError(f"{name} is no Python number; expected one, under torch.compile")
+    return number
+
+
 def check_options(options: Options) -> None:
     causal, scale, window, cap, return_lse = options
+    scale, window, cap = map(_known, Options._fields[1:4], (scale, window, cap))
     for name, flag in (("causal", causal), ("return_lse", return_lse)):
         if not isinstance(flag, bool):
             raise FormatError(f"{name} is {flag!r}; expected True or False")
@@ -150,7 +160,7 @@ def check_options(options: Options) -> None:
         and 1 <= int(window) <= MAX_SIZE
     ):
         raise FormatError(f"window is {window!r}; expected a count of 1 or more keys, or None")
-    if cap is not None and not (is_finite_in_fp32(cap) and _LEAST_CAP <= cap <= _MOST_CAP):
+    if cap is not None and not (is_finite_in_fp32(cap) and _LEAST_CAP <= float(cap) <= _MOST_CAP):
         raise FormatError(
             f"logit_cap is {cap!r}; expected a number from {_LEAST_CAP} to {_MOST_CAP}, or None"
         )

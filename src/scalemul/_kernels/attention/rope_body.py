@@ -16,6 +16,7 @@ from scalemul._kernels.attention.rows_body import band_and_place, rows_of, start
 from scalemul._kernels.quantize.arithmetic import (
     NAN,
     SATURATING,
+    SMALLEST_NORMAL,
     divide,
     from_bits,
     is_finite,
@@ -157,9 +158,8 @@ def _encoded(part, bits, rule, ENCODE: tl.constexpr, CODEC: tl.constexpr, NAN_CO
     LIMIT: tl.constexpr = SATURATING if rule.is_static else None
     codes = ENCODE(divide(values, power, divisor, reciprocal, LIMIT), CODEC)
     if rule.is_static:
-        codes = tl.where(
-            is_finite(values) & (bits != NAN), codes, tl.full((1, 1), NAN_CODE, tl.int8)
-        )
+        is_set = (bits != NAN) & (bits != SMALLEST_NORMAL)  # which is what zeros are quantized with
+        codes = tl.where(is_finite(values) & is_set, codes, tl.full((1, 1), NAN_CODE, tl.int8))
     else:
         codes = zeroed(codes, bits == NAN, rule.has_ptx)
     return codes

@@ -12,7 +12,7 @@ from scalemul._kernels.attention.heads import FP8_CACHES, Cache, has_row_scales
 from scalemul._kernels.attention.rope_problem import ROPE, RopeProblem
 from scalemul._kernels.quantize import reference as quantizer
 from scalemul._kernels.quantize.bound import allocate, storages_of
-from scalemul._kernels.quantize.recipe import Recipe
+from scalemul._kernels.quantize.recipe import SMALLEST_SCALE, Recipe
 from scalemul._qtensor import QTensor
 from scalemul._selection.spec import REFERENCE, KernelSpec
 
@@ -59,10 +59,12 @@ def _write(x: Tensor, cache: Cache, slots: Tensor) -> None:
     else:  # each value is a matrix of its own, so that its scale shows whether it is sound
         given = cache.scale[at].expand(x.shape)[..., None, None]
         q = _quantized(x[..., None, None], cache.format, given)
-        codes = q.data.view(torch.uint8).masked_fill(q.scale.isnan(), nan_code(cache.format))
+        codes = q.data.view(torch.uint8).masked_fill(
+            ~(q.scale > SMALLEST_SCALE), nan_code(cache.format)
+        )
         parts = [(cache.data.view(torch.uint8), codes.view(x.shape))]
     for whole, new in parts:
-        whole[at] = new.where(is_kept, whole[at])
+        whole.data[at] = new.where(is_kept, whole[at])
 
 
 def _rope(

@@ -45,7 +45,8 @@ def weighed(scores, scales, peak, total, unit, HAS_SCALES: tl.constexpr, HALF: t
     if HAS_SCALES:
         weights, earlier = weights * scales[None, :], unit * decay
         unit = tl.maximum(tl.maximum(earlier, tl.max(tl.abs(weights), 1)), SMALLEST_UNIT)
-        weights, decay = weights * (1 / unit * 2.0**LIFT)[:, None], earlier / unit
+        weights *= (1 / unit * 2.0**LIFT)[:, None]
+        decay = tl.where(earlier == unit, 1.0, earlier / unit)  # which is rough, and would drift
     elif tl.float16 == HALF:
         weights *= 2.0**LIFT
     return weights, decay, higher, total, unit

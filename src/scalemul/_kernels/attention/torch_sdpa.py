@@ -39,10 +39,15 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Partial:
     return _joined(_fused(q, k[:own], v[:own], False), _fused(q, k[own:], v[own:], True))
 
 
+def _scores_are_finite(q: Tensor, k: Tensor, scale: float) -> bool:
+    """It may answer a row that has a NaN or an Inf with zeros."""
+    q_peak, k_peak = (t.abs().max().float() for t in (q, k))
+    return bool((q_peak * scale * k_peak * q.shape[2]).isfinite())
+
+
 def _launch(problem: AttentionProblem, *arguments: Any) -> None:
     q, k, v, starts, key_starts, _, sinks, out, lse = arguments
-    # It may answer a row of NaN scores with zeros.
-    if not all(t.sum(dtype=torch.float32).isfinite() for t in (q, k)):
+    if not k.numel() or not _scores_are_finite(q, k, problem.scale):
         return reference.launch(problem, *arguments)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if lse is None else lse
     out.zero_()
@@ -52,8 +57,10 @@ def _launch(problem: AttentionProblem, *arguments: Any) -> None:
     ):
         rows = slice(max(start, end - (stop - first)) if problem.causal else start, end)
         if rows.start < end and first < stop:
-            keys = (t[first:stop].float().contiguous() for t in (k, v))
-            found = _attend((q[rows].float() * problem.scale).contiguous(), *keys, problem.causal)  # type: ignore[call-arg]
+            keys, values = (t[first:stop].float().contiguous() for t in (k, v))
+            found = _attend(
+                (q[rows].float() * problem.scale).contiguous(), keys, values, problem.causal
+            )
             out[rows], lse[rows] = (
                 found if sinks is None else _joined(found, (out[rows], lse[rows]))
             )
