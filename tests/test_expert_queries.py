@@ -314,7 +314,8 @@ def test_the_summary_shows_a_registered_kernel(run, scratch_registry):
 
 def test_the_kernels_command_lists_each_op_s_own(run):
     listed = re.findall(r"^(\w+): (\w+),", run("kernels --target cpu --format fp16"), re.MULTILINE)
-    assert listed == [("torch_mm", "matmul")] + [("reference", op) for op in QUERIES]
+    own = {"matmul": ["torch_mm"], "attention": ["torch_sdpa"]}
+    assert listed == [(name, op) for op in QUERIES for name in (*own.get(op, ()), "reference")]
     triton, _ = run("kernels --op route --target gfx942 --json")["kernels"]
     assert triton["summary"] == ["a: bf16, fp16, fp32"]
     assert triton["signatures"][0] == {"a": "bf16"}
