@@ -34,17 +34,21 @@ endif
 demo: $(VENV)/.installed-transformers
 	$(BIN)/scalemul generate "$(MODEL)" --format fp8_block --prompt "$(PROMPT)"
 
-# The two Tritons divide their cases between them. With test-all each compiles every one.
+# The checks run side by side, so a second thread of torch's would spin while it waits for a core.
+test: export OMP_NUM_THREADS ?= 1
+# No test reads a kernel's line numbers.
+test: export TRITON_DISABLE_LINE_INFO ?= 1
+# The two Tritons divide a spread of the cases between them. With test-all each compiles every one.
 test:
-	$(MAKE) -j 2 $(CHECKS) SHARE_oldest=--half=0 SHARE_newest=--half=1
+	$(MAKE) -j 2 $(CHECKS) SPREAD="-m 'not exhaustive'" SHARE_oldest=--half=0 SHARE_newest=--half=1
 
 test-all: $(CHECKS)
 
 test-python: $(VENV)/.installed-test
-	$(BIN)/pytest -n $(WORKERS) $(addprefix --ignore ,$(TRITON_TESTS)) $(PYTEST_ARGS)
+	$(BIN)/pytest -n $(WORKERS) $(addprefix --ignore ,$(TRITON_TESTS)) $(SPREAD) $(PYTEST_ARGS)
 
 test-triton-%: $(VENV)/triton-%/.installed $(VENV)/.installed-test
-	PYTHONPATH=$(VENV)/triton-$* $(BIN)/pytest $(TRITON_TESTS) $(SHARE_$*) $(PYTEST_ARGS)
+	PYTHONPATH=$(VENV)/triton-$* $(BIN)/pytest $(TRITON_TESTS) $(SPREAD) $(SHARE_$*) $(PYTEST_ARGS)
 
 # The newest huggingface_hub registers a pytest plugin that the older one lacks.
 test-transformers-oldest: $(VENV)/transformers-oldest/.installed $(VENV)/.installed-test

@@ -45,6 +45,7 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(trylast=True)  # so that it halves what -m and -k leave
 def pytest_collection_modifyitems(config, items):
     if (first := config.getoption("half")) is not None:
         config.hook.pytest_deselected(items=items[1 - first :: 2])
@@ -80,7 +81,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _seed():
-    torch.manual_seed(0)
+    # Without a GPU, manual_seed would format the whole stack for each backend, to seed it later.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -14,8 +14,10 @@ from scalemul._kernels.cuda.tile_config import TiledConfig
 from scalemul._kernels.cuda.tile_launch import tiling_for
 from scalemul._kernels.cuda.tiles import EVERY_TILE, Tile
 from scalemul._targets.table import GPUS
+from spreading import case, spread
 
 PAIRS = list(itertools.product(["bf16", "fp16"], FP8_DTYPES))
+INT8_WEIGHTS = [("fp16", "int8_row", False), ("bf16", "int8_block", True)]
 OUTPUTS = itertools.cycle([torch.float32, None])
 
 
@@ -56,17 +58,26 @@ def test_the_targets_that_they_claim():
     assert targets_of("cuda_tiled8", "fp8_group") == ["sm_90"]
 
 
-@pytest.mark.parametrize("target", targets_of("cuda_decode"))
-@pytest.mark.parametrize("m", [1, 16])
-def test_decode_kernel(m, target):
+def in_turns(cases):
+    """Every case on each card. The spread has all of sm_90's, and two of each other card's."""
+    half = len(cases) // 2
+    return [
+        case(target, *each, is_taken=target == "sm_90" or nth % half == row % half)
+        for row, target in enumerate(targets_of("cuda_decode"))
+        for nth, each in enumerate(cases)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("target", "m", "nth"), in_turns([(m, nth) for m in (1, 16) for nth in range(len(PAIRS))])
+)
+def test_decode_kernel(target, m, nth):
     """Every shape, and among them every pair of types."""
     problem = plan_on(target, "bf16", "e4m3", m).problem
-    shapes = dict.fromkeys(c for c in decode.SPEC.candidates(problem) if c.prefetch_k == 0)
-    for (a, element), config in zip(PAIRS, itertools.cycle(shapes)):
-        out_dtype = torch.float32 if element == "e5m2" else None
-        assert_compiles_well(
-            decode, plan_on(target, a, element, m, 4096, out_dtype).problem, config
-        )
+    shapes = [*dict.fromkeys(c for c in decode.SPEC.candidates(problem) if c.prefetch_k == 0)]
+    (a, element), config = PAIRS[nth], shapes[nth % len(shapes)]
+    out_dtype = torch.float32 if element == "e5m2" else None
+    assert_compiles_well(decode, plan_on(target, a, element, m, 4096, out_dtype).problem, config)
 
 
 @pytest.mark.parametrize("n", [1, 4096, 8192, 28672])
@@ -79,9 +90,10 @@ def test_the_shapes_that_decode_chooses_are_among_those_compiled(m, n):
 @pytest.mark.parametrize(
     ("tile", "a", "element", "out_dtype"),
     [
-        *((tile, "bf16", "e4m3", out) for tile, out in zip(EVERY_TILE, OUTPUTS, strict=False)),
-        *((tile, "fp16", "e5m2fnuz", None) for tile in EVERY_TILE),  # it needs the most registers
-        *((Tile(64, 64), a, element, None) for a, element in PAIRS[1:-1]),
+        *spread([(tile, "bf16", "e4m3", next(OUTPUTS)) for tile in EVERY_TILE], 3, 2),
+        # This pair needs the most registers.
+        *(case(t, "fp16", "e5m2fnuz", None, is_taken=n % 3 < 2) for n, t in enumerate(EVERY_TILE)),
+        *spread([(Tile(64, 64), a, element, None) for a, element in PAIRS[1:-1]], 2, 1),
     ],
     ids=str,
 )
@@ -93,30 +105,28 @@ def test_tiled_kernel(tile, a, element, out_dtype):
     assert_compiles_well(tiled, problem, config, most_spilled=12 * is_tight)
 
 
-@pytest.mark.parametrize("target", targets_of("cuda_decode"))
-def test_decode_kernel_with_every_step(target):
-    kinds = [
-        ("bf16", "int8_group", 16, False),
-        ("fp16", "int8_block", 1, True),
-        ("e5m2[1x128]", "fp8_block", 1, False),
-        ("fp8_row", "fp8_row", 16, False),
-        ("int8_row", "int8_tensor", 16, True),
-        ("e4m3fnuz[1x128]", "int8_row", 1, False),
-    ]
-    for a, b, m, is_tiled in kinds:
-        problem = problem_on(target, a, b, m, is_tiled=is_tiled)
-        is_tight = (a, target) == ("fp16", "sm_90")  # it keeps three values in memory
-        assert_compiles_well(decode, problem, decode.SPEC.configure(problem), 12 * is_tight)
+STEPS = [
+    ("bf16", "int8_group", 16, False),
+    ("fp16", "int8_block", 1, True),
+    ("e5m2[1x128]", "fp8_block", 1, False),
+    ("fp8_row", "fp8_row", 16, False),
+    ("int8_row", "int8_tensor", 16, True),
+    ("e4m3fnuz[1x128]", "int8_row", 1, False),
+]
+
+
+@pytest.mark.parametrize(("target", "a", "b", "m", "is_tiled"), in_turns(STEPS))
+def test_decode_kernel_with_every_step(target, a, b, m, is_tiled):
+    problem = problem_on(target, a, b, m, is_tiled=is_tiled)
+    is_tight = (a, target) == ("fp16", "sm_90")  # it keeps three values in memory
+    assert_compiles_well(decode, problem, decode.SPEC.configure(problem), 12 * is_tight)
 
 
 @pytest.mark.parametrize(
     ("tile", "kind"),
     [
-        *((tile, ("bf16", "fp8_group", False)) for tile in EVERY_TILE[::2]),
-        *zip(
-            EVERY_TILE[1::2],
-            itertools.cycle([("fp16", "int8_row", False), ("bf16", "int8_block", True)]),
-        ),
+        *spread([(tile, ("bf16", "fp8_group", False)) for tile in EVERY_TILE[::2]], 3, 2),
+        *spread(zip(EVERY_TILE[1::2], itertools.cycle(INT8_WEIGHTS)), 3, 2),
     ],
     ids=str,
 )
@@ -134,22 +144,29 @@ def planned(target, a, b, m, n=4096, layout="forward"):
     return sm.select_kernel("matmul", target=target, a=a, b=b, m=m, n=n, k=4096, layout=layout)
 
 
-@pytest.mark.parametrize(("nth", "target"), list(enumerate(targets_of("cuda_decode"))))
-def test_decode_kernel_with_byte_scales(nth, target):
+@pytest.mark.parametrize(
+    ("nth", "target", "turn"),
+    [
+        case(nth, target, turn, is_taken=target == "sm_90" or turn == nth % 3)
+        for nth, target in enumerate(targets_of("cuda_decode"))
+        for turn in range(3)
+    ],
+)
+def test_decode_kernel_with_byte_scales(nth, target, turn):
     """Each card gets both types of scale and both widths of code."""
-    kinds = (BYTE_SCALED * 2)[nth % 2 * 3 :][:3]
-    for (a, b), m, n in zip(kinds, (1, 16, 1 + nth % 2 * 15), (4096, 28672, 4096), strict=True):
-        for layout in ["forward", "prepared"][: 1 + (target == "sm_90")]:
-            plan = planned(target, a, b, m, n, layout)
-            assert (plan.kernel, plan.restored) == ("cuda_decode", ())
-            assert_compiles_well(decode, plan.problem, plan.config, STRAYS_SPILL)
+    a, b = BYTE_SCALED[nth % 2 * 3 + turn]
+    m, n = [(1, 4096), (16, 28672), (1 + nth % 2 * 15, 4096)][turn]
+    for layout in ["forward", "prepared"][: 1 + (target == "sm_90")]:
+        plan = planned(target, a, b, m, n, layout)
+        assert (plan.kernel, plan.restored) == ("cuda_decode", ())
+        assert_compiles_well(decode, plan.problem, plan.config, STRAYS_SPILL)
 
 
 @pytest.mark.parametrize(
     ("tile", "kind", "layout"),
     [
-        *zip(EVERY_TILE[::2], BYTE_SCALED, itertools.repeat("prepared")),
-        *zip(EVERY_TILE[::-3], BYTE_SCALED, itertools.repeat("forward")),
+        *spread(zip(EVERY_TILE[::2], BYTE_SCALED, itertools.repeat("prepared")), 2, 1),
+        *spread(zip(EVERY_TILE[::-3], BYTE_SCALED, itertools.repeat("forward")), 2),
         (EVERY_TILE[-1], ("bf16", "mxfp4"), "prepared"),
         (EVERY_TILE[-1], ("bf16", "fp8_block"), "prepared"),
     ],
@@ -172,7 +189,8 @@ KINDS8 = [
 @pytest.mark.parametrize(
     ("tile", "kind", "splits"),
     [
-        *((tile, KINDS8[0], 1) for tile in tiles8.EVERY_TILE),
+        # The splits below take the tiles that the spread leaves out here.
+        *(case(t, KINDS8[0], 1, is_taken=not 1 <= n <= 5) for n, t in enumerate(tiles8.EVERY_TILE)),
         *((tiles8.EVERY_TILE[-1], kind, 1) for kind in KINDS8[1:]),  # it needs the most registers
         *((tile, kind, 2) for tile, kind in zip(tiles8.EVERY_TILE[1:], KINDS8, strict=False)),
     ],

@@ -18,6 +18,7 @@ from scalemul._ops.matmul_problem import problem_of
 from scalemul._selection.described_experts import described_grouped, described_moe
 from scalemul._selection.plan import plan_for
 from scalemul._targets.table import GPUS
+from spreading import case
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -64,9 +65,15 @@ SHAPES = {
 }
 # These compile as sm_80, sm_100 and sm_120 do, but for the instructions that 8-bit pairs get.
 TWINS, TWINS_STEPS = ("sm_86", "sm_103", "sm_121"), ("fp8 weight", "fp8", "int8")
-# Each other target meets every step and every shape.
+# Each other target meets every step and every shape. The spread has a third of its steps, and
+# always "dequant", which is a kernel of its own.
 CASES = [
-    (target, choices[row % len(choices)], list(SHAPES)[(row + column) % len(SHAPES)])
+    case(
+        target,
+        choices[row % len(choices)],
+        list(SHAPES)[(row + column) % len(SHAPES)],
+        is_taken=step == "dequant" or (row - column) % 3 == 0,
+    )
     for row, target in enumerate(GPUS)
     for column, (step, choices) in enumerate(STEPS.items())
     if target not in TWINS or step in TWINS_STEPS

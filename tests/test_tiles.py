@@ -51,12 +51,13 @@ def test_every_candidate_fits_the_card_and_the_kernel(m, n, k, card, out_dtype):
         assert inbox_tokens * tile.rows * 4 <= ring
 
 
+@pytest.mark.parametrize("step", [7, pytest.param(1, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize(
     ("n", "k"), [(4096, 4096), (28672, 4096), (4096, 14336), (7168, 2048), (192, 576)]
 )
-def test_a_sweep_of_m_needs_at_most_ten_kernels(n, k):
+def test_a_sweep_of_m_needs_at_most_ten_kernels(n, k, step):
     modules = {"cuda_decode": decode, "cuda_tiled": tiled}
-    plans = (plan(m, n, k) for m in range(1, 4097))
+    plans = (plan(m, n, k) for m in range(1, 4097, step))
     assert len({modules[p.kernel].source_for(p.problem, p.config) for p in plans}) <= 10
 
 
