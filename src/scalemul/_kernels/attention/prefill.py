@@ -25,11 +25,9 @@ class PrefillTile:
     groups: int  # warpgroups, of 64 queries each
     keys: int
     stages: int
-    fused: bool = False
     turns: bool = True
-    late: bool = False
     overlap: bool = True
-    lazy: bool = False
+    lazy: bool = True
 
     @property
     def rows(self) -> int:
@@ -86,11 +84,9 @@ def source_for(problem: AttentionProblem, tile: PrefillTile) -> Source:
         "KEYS": tile.keys,
         "STAGES": tile.stages,
         "HAS_CAP": problem.logit_cap is not None,
-        "FUSED": tile.fused,
         "OVERLAP": tile.overlap,
         "LAZY": tile.lazy,
         "TURNS": tile.turns,
-        "LATE_RESCALE": tile.late,
     }
     scores = _instruction(problem, tile)
     sums = replace(scores, shape=(64, problem.k, 16))

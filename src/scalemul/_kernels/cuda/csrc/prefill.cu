@@ -77,7 +77,6 @@ struct Multiplier {
       if (!OVERLAP || step == 1) memory.k.wait_until_full();
       wait_for_turn();
       start_scores();
-      if (LATE_RESCALE && step > 1) softmax.rescale(sums);
       memory.v.wait_until_full();
       start_sums();
       pass_turn();
@@ -88,9 +87,8 @@ struct Multiplier {
       if (OVERLAP && step + 1 < tile.steps) memory.k.wait_until_full();
       finish_sums();
       narrow_weights();
-      if (!LATE_RESCALE) softmax.rescale(sums);
+      softmax.rescale(sums);
     }
-    if (LATE_RESCALE) softmax.rescale(sums);
     memory.v.wait_until_full();
     start_sums();
     finish_sums();

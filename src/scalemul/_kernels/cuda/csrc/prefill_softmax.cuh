@@ -3,18 +3,22 @@
 #pragma once
 #include "prefill_schedule.cuh"
 
-constexpr float LIFT = Float::MANTISSA_BITS == 10 ? FP16_LIFT - 5 * LAZY : 0;
+// A score may pass the peak by this much before the peak follows, so the sums are seldom rescaled.
+constexpr int SLACK = 5;
+constexpr float LIFT = Float::MANTISSA_BITS == 10 ? FP16_LIFT - SLACK : 0;
+// Up to here peak * gain rounds too little to matter, and one instruction gives each exponent.
+constexpr float MODEST_PEAK = 256;
 
 struct Softmax {
   // Scores stay as the product gives them, and `gain`, which is positive, joins the exponent.
   const float gain;
   float peak[2] = {LOWEST, LOWEST}, decay[2];
-  bool has_risen;
   float total[2] = {};  // of this lane's columns alone
+  bool has_risen, is_modest = false;
 
   DEVICE explicit Softmax(const Sizes& sizes) : gain(HAS_CAP ? sizes.cap : sizes.scale) {}
 
-  // Turns scores into weights. `position` is of the warp's first row, and `key` of the first column.
+  // Turns scores into weights. `position` is the warp's first row's, and `key` the first column's.
   DEVICE void weigh(float (&s)[KEYS / 2], const Sizes& sizes, int position, int length, int key) {
     if constexpr (HAS_CAP) {
 #pragma unroll
@@ -22,30 +26,34 @@ struct Softmax {
     }
     if (key + KEYS > min(position + sizes.ahead, length) || key <= position + 15 - sizes.behind)
       hide_unseen(s, sizes, position + lane_index() / 4, length, key + lane_index() % 4 * 2);
-    float shift[2], higher[2];
+    follow_peak(s);
+    float shift[] = {LIFT - peak[0] * gain, LIFT - peak[1] * gain};
+    if (!is_modest) {
 #pragma unroll
-    for (int row = 0; row < 2; row++) {
-      float highest[2] = {peak[row], peak[row]};
-#pragma unroll
-      for (int i = 0; i < KEYS / 4; i++)
-        highest[i % 2] = fmaxf(highest[i % 2], s[i / 2 * 4 + row * 2 + i % 2]);
-      higher[row] = fmaxf(highest[0], highest[1]);
+      for (int i = 0; i < KEYS / 2; i++) s[i] -= peak[i / 2 % 2];
+      shift[0] = shift[1] = LIFT;
     }
-    has_risen = !LAZY || __any_sync(~0u, fmaxf(higher[0] - peak[0], higher[1] - peak[1]) * gain > 5);
-    if (has_risen) {
-#pragma unroll
-      for (int row = 0; row < 2; row++) {
-        higher[row] = largest_among_lanes<1, 4>(higher[row]);
-        decay[row] = two_to_the((peak[row] - higher[row]) * gain);
-        peak[row] = higher[row], total[row] *= decay[row];
-      }
-    }
-    for (int row = 0; row < 2; row++) shift[row] = LIFT - (peak[row] == LOWEST ? 0 : peak[row]) * gain;
 #pragma unroll
     for (int i = 0; i < KEYS / 2; i++) {
-      s[i] = two_to_the(FUSED ? fmaf(s[i], gain, shift[i / 2 % 2]) : (s[i] - peak[i / 2 % 2]) * gain + (LIFT ? LIFT : -0.f));
+      s[i] = two_to_the(fmaf(s[i], gain, shift[i / 2 % 2]));
       total[i / 2 % 2] += s[i];
     }
+  }
+
+  DEVICE void follow_peak(const float (&s)[KEYS / 2]) {
+    float highest[] = {peak[0], peak[0], peak[1], peak[1]};
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; i++) highest[i % 4] = fmaxf(highest[i % 4], s[i]);
+    const float own[] = {fmaxf(highest[0], highest[1]), fmaxf(highest[2], highest[3])};
+    has_risen = !LAZY || __any_sync(~0u, fmaxf(own[0] - peak[0], own[1] - peak[1]) * gain > SLACK);
+    if (!has_risen) return;
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+      const float higher = largest_among_lanes<1, 4>(own[row]);
+      decay[row] = two_to_the((peak[row] - higher) * gain);
+      peak[row] = higher, total[row] *= decay[row];
+    }
+    is_modest = !__any_sync(~0u, fmaxf(fabsf(peak[0]), fabsf(peak[1])) * gain > MODEST_PEAK);
   }
 
   static DEVICE void hide_unseen(float (&s)[KEYS / 2], const Sizes& sizes, int position, int length,
