@@ -13,7 +13,7 @@ from scalemul._kernels.cuda.compiler import Source
 from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._targets.instruction import Instruction, infer_instruction
 
-STEP_KEYS, START_COST = 16, 2  # as in paged_schedule.cuh
+STEP_KEYS, START_COST, FEWEST_STEPS = 16, 2, 2  # as in paged_schedule.cuh
 NARROWEST_TEAM, JOIN_THREADS, PARTS_IN_FLIGHT = 8, 256, 6  # as in paged_join.cu
 WARPS = 8
 RING_BYTES = 144 << 10  # of all the warps together
@@ -25,8 +25,6 @@ class DecodeRings:
 
     warps: int
     stages: int
-    fewest_steps: int = 2
-    reads_once: bool = True
 
     def __str__(self) -> str:
         return f"{self.warps} warps, {self.stages} stages of {STEP_KEYS} keys"
@@ -80,14 +78,12 @@ def source_for(problem: AttentionProblem, rings: DecodeRings) -> Source:
         "HEAD_TILES": _head_tiles(problem),
         "WARPS": rings.warps,
         "STAGES": rings.stages,
-        "FEWEST_STEPS": rings.fewest_steps,
-        "READS_ONCE": rings.reads_once,
     }
     return tuned.source_for("paged_decode", problem, constants)
 
 
 def join_source_for(problem: AttentionProblem) -> Source:
-    return tuned.source_for("paged_join", problem, {"FEWEST_STEPS": 1})
+    return tuned.source_for("paged_join", problem, {})
 
 
 def _join_shape(problem: AttentionProblem, workers: int) -> tuple[tuple[int, int], int]:
@@ -101,7 +97,7 @@ def _join_shape(problem: AttentionProblem, workers: int) -> tuple[tuple[int, int
 def _build(problem: AttentionProblem, rings: DecodeRings, device: torch.device) -> Launch:
     team = _team(problem)
     workers = max(1, problem.target.processors * rings.warps // team)
-    workers = min(workers, ceil_div(_most_steps(problem), rings.fewest_steps))
+    workers = min(workers, ceil_div(_most_steps(problem), FEWEST_STEPS))
     sizes = tuned.sizes_of(problem, workers)
 
     def launcher(source: Source, grid: tuple[int, int], threads: int, shared: int = 0) -> Any:

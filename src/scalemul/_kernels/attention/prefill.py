@@ -17,7 +17,7 @@ from scalemul._targets.instruction import Instruction, infer_instruction
 
 SLAB = 64  # dims in a row of TMA's widest swizzle
 MOST_STRIDE_BYTES = 2**40 - 16  # TMA's
-SMALLEST_SCALE = 1e-20
+SMALLEST_SCALE = 1e-20  # the kernel finds each row's peak before it scales, and hides keys by -Inf
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,6 @@ class PrefillTile:
     groups: int  # warpgroups, of 64 queries each
     keys: int
     stages: int
-    turns: bool = True
-    overlap: bool = True
-    lazy: bool = True
 
     @property
     def rows(self) -> int:
@@ -84,9 +81,6 @@ def source_for(problem: AttentionProblem, tile: PrefillTile) -> Source:
         "KEYS": tile.keys,
         "STAGES": tile.stages,
         "HAS_CAP": problem.logit_cap is not None,
-        "OVERLAP": tile.overlap,
-        "LAZY": tile.lazy,
-        "TURNS": tile.turns,
     }
     scores = _instruction(problem, tile)
     sums = replace(scores, shape=(64, problem.k, 16))

@@ -1,7 +1,7 @@
 // Joins the parts that paged_decode.cu left of one head of a sequence, in a fixed order.
 //
-// A block has one of gridDim.y slices of the head. Its threads form teams, each as wide as the slice,
-// which take turns at the parts. It is small enough to wait beside a block of paged_decode.cu.
+// A block has one of gridDim.y slices of the head. Its threads form teams, each as wide as the
+// slice, which take turns at the parts.
 #include "paged_schedule.cuh"
 
 constexpr int NARROWEST_TEAM = 8, MOST_THREADS = 256, IN_FLIGHT = 6;
@@ -46,7 +46,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 4)
       logs[i] = minus_infinity();
       if (const int nth = first + i * teams; nth < split.workers) {
         const i64 row = parts.index(split, split.first_worker + nth, head);
-        logs[i] = load_float(parts.lses + row), outs[i] = load_bytes16(parts.outs + row * DIM + dim);
+        logs[i] = load_float(parts.lses + row);
+        outs[i] = load_bytes16(parts.outs + row * DIM + dim);
       }
     }
 #pragma unroll

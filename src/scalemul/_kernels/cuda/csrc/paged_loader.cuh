@@ -37,7 +37,7 @@ struct PageLoader {
     scales = (is_key ? at.k_scales : at.v_scales) + head * of_scales.head;
     page_stride = of_codes.page, token_stride = of_codes.token;
     scale_page_stride = of_scales.page, scale_token_stride = of_scales.token;
-    policy = eviction_policy(READS_ONCE);
+    policy = eviction_policy(true);
   }
 
   // It is asked a step ahead of load(), which would otherwise wait for the table.

@@ -12,6 +12,7 @@
 
 constexpr int STEP_KEYS = 16;
 constexpr int START_COST = 2;  // of a sequence, in steps
+constexpr int FEWEST_STEPS = 2;  // of a stretch, or a short sequence would be all joining
 
 // A sequence's workers. It needs no joining if there is one.
 struct alignas(16) Split {

@@ -2,11 +2,11 @@
 //
 // Keys and values are mma's 16-row operand, and heads its 8 columns, so little is padding:
 //
-//   scores[key, head] = K[key, :] . Q[:, head]        sums[dim, head] += V'[dim, key] . P[key, head]
+//   scores[key, head] = K[key, :] . Q[:, head]     sums[dim, head] += V'[dim, key] . P[key, head]
 //
-// FP8 is widened to FP16, which takes one instruction for two codes and keeps a NaN code NaN. FP16's
-// range is short, so each head's query is brought into it by a power of two. The weights, with their
-// values' scales, are counted in a `unit` that follows the largest so far.
+// FP8 is widened to FP16, which takes one instruction for two codes and keeps a NaN code NaN. Its
+// range is short, so each head's query is brought into it by a power of two. The weights, with
+// their values' scales, are counted in a `unit` that follows the largest so far.
 #pragma once
 #include "codes.cuh"
 #include "paged_loader.cuh"
@@ -128,7 +128,8 @@ struct Softmax {
                     u32 (&weights)[2]) {
     const int key = lane_index() / 4;
     const auto scale_of = [&](int row) {
-      return IS_FP8 ? __uint_as_float(load_shared_bytes<4>(stage + SCALES_AT + (key + row) * 4)) : 1;
+      const u32 address = stage + SCALES_AT + (key + row) * 4;
+      return IS_FP8 ? __uint_as_float(load_shared_bytes<4>(address)) : 1;
     };
     const float key_scales[] = {scale_of(0), scale_of(8)};
     const float value_scales[] = {scale_of(16), scale_of(24)};

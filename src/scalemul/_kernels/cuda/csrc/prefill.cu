@@ -1,9 +1,9 @@
 // Attention within packed sequences, on Hopper's tensor cores.
 //
-// A block stays on its SM and draws tiles of queries. One warp loads, and each warpgroup takes 64 of
-// the queries through their keys, KEYS at a step. A softmax takes about half as long as a step's two
-// products, so the tensor cores are kept busy in two ways. The products of a step are its own scores
-// and the step before's sums, which run on during the softmax. And the warpgroups take turns:
+// A block stays on its SM and draws tiles of queries. One warp loads, and each warpgroup takes 64
+// of the queries through their keys, KEYS at a step. The tensor cores are kept busy during a
+// softmax in two ways. The products of a step are its own scores and the step before's sums, which
+// run on beside the softmax. And the warpgroups take turns:
 //
 //   warpgroup 0   | scores 1, sums 0 | softmax 1        | scores 2, sums 1 | softmax 2
 //   warpgroup 1   | softmax 0        | scores 1, sums 0 | softmax 1        | scores 2, sums 1
@@ -24,8 +24,8 @@ struct Multiplier {
   u32 weights[KEYS / 16][4];
 
   DEVICE int group() const { return warp / 4; }
-  DEVICE void wait_for_turn() const { if (TURNS) sync_threads(1 + group(), 256); }
-  DEVICE void pass_turn() const { if (TURNS) signal_threads(1 + (group() + 1) % GROUPS, 256); }
+  DEVICE void wait_for_turn() const { sync_threads(1 + group(), 256); }
+  DEVICE void pass_turn() const { signal_threads(1 + (group() + 1) % GROUPS, 256); }
 
   DEVICE void start_scores() {
     const auto q = wgmma::Descriptor::swizzled(memory.q.data() + group() * 64 * 128);
@@ -34,7 +34,8 @@ struct Multiplier {
 #pragma unroll
     for (int i = 0; i < DIM / 16; i++) {
       const int slab = i / 4 * 8, inside = i % 4 * 2;
-      multiply_async(scores, q.on(slab * ROWS + inside).bits(), k.on(slab * KEYS + inside).bits(), i);
+      const auto queries = q.on(slab * ROWS + inside), keys = k.on(slab * KEYS + inside);
+      multiply_async(scores, queries.bits(), keys.bits(), i > 0);
     }
     wgmma::commit();
   }
@@ -43,7 +44,8 @@ struct Multiplier {
     const auto v = wgmma::Descriptor::transposed(memory.v.data(), KEYS);
     wgmma::pin(sums), wgmma::pin(weights), wgmma::begin();
 #pragma unroll
-    for (int i = 0; i < KEYS / 16; i++) multiply_async(sums, weights[i], v.on(i * 128).bits(), true);
+    for (int i = 0; i < KEYS / 16; i++)
+      multiply_async(sums, weights[i], v.on(i * 128).bits(), true);
     wgmma::commit();
   }
 
@@ -74,7 +76,7 @@ struct Multiplier {
     narrow_weights();
 #pragma unroll 1
     for (int step = 1; step < tile.steps; step++) {
-      if (!OVERLAP || step == 1) memory.k.wait_until_full();
+      if (step == 1) memory.k.wait_until_full();
       wait_for_turn();
       start_scores();
       memory.v.wait_until_full();
@@ -84,7 +86,7 @@ struct Multiplier {
       softmax.weigh(scores, sizes, position, tile.length, tile.first_key + step * KEYS);
       wgmma::pin(scores);
       // Its loop also keeps ptxas from lifting the wait for the sums above the softmax.
-      if (OVERLAP && step + 1 < tile.steps) memory.k.wait_until_full();
+      if (step + 1 < tile.steps) memory.k.wait_until_full();
       finish_sums();
       narrow_weights();
       softmax.rescale(sums);
@@ -107,7 +109,9 @@ struct Multiplier {
         at.lse[first + row * sizes.heads] = ending.lse;
     }
     const u32 outbox = memory.q.first + Memory::OUTBOXES_AT + warp * OUTBOX_BYTES;
-    const auto place = [&](int row, int piece) { return outbox + row * 128 + (piece ^ row % 8) * 16; };
+    const auto place = [&](int row, int piece) {
+      return outbox + row * 128 + (piece ^ row % 8) * 16;
+    };
 #pragma unroll
     for (int slab = 0; slab < DIM / 64; slab++) {
       __syncwarp();

@@ -62,6 +62,7 @@ struct Schedule {
     const int rows = min(s.end - token, ROWS), length = s.key_end - s.key_start;
     const int position = length - (s.end - token), first = max(position - sizes.behind + 1, 0);
     const int stop = min(position + rows - 1 + sizes.ahead, length);
-    return {token, rows, head, !is_sound, position, length, first, ceil_div(max(stop - first, 0), KEYS)};
+    const int steps = ceil_div(max(stop - first, 0), KEYS);
+    return {token, rows, head, !is_sound, position, length, first, steps};
   }
 };

@@ -45,7 +45,7 @@ struct Softmax {
 #pragma unroll
     for (int i = 0; i < KEYS / 2; i++) highest[i % 4] = fmaxf(highest[i % 4], s[i]);
     const float own[] = {fmaxf(highest[0], highest[1]), fmaxf(highest[2], highest[3])};
-    has_risen = !LAZY || __any_sync(~0u, fmaxf(own[0] - peak[0], own[1] - peak[1]) * gain > SLACK);
+    has_risen = __any_sync(~0u, fmaxf(own[0] - peak[0], own[1] - peak[1]) * gain > SLACK);
     if (!has_risen) return;
 #pragma unroll
     for (int row = 0; row < 2; row++) {
