@@ -1,7 +1,6 @@
 """Runs the attention suite, printing and saving each case as it ends."""
 
 import json
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from scalemul._tools.bench.attention.report import (
 )
 from scalemul._tools.bench.attention.tables import report_lines
 from scalemul._tools.bench.case import describe
-from scalemul._tools.bench.chatter import stdout_to_stderr
+from scalemul._tools.bench.progress import follow
 from scalemul._tools.bench.report import (
     VERSION,
     Result,
@@ -27,7 +26,6 @@ from scalemul._tools.bench.report import (
     device_name,
     library_versions,
     raise_first,
-    write_report,
 )
 from scalemul._tools.bench.settings import on_device
 
@@ -42,17 +40,8 @@ def bench_attention(
     """If a scalemul kernel failed or was wrong, it raises at the end."""
     if save:
         check_report_file(save)
-    steps, printed = measure_attention(settings, jobs), 0
-    while True:
-        with stdout_to_stderr():
-            if (step := next(steps, None)) is None:
-                break
-        report = step
-        for line in report_lines(report)[printed:]:
-            print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
-            printed += 1
-        if save:
-            write_report(report, save)
+    report = follow(measure_attention(settings, jobs), report_lines, as_json, save)
+    assert report is not None  # there is always a case
     if as_json:
         print(json.dumps(report, indent=1), flush=True)
     raise_first(our_attention_faults(report))

@@ -1,7 +1,6 @@
 """Runs an expert suite, printing and saving each case as it ends."""
 
 import json
-import sys
 from pathlib import Path
 
 from scalemul._tools.bench.chatter import stdout_to_stderr
@@ -11,7 +10,8 @@ from scalemul._tools.bench.experts.measure import empty_report, measure_experts
 from scalemul._tools.bench.experts.report import our_expert_faults
 from scalemul._tools.bench.experts.settings import ExpertSettings
 from scalemul._tools.bench.experts.tables import case_lines, summary_lines
-from scalemul._tools.bench.report import check_report_file, raise_first, write_report
+from scalemul._tools.bench.progress import follow
+from scalemul._tools.bench.report import check_report_file, raise_first
 
 
 def bench_experts(
@@ -27,16 +27,7 @@ def bench_experts(
     with stdout_to_stderr():
         lineup = line_up_experts(settings)
         try_ahead(lineup, jobs)
-    report, printed = empty_report(lineup), 0
-    steps = measure_experts(lineup, report)
-    while True:
-        with stdout_to_stderr():
-            if next(steps, None) is None:
-                break
-        for line in case_lines(report)[printed:]:
-            print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
-            printed += 1
-        if save:
-            write_report(report, save)
+    report = empty_report(lineup)
+    follow(measure_experts(lineup, report), case_lines, as_json, save)
     print(json.dumps(report, indent=1) if as_json else "\n".join(summary_lines(report)), flush=True)
     raise_first(our_expert_faults(report))
