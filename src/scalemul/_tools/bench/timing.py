@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from scalemul._tools.bench.contenders import Call
+from scalemul._tools.capturing import capturing
 
 COLD_BYTES = 200e6  # four times an H100's L2 cache
 MIN_COPIES, MAX_COPIES = 4, 2048
@@ -53,8 +54,7 @@ class GraphTimer(WallTimer):
     def __init__(self, call: Call, weights: Sequence[Any]) -> None:
         super().__init__(call, weights)
         self._graph = torch.cuda.CUDAGraph()
-        # A capture that fails leaves its own stream set, and the outer block puts that right.
-        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self._graph):
+        with capturing(self._graph):
             self._run()
 
     def replay(self) -> None:

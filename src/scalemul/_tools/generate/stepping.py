@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._models.library import import_transformers
+from scalemul._tools.capturing import capturing
 from scalemul._tools.generate import internals
 from scalemul._tools.generate.checking import Rounding, compare, trial_tokens
 from scalemul._tools.generate.shortcuts import Shortcuts
@@ -77,9 +78,8 @@ class Steps(abc.ABC):
                 stack.enter_context(internals.gathering_experts(self._model))
                 if self._waits():
                     raise NoGraphError("its step reads a value on the host")
-            stack.callback(torch.cuda.set_stream, torch.cuda.current_stream())  # if it does fail
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+            with capturing(graph, torch.cuda.Stream()):
                 self._output = self._run()
         self._graph = graph
 
