@@ -192,9 +192,12 @@ def test_a_replay_equals_an_eager_step_and_is_near_the_cpus(kind, kv_format):
 
 
 @pytest.mark.gpu
-def test_a_step_that_cannot_be_captured_still_runs_on_the_paged_cache():
-    model = model_of()  # only the reference takes FP32
+@pytest.mark.parametrize("no_graph", [None, "its step reads a value on the host"])
+def test_a_step_runs_on_the_paged_cache_with_a_graph_or_without(no_graph):
+    model = model_of()  # in FP32, which only the reference takes
     expected = own_logits(model, in_fp8_rows)
+    if no_graph:
+        model.lm_head.register_forward_hook(lambda _, args, out: out + 0 * out.sum().item())
     stepper = stepper_of(model.cuda(), "fp8_row")
-    assert stepper.no_graph == "its step reads a value on the host"
+    assert stepper.no_graph == no_graph
     assert relative_error(paged_logits(stepper, "cuda"), expected) < 3e-3
