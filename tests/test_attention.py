@@ -78,6 +78,11 @@ def test_groups_of_query_heads(route, kv_heads, group):
     route.check(route.call(kv_heads=kv_heads, group=group))
 
 
+@with_any_queries
+def test_a_group_that_is_larger_than_a_tile(route):
+    route.check(route.call([(3, 30), (1, 2)], kv_heads=1, group=150, **ALL_OPTIONS))
+
+
 @every_kernel
 @pytest.mark.parametrize(
     "options",

@@ -239,9 +239,29 @@ def test_hopper_gets_the_tuned_kernels(q, head_dim):
             batch = {"m": sequences, "sequences": sequences, "length": length}
             choice = sm.explain("paged_attention", kv=kv, **call, **batch)
             assert choice.kernel == "cuda_decode", choice
+        choice = sm.explain("paged_attention", kv=kv, m=2048, sequences=4, length=8192, **call)
+        assert choice.kernel == "cuda_tiled", choice
     choice = sm.explain("attention", kv=q, m=16384, sequences=4, length=4096, **call)
     assert choice.kernel == "cuda_tiled", choice
     assert {"triton", "reference"} <= set(choice.rejected)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "queries", "length", "kernel"),
+    [
+        (1, 16, 32768, "triton"),
+        (4, 4, 8192, "triton"),
+        (4, 16, 8192, "triton"),
+        (16, 4, 8192, "cuda_tiled"),
+        (1, 128, 8192, "cuda_tiled"),
+        (1, 64, 512, "cuda_tiled"),
+    ],
+)
+def test_few_queries_over_many_keys_are_split(sequences, queries, length, kernel):
+    batch = {"m": sequences * queries, "sequences": sequences, "length": length}
+    choice = sm.explain("paged_attention", target="sm_90", q="bf16", kv="fp8_row", **batch)
+    assert choice.kernel == kernel
+    assert ("triton is faster at this size" in str(choice)) == (kernel == "triton")
 
 
 @pytest.mark.gpu
@@ -251,6 +271,7 @@ def test_hopper_gets_the_tuned_kernels(q, head_dim):
         (PREFILL, DENSE, "cuda_tiled"),
         (CROSS, DENSE, "cuda_tiled"),
         *((DECODE, cache, "cuda_decode") for cache in (DENSE, ROW, TENSOR)),
+        *((EXTEND, cache, "cuda_tiled") for cache in (DENSE, ROW, TENSOR)),
     ],
 )
 def test_a_plain_call_on_hopper_is_the_tuned_kernel_s(mode, cache, kernel):
@@ -259,7 +280,7 @@ def test_a_plain_call_on_hopper_is_the_tuned_kernel_s(mode, cache, kernel):
         pytest.skip("needs sm_90")
     assert is_offered("cuda", mode, kernel), OP_OF[mode]
     for options in ({}, OPTIONS):
-        call = Route("cuda", mode, None, cache).call(**options)
+        call = Route("cuda", mode, None, cache).call(kv_heads=4, **options)
         tree_map(assert_same_bits, call.run(), call.run(kernel=kernel))
 
 

@@ -54,14 +54,25 @@ def test_every_ring_fits(target):
 
 
 @pytest.mark.parametrize(
-    ("dim", "half", "cap"), [(64, "fp16", None), (128, "bf16", None), (256, "bf16", 50.0)]
+    ("op", "q", "kv", "dim", "options"),
+    [
+        ("attention", "fp16", "fp16", 64, {}),
+        ("attention", "bf16", "bf16", 128, {}),
+        ("attention", "bf16", "bf16", 256, {"logit_cap": 50.0}),
+        ("paged_attention", "bf16", "bf16", 256, {"page_size": 5, "heads": 56}),
+        ("paged_attention", "bf16", "fp8_row", 128, {}),
+        ("paged_attention", "fp16", "fp8_tensor", 256, {}),
+    ],
 )
-def test_prefill(dim, half, cap):
-    call = {"q": half, "kv": half, "m": 4096, "head_dim": dim, "logit_cap": cap}
-    plan = sm.select_kernel("attention", target="sm_90", **call)
+def test_prefill(op, q, kv, dim, options):
+    plan = sm.select_kernel(
+        op, target="sm_90", q=q, kv=kv, m=4096, sequences=2, head_dim=dim, **options
+    )
     problem, tile, scores = plan.problem, plan.config, plan.instruction
     assert plan.kernel == "cuda_tiled"
     source, shared = prefill.source_for(problem, tile), prefill.shared_bytes(problem, tile)
-    found = instructions_in(checked_assembly(source, problem.target, shared))
+    # Over FP8 at this size, what only a tile's end needs waits in memory.
+    most_spilled = 64 * (problem.has_scales and dim == 128)
+    found = instructions_in(checked_assembly(source, problem.target, shared, most_spilled))
     shapes = scores.shape, (64, dim, 16)
     assert found == {("wgmma", shape, scores.a, scores.b, None) for shape in shapes}

@@ -227,6 +227,14 @@ def test_one_scale_that_is_tiny_or_huge(route, dtype, powers):
 
 
 @over_gpu_caches(ROW)
+@pytest.mark.parametrize("power", [-118, 98])
+def test_values_near_the_ends_of_the_range_of_bf16(route, power):
+    call = route.call([(32, 1024)])
+    call.v.scale.mul_(2.0**power)
+    route.check(call)
+
+
+@over_gpu_caches(ROW)
 @both_dtypes
 @pytest.mark.parametrize("lag", [14, 28, 80])
 def test_a_huge_v_scale_on_a_token_of_tiny_weight(route, dtype, lag):

@@ -43,7 +43,7 @@ for _spec in (
     rope.SPEC,
     rope_reference.SPEC,
     attention_decode.SPEC,
-    prefill.SPEC,
+    *prefill.SPECS,
     *portable_attention.SPECS,
     torch_sdpa.SPEC,
     *attention_reference.SPECS,

@@ -7,7 +7,7 @@ import torch
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.attention import tuned
-from scalemul._kernels.attention.problem import PAGED, AttentionProblem, signatures_for
+from scalemul._kernels.attention.problem import PAGED, AttentionProblem
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._selection.spec import TUNED, KernelSpec, Launch
@@ -129,7 +129,7 @@ def _build(problem: AttentionProblem, rings: DecodeRings, device: torch.device) 
 SPEC = KernelSpec(
     name="cuda_decode",
     op=PAGED,
-    signatures=[each for each in signatures_for(PAGED) if each["kv"].element != "e4m3fnuz"],
+    signatures=tuned.signatures(PAGED),
     traits=tuned.TRAITS | {"features": "mma"},
     rejects=_rejects,
     configure=_configure,

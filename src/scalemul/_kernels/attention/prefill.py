@@ -1,20 +1,24 @@
-"""Plans and launches prefill.cu, the wgmma kernel for packed sequences."""
+"""Plans and launches prefill.cu, the wgmma kernel for many queries a sequence."""
 
+import ctypes
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.attention import tuned
 from scalemul._kernels.attention.heads import Heads
-from scalemul._kernels.attention.problem import PACKED, AttentionProblem, signatures_for
+from scalemul._kernels.attention.problem import PACKED, PAGED, AttentionProblem
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._kernels.cuda.tile_launch import wgmma_function
 from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._targets.instruction import Instruction, infer_instruction
 
+MAP_BYTES = 128
+FEWEST_KEYS_TO_SPLIT = 1024
 SLAB = 64  # dims in a row of TMA's widest swizzle
 MOST_STRIDE_BYTES = 2**40 - 16  # TMA's
 SMALLEST_SCALE = 1e-20  # the kernel finds each row's peak before it scales, and hides keys by -Inf
@@ -37,26 +41,58 @@ class PrefillTile:
 _TILES = {64: PrefillTile(2, 128, 4), 128: PrefillTile(2, 128, 2), 256: PrefillTile(2, 64, 2)}
 
 
+def _configure(problem: AttentionProblem) -> PrefillTile:
+    if problem.has_scales and problem.k == 256:
+        return PrefillTile(2, 32, 3)  # which leaves room for the codes
+    return _TILES[problem.k]
+
+
 def shared_bytes(problem: AttentionProblem, tile: PrefillTile) -> int:
-    """The Memory of prefill_loader.cuh."""
+    """The Memory of prefill_memory.cuh."""
     buffers = (tile.rows + 2 * tile.stages * tile.keys) * problem.k * 2
-    return buffers + tile.rows * SLAB * 2 + 32 + 16 * (1 + 2 * tile.stages)
+    codes_and_scales = problem.has_scales * tile.keys * (2 * problem.k + 8 * (tile.stages + 2))
+    return buffers + codes_and_scales + tile.rows * SLAB * 2 + 48 + 16 * (1 + 2 * tile.stages)
+
+
+def _fold(problem: AttentionProblem) -> int:
+    """The heads of each token that a tile takes."""
+    return problem.group if problem.page_size else 1
 
 
 def _rejects(problem: AttentionProblem) -> str | None:
-    if (needed := shared_bytes(problem, _TILES[problem.k])) > problem.target.shared_memory:
+    if (needed := shared_bytes(problem, _configure(problem))) > problem.target.shared_memory:
         return (
             f"needs {needed >> 10} KiB of shared memory, not {problem.target.shared_memory >> 10}"
         )
-    if problem.n == 0:
-        return "k is empty"
+    if problem.is_decode:
+        return "needs cu_seqlens_q"
     if problem.logit_cap is None and problem.scale < SMALLEST_SCALE:
         return f"softmax_scale is {problem.scale}, and it needs {SMALLEST_SCALE} or more"
+    return (None if problem.page_size else _why_no_maps(problem)) or tuned.rejects(problem)
+
+
+def _why_no_maps(problem: AttentionProblem) -> str | None:
+    if problem.n == 0:
+        return "k is empty"
     for name in problem.OPERANDS:
         strides = _map_strides(getattr(problem, name), *_extents(problem, name))
         if not all(0 < 2 * stride <= MOST_STRIDE_BYTES for stride in strides):
             return f"{name} has the strides {strides}, and TMA takes none of 0 or of 2^40 bytes"
-    return tuned.rejects(problem)
+    return None
+
+
+def _yields_to(problem: AttentionProblem) -> str | None:
+    """That one splits long keys, which pays while our tiles would leave most of the card idle.
+
+    Its time for a tile grows as 64 plus the rows. On an H100 the two are level at about 64 tiles
+    of 16 rows, 40 of 64, and 26 of 128.
+    """
+    if not problem.page_size or problem.most_keys < FEWEST_KEYS_TO_SPLIT:
+        return None
+    rows, most = problem.m * problem.group, _configure(problem).rows
+    tiles = max(problem.sequences, ceil_div(rows, most))
+    work = problem.kv_heads * (64 * tiles + rows)
+    return "triton" if work < 38 * problem.target.processors else None
 
 
 def _extents(problem: AttentionProblem, operand: str) -> tuple[int, int]:
@@ -80,6 +116,9 @@ def source_for(problem: AttentionProblem, tile: PrefillTile) -> Source:
         "ROWS": tile.rows,
         "KEYS": tile.keys,
         "STAGES": tile.stages,
+        "FOLD": _fold(problem),
+        "PAGE_SIZE": problem.page_size,
+        "IS_FP8": problem.has_scales,
         "HAS_CAP": problem.logit_cap is not None,
     }
     scores = _instruction(problem, tile)
@@ -101,21 +140,23 @@ def _ragged_map(problem: AttentionProblem, operand: str, rows: int) -> tuple[Any
 
 def _build(problem: AttentionProblem, tile: PrefillTile, device: torch.device) -> Launch:
     driver, addresses = product.load_driver(), tuned.Addresses()
+    boxes = zip(problem.OPERANDS, (tile.rows, tile.keys, tile.keys), strict=True)
     with driver.on_device(device.index):
-        rows = tile.rows, tile.keys, tile.keys
-        maps = [_ragged_map(problem, *each) for each in zip(problem.OPERANDS, rows, strict=True)]
+        maps = [] if problem.page_size else [_ragged_map(problem, *each) for each in boxes]
+    map_bytes = [each.bytes for each, _ in maps] or [ctypes.create_string_buffer(MAP_BYTES)] * 3
 
     def fill(*arguments: Any) -> None:
         addresses.fill(*arguments)
         for (tensor_map, lead), t in zip(maps, arguments, strict=False):
             tensor_map.point_at(t.data_ptr() - lead)
 
-    most_tiles = (problem.m // tile.rows + problem.sequences + 1) * problem.heads
+    fold = _fold(problem)
+    most_tiles = (problem.m * fold // tile.rows + problem.sequences + 1) * (problem.heads // fold)
     blocks = min(most_tiles, problem.target.processors)
     attend = driver.Launcher(
         source_for(problem, tile),
         device.index,
-        [addresses.bytes, tuned.sizes_of(problem), *(each.bytes for each, _ in maps)],
+        [addresses.bytes, tuned.sizes_of(problem), *map_bytes],
         fill,
         grid=(blocks, 1),
         threads=(tile.groups + 1) * 128,
@@ -128,14 +169,18 @@ def _build(problem: AttentionProblem, tile: PrefillTile, device: torch.device) -
     return launch
 
 
-SPEC = KernelSpec(
-    name="cuda_tiled",
-    op=PACKED,
-    signatures=signatures_for(PACKED),
-    traits=tuned.TRAITS | {"features": ("wgmma", "tma")},
-    rejects=_rejects,
-    configure=lambda problem: _TILES[problem.k],
-    instruction=_instruction,
-    build=_build,
-    priority=TUNED,
+SPECS = tuple(
+    KernelSpec(
+        name="cuda_tiled",
+        op=op,
+        signatures=tuned.signatures(op),
+        traits=tuned.TRAITS | {"features": ("wgmma", "tma")},
+        rejects=_rejects,
+        configure=_configure,
+        instruction=_instruction,
+        build=_build,
+        priority=TUNED,
+        _yields_to=_yields_to,
+    )
+    for op in (PACKED, PAGED)
 )

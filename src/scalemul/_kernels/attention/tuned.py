@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from scalemul._kernels.attention.problem import AttentionProblem, why_too_long
+from scalemul._formats.signature import FormatSignature
+from scalemul._kernels.attention.problem import AttentionProblem, signatures_for, why_too_long
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._qtensor import QTensor
@@ -14,6 +15,10 @@ from scalemul._qtensor import QTensor
 TRAITS = {"backends": "cuda", "contiguous_rows": True, "alignment": 16}
 
 _ADDRESSES, _SIZES = struct.Struct("12Q"), struct.Struct("17q11i2f4x")
+
+
+def signatures(op: str) -> list[FormatSignature]:
+    return [each for each in signatures_for(op) if each["kv"].element != "e4m3fnuz"]
 
 
 def rejects(problem: AttentionProblem) -> str | None:

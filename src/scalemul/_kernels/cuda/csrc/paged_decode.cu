@@ -14,7 +14,7 @@ struct HeadGroup {
 DEVICE void attend(const Addresses& at, const Sizes& sizes, u32 ring, HeadGroup heads, int worker,
                    Split split, Keys keys) {
   PageLoader loader(at, sizes, split.sequence, heads.kv_head, keys.stop);
-  PageLoader::Place places[STAGES];
+  Place places[STAGES];
 #pragma unroll
   for (int i = 0; i < STAGES; i++) places[i] = loader.find(keys.first + i * STEP_KEYS);
   __syncwarp();  // the ring is free of the sequence before
@@ -25,7 +25,7 @@ DEVICE void attend(const Addresses& at, const Sizes& sizes, u32 ring, HeadGroup 
   const u8* q = at.q + split.sequence * sizes.q.token + heads.first * sizes.q.head;
   softmax.start(q, sizes.q.head, heads.count, sizes.scale);
 
-  PageLoader::Place next = places[STAGES - 1];
+  Place next = places[STAGES - 1];
   u32 stage = ring, free = ring + (STAGES - 1) * STAGE_BYTES;
 #pragma unroll 1
   for (int key = keys.first; key < keys.stop; key += STEP_KEYS) {

@@ -3,6 +3,7 @@
 // A stage holds the keys, the values, and then a scale for each of both. What lies past the part's
 // end, or in a page that does not exist, is not read and comes as zeros.
 #pragma once
+#include "paged_cache.cuh"
 #include "paged_schedule.cuh"
 
 constexpr int ROW_BYTES = DIM * (IS_FP8 ? 1 : 2), TILE_BYTES = STEP_KEYS * ROW_BYTES;
@@ -24,10 +25,6 @@ struct PageLoader {
   u64 policy;
   bool met_bad_page = false;
 
-  struct Place {
-    int page, slot;  // the slot is -1 past the end
-  };
-
   DEVICE PageLoader(const Addresses& at, const Sizes& sizes, int sequence, int head, int stop)
       : sizes(sizes), table(at.table + sequence * sizes.table_row), stop(stop) {
     const bool is_key = lane_index() < STEP_KEYS;
@@ -40,19 +37,15 @@ struct PageLoader {
     policy = eviction_policy(true);
   }
 
-  // It is asked a step ahead of load(), which would otherwise wait for the table.
   DEVICE Place find(int first_key) const {
-    const int key = first_key + lane_index() % STEP_KEYS;
-    const int entry = u32(key) / u32(sizes.page_size);
-    if (key >= stop) return {0, -1};
-    return {load_int(table + entry * sizes.table_entry), key - entry * sizes.page_size};
+    return Place::of(sizes, table, sizes.page_size, first_key + lane_index() % STEP_KEYS, stop);
   }
 
   DEVICE void load(u32 stage, Place place) {
     constexpr int PIECES = ROW_BYTES / 16, ROW_LANES = PIECES < 8 ? PIECES : 8;
     const int lane = lane_index();
-    const bool is_wanted = place.slot >= 0, exists = is_wanted && u32(place.page) < sizes.pages;
-    met_bad_page |= is_wanted && !exists;
+    const bool exists = place.exists(sizes);
+    met_bad_page |= place.is_wanted() && !exists;
     const u8* own = codes + place.page * page_stride + place.slot * token_stride;
     const u32 existing = __ballot_sync(~0u, exists);
 #pragma unroll

@@ -5,31 +5,13 @@
 //   scores[key, head] = K[key, :] . Q[:, head]     sums[dim, head] += V'[dim, key] . P[key, head]
 //
 // FP8 is widened to FP16, which takes one instruction for two codes and keeps a NaN code NaN. Its
-// range is short, so each head's query is brought into it by a power of two. The weights, with
-// their values' scales, are counted in a `unit` that follows the largest so far.
+// range is short, so each head's query is brought into it by a power of two.
 #pragma once
-#include "codes.cuh"
 #include "paged_loader.cuh"
 
 using Half = Either<IS_FP8, Fp16, Float>;
 constexpr int DIM_STEPS = DIM / 16, COLUMNS = 8 * HEAD_TILES;
 constexpr float LIFT = Half::MANTISSA_BITS == 10 ? 1 << FP16_LIFT : 1;
-constexpr float SMALLEST_UNIT = 0x1p-110f;
-
-// Two of a word's e4m3 codes.
-DEVICE u32 widened(u32 codes, int first) {
-#if __CUDA_ARCH__ >= 890
-  u16 pairs[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(codes));
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(codes) : "h"(pairs[first / 2]));
-  return codes;
-#else
-  using Codes = Fp8<Fp16, 3, 7>;
-  const u32 fields = permute_bytes(codes, Codes::selectors(first)) << Codes::SHIFT & Codes::MASK;
-  // Only the NaN code carries into the exponent's top bit, which makes it FP16's NaN.
-  return Fp16::multiply(and_or(fields + 0x00800080, 0x40004000, fields), Codes::REBIAS);
-#endif
-}
 
 // A lane has two heads of each tile: those in columns 2 * (lane % 4) and the next.
 struct Softmax {
@@ -151,11 +133,8 @@ struct Softmax {
       peak[tile][c] = higher, total[tile][c] = total[tile][c] * decay + (a + b);
       if constexpr (IS_FP8) {
         a *= value_scales[0], b *= value_scales[1];
-        const float earlier = unit[tile][c] * decay;
         const float largest = largest_among_lanes<4, 32>(fmaxf(fabsf(a), fabsf(b)));
-        unit[tile][c] = fmaxf(fmaxf(earlier, largest), SMALLEST_UNIT);
-        const float inverse = reciprocal(unit[tile][c]);
-        decay = earlier == unit[tile][c] ? 1 : earlier * inverse, lift *= inverse;
+        lift *= follow_largest(unit[tile][c], decay, largest);
       }
       a *= lift, b *= lift;
 #pragma unroll

@@ -1,6 +1,6 @@
-// Attention within packed sequences, on Hopper's tensor cores.
+// Attention for many queries a sequence, over packed keys or pages, on Hopper's tensor cores.
 //
-// A block stays on its SM and draws tiles of queries. One warp loads, and each warpgroup takes 64
+// A block stays on its SM and draws tiles of queries. One warpgroup loads, and each other takes 64
 // of the queries through their keys, KEYS at a step. The tensor cores are kept busy during a
 // softmax in two ways. The products of a step are its own scores and the step before's sums, which
 // run on beside the softmax. And the warpgroups take turns:
@@ -10,10 +10,13 @@
 //
 // config.cuh gives both multiply_async, HAS_CAP, and the constants of attention/prefill.py.
 #include "prefill_loader.cuh"
+#include "prefill_pages.cuh"
 #include "prefill_softmax.cuh"
 
 constexpr int THREADS = (GROUPS + 1) * 128;
-constexpr int FEW_REGISTERS = GROUPS == 2 ? 40 : 32, MOST_REGISTERS = GROUPS == 2 ? 232 : 160;
+constexpr int FEW_REGISTERS = IS_FP8 ? 88 : IS_PAGED ? 56 : 40;
+constexpr int MOST_REGISTERS = (504 - FEW_REGISTERS) / GROUPS;
+static_assert(GROUPS == 2, "the block has 504 registers for each thread of a warpgroup");
 
 struct Multiplier {
   const Addresses& at;
@@ -26,6 +29,16 @@ struct Multiplier {
   DEVICE int group() const { return warp / 4; }
   DEVICE void wait_for_turn() const { sync_threads(1 + group(), 256); }
   DEVICE void pass_turn() const { signal_threads(1 + (group() + 1) % GROUPS, 256); }
+
+  // wgmma reads through another proxy than the one that cp.async writes by.
+  static DEVICE void see_copies() {
+    if constexpr (IS_PAGED) tma::publish_shared();
+  }
+
+  DEVICE void wait_for(const Buffers<STAGES, KEY_BYTES>& buffers) const {
+    buffers.wait_until_full();
+    if constexpr (!IS_FP8) see_copies();
+  }
 
   DEVICE void start_scores() {
     const auto q = wgmma::Descriptor::swizzled(memory.q.data() + group() * 64 * 128);
@@ -68,47 +81,51 @@ struct Multiplier {
   }
 
   DEVICE void attend(const Tile& tile, Softmax& softmax) {
-    const int position = tile.position + warp * 16;
-    memory.k.wait_until_full();
+    see_copies();
+    wait_for(memory.k);
     start_scores();
+    u32 scales = memory.scales();
     finish_scores<0>(tile.steps == 1);
-    softmax.weigh(scores, sizes, position, tile.length, tile.first_key);
+    softmax.weigh(scores, sizes, tile, warp * 16, 0, scales);
     narrow_weights();
 #pragma unroll 1
     for (int step = 1; step < tile.steps; step++) {
-      if (step == 1) memory.k.wait_until_full();
+      if (step == 1) wait_for(memory.k);
       wait_for_turn();
       start_scores();
-      memory.v.wait_until_full();
+      wait_for(memory.v);
       start_sums();
       pass_turn();
+      scales = memory.scales();
       finish_scores<1>(step + 1 == tile.steps);
-      softmax.weigh(scores, sizes, position, tile.length, tile.first_key + step * KEYS);
+      softmax.weigh(scores, sizes, tile, warp * 16, step, scales);
       wgmma::pin(scores);
       // Its loop also keeps ptxas from lifting the wait for the sums above the softmax.
-      if (step + 1 < tile.steps) memory.k.wait_until_full();
+      if (step + 1 < tile.steps) wait_for(memory.k);
       finish_sums();
       narrow_weights();
       softmax.rescale(sums);
     }
-    memory.v.wait_until_full();
+    wait_for(memory.v);
     start_sums();
     finish_sums();
   }
 
   // A slab at a time through the warp's outbox, so that each row leaves as a whole line.
-  DEVICE void store(const Tile& tile, const Softmax& softmax, float sink) const {
+  DEVICE void store(const Tile& tile, const Softmax& softmax, const float (&sinks)[2]) const {
     const int lane = lane_index(), rows = tile.rows - warp * 16;
-    const i64 first = i64{tile.token + warp * 16} * sizes.heads + tile.head;
+    const auto index_of = [&](int row) -> i64 {
+      return tile.token_of(warp * 16 + row) * u32(sizes.heads) + tile.head_of(warp * 16 + row);
+    };
     float factor[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const Ending ending = softmax.ending(half, sink, tile.is_spoilt);
+      const Ending ending = softmax.ending(half, sinks[half], tile.is_spoilt);
       factor[half] = ending.factor;
       if (const int row = lane / 4 + half * 8; at.lse && lane % 4 == 0 && row < rows)
-        at.lse[first + row * sizes.heads] = ending.lse;
+        at.lse[index_of(row)] = ending.lse;
     }
-    const u32 outbox = memory.q.first + Memory::OUTBOXES_AT + warp * OUTBOX_BYTES;
+    const u32 outbox = memory.at(Memory::OUTBOXES_AT) + warp * OUTBOX_BYTES;
     const auto place = [&](int row, int piece) {
       return outbox + row * 128 + (piece ^ row % 8) * 16;
     };
@@ -130,7 +147,7 @@ struct Multiplier {
       for (int i = 0; i < 4; i++) {
         const int row = i * 4 + lane / 8;
         const Bytes16 piece = load_shared_bytes16(place(row, lane % 8));
-        u16* to = at.out + (first + row * sizes.heads) * DIM + slab * 64 + lane % 8 * 8;
+        u16* to = at.out + index_of(row) * DIM + slab * 64 + lane % 8 * 8;
         if (row < rows) *(Bytes16*)to = piece;
       }
     }
@@ -143,17 +160,51 @@ struct Multiplier {
       Tile tile = *announced;
       tile.steps = __shfl_sync(~0u, tile.steps, 0);  // which also has every lane read it by now
       if (!tile.rows) return;
-      const float sink = sink_of(at, sizes, tile.head);
+      const int row = warp * 16 + lane_index() / 4;
+      float sinks[] = {sink_of(at, sizes, tile.head_of(row)), 0};
+      sinks[1] = 8 % FOLD ? sink_of(at, sizes, tile.head_of(row + 8)) : sinks[0];
       Softmax softmax(sizes);
 #pragma unroll
       for (int i = 0; i < DIM / 2; i++) sums[i] = 0;
       if (tile.steps) attend(tile, softmax);
       else memory.q.release();
-      store(tile, softmax, sink);
+      store(tile, softmax, sinks);
     }
   }
 };
 
+// Keys go a step ahead of values, as the multipliers use them.
+template <class Loader>
+DEVICE void load_tiles(const Addresses& at, const Sizes& sizes, Tile* announced, Loader loader) {
+  const bool is_first = threadIdx.x % 128 == 0;
+  auto& q = loader.memory.q;
+  Schedule schedule(at, sizes);
+  for (int number = blockIdx.x;;) {
+    Sequence sequence;
+    const Tile tile = schedule.find(number, sequence);
+    // The first keys' buffer is free before the queries' is.
+    if (tile.steps) loader.begin(tile, sequence), loader.load_keys(0);
+    q.wait_until_empty();
+    if (is_first) *announced = tile, barrier::arrive(q.full());
+    __syncwarp();
+    if (tile.steps) {
+      loader.load_queries(tile, sequence);
+    } else {
+      if (threadIdx.x % 128 < LOADERS) barrier::arrive(q.full());
+      q.turn++;
+    }
+    if (!tile.rows) return;
+    for (int step = 0; step < tile.steps; step++) {
+      if (step + 1 < tile.steps) loader.load_keys(step + 1);
+      loader.load_values(step);
+    }
+    // With a block for each tile there is no counter.
+    if (is_first) number = gridDim.x + (at.scratch ? atomicAdd((int*)at.scratch, 1) : 0);
+    number = loader.from_first_thread(number);
+  }
+}
+
+// The maps are blank for a paged cache.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     KERNEL_NAME(const __grid_constant__ Addresses at, const __grid_constant__ Sizes sizes,
                 const __grid_constant__ TensorMap q_map, const __grid_constant__ TensorMap k_map,
@@ -163,8 +214,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   Tile* const announced = (Tile*)(shared + Memory::TILE_AT);
   const int warp = warp_index();
   if (threadIdx.x == 0) {
-    tma::prefetch_map(q_map), tma::prefetch_map(k_map), tma::prefetch_map(v_map);
-    memory.q.init_barriers(), memory.k.init_barriers(), memory.v.init_barriers();
+    if (!IS_PAGED) tma::prefetch_map(q_map), tma::prefetch_map(k_map), tma::prefetch_map(v_map);
+    memory.init_barriers();
     barrier::publish_init();
   }
   __syncthreads();
@@ -176,8 +227,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     Multiplier{at, sizes, memory, warp}.run(announced);
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEW_REGISTERS));
-    if (warp == MULTIPLIER_WARPS)
-      load_tiles(at, sizes, memory, announced, {q_map, sizes.tokens}, {k_map, sizes.keys},
-                 {v_map, sizes.keys});
+    if constexpr (IS_PAGED) {
+      load_tiles(at, sizes, announced, PagedLoader{at, sizes, memory});
+    } else if (warp == MULTIPLIER_WARPS) {
+      const RaggedMap q{q_map, sizes.tokens}, k{k_map, sizes.keys}, v{v_map, sizes.keys};
+      load_tiles(at, sizes, announced, PackedLoader{sizes, memory, q, k, v});
+    }
   }
 }

@@ -1,52 +1,6 @@
-// The prefill kernel's shared memory, and the warp that fills it.
-//
-// Every tile lies as slabs of 64 dims, [slab][row][128 bytes], in TMA's widest swizzle.
+// The one warp that loads packed sequences for the prefill kernel, by TMA.
 #pragma once
-#include "hopper.cuh"
-#include "prefill_schedule.cuh"
-
-constexpr int MULTIPLIER_WARPS = 4 * GROUPS;
-constexpr int Q_BYTES = ROWS * DIM * 2, KEY_BYTES = KEYS * DIM * 2, OUTBOX_BYTES = 16 * 128;
-
-// Buffers that the loader fills and the multipliers empty, in turn. Each side has its own copy.
-template <int COUNT, int BYTES>
-struct Buffers {
-  u32 first, barriers;
-  u32 turn = 0;
-
-  DEVICE u32 slot() const { return turn % COUNT; }
-  DEVICE u32 parity() const { return turn / COUNT % 2; }
-  DEVICE u32 data() const { return first + slot() * BYTES; }
-  DEVICE u32 full() const { return barriers + slot() * 16; }
-  DEVICE u32 empty() const { return full() + 8; }
-
-  DEVICE void init_barriers() const {
-    for (int i = 0; i < COUNT; i++)
-      barrier::init(barriers + i * 16, 1), barrier::init(barriers + i * 16 + 8, MULTIPLIER_WARPS);
-  }
-
-  DEVICE void wait_until_full() const { barrier::wait(full(), parity()); }
-  DEVICE void wait_until_empty() const { barrier::wait(empty(), parity() ^ 1); }
-
-  DEVICE void release() {
-    if (lane_index() == 0) barrier::arrive(empty());
-    turn++;
-  }
-};
-
-struct Memory {
-  static constexpr int OUTBOXES_AT = Q_BYTES + 2 * STAGES * KEY_BYTES;
-  static constexpr int TILE_AT = OUTBOXES_AT + MULTIPLIER_WARPS * OUTBOX_BYTES;
-  static constexpr int BARRIERS_AT = TILE_AT + sizeof(Tile);
-
-  Buffers<1, Q_BYTES> q;  // its barriers also guard the Tile
-  Buffers<STAGES, KEY_BYTES> k, v;
-
-  DEVICE explicit Memory(u32 base)
-      : q{base, base + BARRIERS_AT},
-        k{base + Q_BYTES, q.barriers + 16},
-        v{k.first + STAGES * KEY_BYTES, k.barriers + STAGES * 16} {}
-};
+#include "prefill_memory.cuh"
 
 // A map that gives zeros past the end of any sequence, so that no NaN comes from the next.
 //
@@ -68,35 +22,28 @@ struct RaggedMap {
   }
 };
 
-DEVICE void load_tiles(const Addresses& at, const Sizes& sizes, Memory memory, Tile* announced,
-                       RaggedMap q, RaggedMap k, RaggedMap v) {
-  Schedule schedule(at, sizes);
-  for (int number = blockIdx.x;;) {
-    Sequence sequence;
-    const Tile tile = schedule.find(number, sequence);
-    const int kv_head = tile.head / (sizes.heads / sizes.kv_heads);
-    const auto load_step = [&](const RaggedMap& map, Buffers<STAGES, KEY_BYTES>& to, int step) {
-      const int key = sequence.key_start + tile.first_key + step * KEYS;
-      to.wait_until_empty();
-      map.load(to, key, sequence.key_end, kv_head);
-    };
-    if (tile.steps) load_step(k, memory.k, 0);  // whose buffer is free before the queries' is
-    memory.q.wait_until_empty();
-    if (lane_index() == 0) *announced = tile;
-    __syncwarp();
-    if (tile.steps) {
-      q.load(memory.q, tile.token, sequence.end, tile.head);
-    } else {
-      if (lane_index() == 0) barrier::arrive(memory.q.full());
-      memory.q.turn++;
-    }
-    if (!tile.rows) return;
-    for (int step = 0; step < tile.steps; step++) {
-      if (step + 1 < tile.steps) load_step(k, memory.k, step + 1);
-      load_step(v, memory.v, step);
-    }
-    // With a block for each tile there is no counter.
-    if (lane_index() == 0) number = gridDim.x + (at.scratch ? atomicAdd((int*)at.scratch, 1) : 0);
-    number = __shfl_sync(~0u, number, 0);
+struct PackedLoader {
+  const Sizes& sizes;
+  Memory memory;
+  RaggedMap q, k, v;
+  int first_key, key_end, kv_head;
+
+  DEVICE void begin(const Tile& tile, const Sequence& sequence) {
+    first_key = sequence.key_start + tile.first_key, key_end = sequence.key_end;
+    kv_head = tile.head / (sizes.heads / sizes.kv_heads);
   }
-}
+
+  DEVICE void load_queries(const Tile& tile, const Sequence& sequence) {
+    q.load(memory.q, tile.first_row, sequence.end, tile.head);
+  }
+
+  DEVICE void load_keys(int step) { load_step(k, memory.k, step); }
+  DEVICE void load_values(int step) { load_step(v, memory.v, step); }
+
+  DEVICE void load_step(const RaggedMap& map, Buffers<STAGES, KEY_BYTES>& to, int step) const {
+    to.wait_until_empty();
+    map.load(to, first_key + step * KEYS, key_end, kv_head);
+  }
+
+  DEVICE int from_first_thread(int number) const { return __shfl_sync(~0u, number, 0); }
+};

@@ -30,7 +30,8 @@ KINDS = {
 }
 STANDARD_CASES = (
     *("decode:32x8192", "decode:1x65536", "prefill:4x4096", "rope:8192"),
-    *("decode:1x2048", "decode:256x512", "ragged:64x4096", "extend:4x512x8192"),
+    *("decode:1x2048", "decode:256x512", "ragged:64x4096"),
+    *("extend:4x512x8192", "extend:32x4x8192", "extend:1x16x32768"),
     *("prefill:1x16384", "prefill:32x512", "prefill:4x4096:64", "prefill:4x4096:256", "merge:8192"),
 )
 CPU_CASES = ("decode:1x32", "prefill:1x16", "rope:16")
