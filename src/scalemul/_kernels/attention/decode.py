@@ -16,7 +16,7 @@ from scalemul._targets.instruction import Instruction, infer_instruction
 STEP_KEYS, START_COST, FEWEST_STEPS = 16, 2, 2  # as in paged_schedule.cuh
 NARROWEST_TEAM, JOIN_THREADS, PARTS_IN_FLIGHT = 8, 256, 6  # as in paged_join.cu
 WARPS = 8
-RING_BYTES = 144 << 10  # of all the warps together
+RING_BYTES = 130 << 10  # of all the warps together
 
 
 @dataclass(frozen=True)
