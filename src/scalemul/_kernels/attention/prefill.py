@@ -17,7 +17,6 @@ from scalemul._kernels.cuda.tile_launch import wgmma_function
 from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._targets.instruction import Instruction, infer_instruction
 
-MAP_BYTES = 128
 FEWEST_KEYS_TO_SPLIT = 1024
 SLAB = 64  # dims in a row of TMA's widest swizzle
 MOST_STRIDE_BYTES = 2**40 - 16  # TMA's
@@ -143,7 +142,8 @@ def _build(problem: AttentionProblem, tile: PrefillTile, device: torch.device) -
     boxes = zip(problem.OPERANDS, (tile.rows, tile.keys, tile.keys), strict=True)
     with driver.on_device(device.index):
         maps = [] if problem.page_size else [_ragged_map(problem, *each) for each in boxes]
-    map_bytes = [each.bytes for each, _ in maps] or [ctypes.create_string_buffer(MAP_BYTES)] * 3
+    blank = ctypes.create_string_buffer(driver.TENSOR_MAP_BYTES)
+    map_bytes = [each.bytes for each, _ in maps] or [blank] * 3
 
     def fill(*arguments: Any) -> None:
         addresses.fill(*arguments)
