@@ -81,5 +81,13 @@ def fill_cache():
     print(*compiles_and_digest(decode_source()))
 
 
+def call_each_compiler(device):
+    """No kernel may stand in for the one that is named."""
+    x, w = make_tensor((5, K), device), make_weight(N, K, device)
+    for kernel in ("cuda_decode", "triton"):
+        assert_product(sm.linear(x, w, kernel=kernel), x, w)
+        print(kernel)
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

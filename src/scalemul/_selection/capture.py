@@ -30,10 +30,10 @@ class _CaptureFile:
         if row in self._rows:
             return
         self.path = self.path or Path(name).absolute()  # the process may change folder later
-        with self.path.open("a+b") as file:
+        with self.path.open("a+b", buffering=0) as file:
             lead = self._catch_up(file)
             if row not in self._rows:
-                file.write(lead + row + b"\n")  # one write, which no other process's can split
+                _append_whole(file, lead + row + b"\n")
         self._rows.add(row)
 
     def _catch_up(self, file: BinaryIO) -> bytes:
@@ -55,6 +55,13 @@ class _CaptureFile:
         self._rows.update(news.splitlines())
         file.seek(size - 1)
         return b"" if file.read(1) == b"\n" else b"\n"
+
+
+def _append_whole(file: BinaryIO, data: bytes) -> None:
+    """In one write, which no other process's can split. Half a row would spoil the file."""
+    if (count := file.write(data)) < len(data):
+        file.truncate(file.tell() - count)
+        raise OSError("there is no room for another row")
 
 
 _files: dict[str, _CaptureFile] = {}

@@ -5,7 +5,7 @@ So a plan compiles before its first call, and its launches skip Triton's binding
 
 import textwrap
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,7 +82,7 @@ def compile_variant(variant: Variant) -> Any:
     target = variant.target
     architecture = target.name if target.backend == "hip" else int(target.name.removeprefix("sm_"))
     card = GPUTarget(target.backend, architecture, target.lanes)
-    return triton.compile(source, card, dict(variant.options))
+    return _despite_the_cache(lambda: triton.compile(source, card, dict(variant.options)))
 
 
 @once
@@ -91,12 +91,23 @@ def loaded(variant: Variant, device: int) -> Any:
     try:
         kernel = compile_variant(variant)
         with _loading, torch.cuda.device(device):
-            kernel[1, 1, 1]  # loads it
+            _despite_the_cache(lambda: kernel[1, 1, 1])  # builds its launcher, and loads it
     except Exception as error:  # Triton's compilers and its driver share no base error
         if "out of memory" in str(error):  # which passes, and so must not retire the kernel
             raise torch.OutOfMemoryError(f"the GPU ran out of memory: {error}") from error
         raise KernelLoadError(f"Triton gave {_root_cause(error)}") from error
     return kernel
+
+
+def _despite_the_cache(step: Callable[[], Any]) -> Any:
+    """Triton's settings are the whole process's, so they change only once a write has failed."""
+    try:
+        return step()
+    except OSError:
+        from scalemul._kernels.triton.spare_cache import use_spare_cache
+
+        use_spare_cache()
+        return step()
 
 
 def _root_cause(error: BaseException) -> str:
