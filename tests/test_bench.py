@@ -10,7 +10,7 @@ import torch
 
 import scalemul as sm
 from scalemul._cli import main
-from scalemul._tools.bench import figures, lineup, measure, redraw, timing
+from scalemul._tools.bench import figures, lineup, losses, measure, redraw, settings, timing
 from scalemul._tools.bench.accuracy import CONTRACT, Oracle, WrongResultError
 from scalemul._tools.bench.peers import Humming, Peer
 
@@ -322,6 +322,109 @@ def test_bands_are_geometric_means():
     means = {name: band["ratio"] for name, band in comparison["bands"].items()}
     assert means == pytest.approx({"decode": 2, "batch": 1, "prefill": 3})
     assert comparison["worst"] == {"ratio": 0.5, "m": 17, "n": 8, "k": 8}
+
+
+def test_the_wide_set_is_summed_up_whole_and_on_the_standard_cases(
+    run, monkeypatch, capfd, tmp_path
+):
+    def cases(n, k, lineup, with_host):
+        for m in lineup.settings.tokens:
+            is_standard = (n, k) in settings.STANDARD_SHAPES and m in settings.STANDARD_TOKENS
+            ours = {"status": "ok", "kernel": "mine", "us": 1.0}
+            dense = ours | {"us": 2.0 if is_standard else 0.5}
+            case = {"m": m, "n": n, "k": k, "results": {"scalemul": ours, "pytorch_bf16": dense}}
+            figures.add_ratios(case, lineup.entries)
+            yield case
+
+    monkeypatch.setattr(measure, "_cases", cases)
+    monkeypatch.setattr(lineup, "check_fits", lambda *_: None)
+    saved = tmp_path / "wide.json"
+    report = run("--wide", "--save", saved, base=SMALL[:3])
+    assert len(report["cases"]) == 165
+    (standard,), (whole,) = report["standard_summary"], report["summary"]
+    assert standard["bands"]["prefill"] == {"ratio": pytest.approx(2), "cases": 4, "of": 4}
+    assert whole["bands"]["prefill"]["ratio"] == pytest.approx(2 ** ((4 - 18) / 22))
+    assert report["losses"]["under_dense"] == [110 - 12, 110]
+    assert main(["bench", "--load", str(saved), "--plot", str(tmp_path / "wide.svg")]) == 0
+    printed = capfd.readouterr().out
+    for words in ("on the standard cases", "on all cases", "prefill M=4096 ", "98 of 110"):
+        assert words in printed
+    assert "576 x 1536" in (tmp_path / "wide.svg").read_text()
+    assert "standard_summary" not in run(base=SMALL[:3])
+
+
+def test_losses_are_ranked_against_the_fastest_peer():
+    entries = {
+        name: {"ours": name == "scalemul", "absent": None} for name in ("scalemul", "a", "b")
+    }
+    entries["dense"] = {"ours": False, "absent": None, "is_dense": True}
+    times = {
+        1: (10, 9, 12, 5),
+        128: (100, 99, 96, 200),
+        129: (50, 60, None, 1),
+        2: (80, None, None, 90),
+    }
+    cases = []
+    for m, row in times.items():
+        results = {
+            name: {"status": "ok", "kernel": "k", "us": us, "share_of_limit": 0.75}
+            if us
+            else {"status": "failed"}
+            for name, us in zip(entries, row, strict=True)
+        }
+        cases.append({"m": m, "n": 8, "k": 8, "results": results})
+        figures.add_ratios(cases[-1], entries)
+    found = losses.losses(cases, entries, is_weight_only=True)
+    assert [
+        (loss["m"], loss.get("peer"), loss.get("us_over_peer"), loss["us_over_limit"])
+        for loss in found["cases"]
+    ] == [(128, "b", 4, 25), (1, "a", 1, 2.5), (129, "a", -10, 12.5), (2, None, None, 20)]
+    assert (found["under_peer"], found["under_dense"]) == ((1, 3), (1, 3))
+    assert losses.losses(cases, entries, is_weight_only=False)["under_dense"] == (0, 0)
+
+
+def test_spaced_calls_each_follow_the_small_kernel_and_are_compared_as_pairs(
+    run, peers, monkeypatch
+):
+    order, neg = [], torch.Tensor.neg_
+    monkeypatch.setattr(torch.Tensor, "neg_", lambda t: order.append("s") or neg(t))
+    peers.append(Rival(plain=lambda x, w: order.append("r") or product(x, w)))
+    report = run("--spaced")
+    assert "".join(order).count("sr") >= 2 * timing.ROUNDS
+    for case in report["cases"]:
+        ours, theirs = (case["results"][name]["spaced"] for name in ("scalemul", "rival"))
+        assert ours["ratios"]["rival"] == theirs["us"] / ours["us"]
+        assert case["spacer_us"] > 0
+    assert report["spaced"]["summary"][1]["bands"]["batch"]["ratio"] == pytest.approx(
+        ours["ratios"]["rival"]
+    )
+
+
+def test_a_result_that_is_wrong_only_when_spaced_fails_the_run(capfd, add_kernel, monkeypatch):
+    spaced, before = [], timing.Spacer.before
+    monkeypatch.setattr(timing.Spacer, "before", lambda *a: spaced.append(1) or before(*a))
+    add_kernel(lambda x, w: product(x, w) * (2 if spaced else 1))
+    assert main([*SMALL[:-1], "--spaced"]) == 1
+    assert "scalemul, spaced on 256x128, M=1: wrong result" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("options", [[], ["--suite", "auto"]])
+def test_a_run_that_is_cut_short_has_saved_its_cases(capfd, monkeypatch, tmp_path, options):
+    time_case, saved = measure.time_case, tmp_path / "saved.json"
+
+    def interrupted(x, *rest):
+        if len(x) > 32:
+            raise KeyboardInterrupt
+        return time_case(x, *rest)
+
+    monkeypatch.setattr(measure, "time_case", interrupted)
+    monkeypatch.setattr(measure, "SECONDS_BETWEEN_REPORTS", 0)
+    assert main([*SMALL, "64", *options, "--save", str(saved)]) == 130
+    assert list(tmp_path.iterdir()) == [saved]
+    assert main(["bench", "--load", str(saved)]) == 0
+    printed = capfd.readouterr().out
+    assert "batch M=32" in printed
+    assert "stopped early: after 2 of 3 cases" in printed
 
 
 def test_contenders_take_turns_and_get_their_medians():

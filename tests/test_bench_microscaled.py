@@ -182,10 +182,12 @@ def test_bad_requests_are_refused_before_any_work(capfd, monkeypatch, options, m
     assert message in err
 
 
-def test_a_suite_takes_no_layout(capfd):
+def test_a_suite_takes_a_layout_but_no_other_rivals(run, capfd):
+    for report in run("--suite fp4 --layout prepared")["runs"].values():
+        assert "scalemul/stored" not in report["contenders"]
     with pytest.raises(SystemExit):
-        main([*SMALL, "--suite", "fp4", "--layout", "stored"])
-    assert "leave out --layout" in capfd.readouterr().err
+        main([*SMALL, "--suite", "fp4", "--against", "mxfp8"])
+    assert "leave out --against" in capfd.readouterr().err
 
 
 def test_a_report_from_before_these_formats_is_redrawn_as_it_was(capfd):

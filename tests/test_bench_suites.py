@@ -14,7 +14,7 @@ import scalemul as sm
 from benching import moved_bytes, results, runner
 from scalemul._cli import main
 from scalemul._ops import act as act_choice
-from scalemul._tools.bench import ahead, lineup, quantizers, redraw, suites, timing
+from scalemul._tools.bench import ahead, lineup, quantizers, redraw, suites, timing, trials
 from scalemul._tools.bench.peers import DeepGemm
 
 M, N, K = 3, 256, 256
@@ -68,9 +68,30 @@ def test_deepgemm_runs_both_ways_on_ready_scales(run, deep_gemm, format, scales,
     assert moved_bytes(theirs) == operands + output_bytes * M * N
 
 
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_group"])
+def test_a_rival_that_reuses_its_output_is_also_timed_spaced(run, deep_gemm, format):
+    spaced = results(run(f"--format {format} {BLOCK_PRODUCT} --spaced"))["deepgemm"]["spaced"]
+    assert (spaced["status"], *map(type, spaced["set_aside"].values())) == ("ok", float)
+
+
 def test_deepgemm_enters_only_its_own_kind_of_run(run, deep_gemm):
     for options in ("", "--act fp8_group", "--act fp8_row --product-only"):
         assert "deepgemm" not in run(options)["contenders"]
+
+
+def test_a_rival_that_faults_the_device_ahead_sits_out_only_that_case(run, deep_gemm, monkeypatch):
+    call_each_way = ahead._Product._call_each_way
+
+    def faulting(trial):
+        if trial.names == ["deepgemm"] and trial.size[0] == M:
+            raise RuntimeError("an illegal memory access")
+        return call_each_way(trial)
+
+    monkeypatch.setattr(ahead._Product, "_call_each_way", faulting)
+    monkeypatch.setattr(trials, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    faulted, sound = (case["results"] for case in run(f"5 {BLOCK_PRODUCT} --jobs 2")["cases"])
+    assert faulted["deepgemm"]["reason"] == "RuntimeError: an illegal memory access"
+    assert faulted["scalemul"]["status"] == sound["deepgemm"]["status"] == "ok"
 
 
 def test_a_rival_that_failed_to_compile_ahead_is_not_tried_again(run, deep_gemm, monkeypatch):
@@ -78,7 +99,7 @@ def test_a_rival_that_failed_to_compile_ahead_is_not_tried_again(run, deep_gemm,
         def submit(self, *call):
             return super().submit(*pickle.loads(pickle.dumps(call)))
 
-    monkeypatch.setattr(ahead, "ProcessPoolExecutor", lambda *_: Pool(1))
+    monkeypatch.setattr(trials, "ProcessPoolExecutor", lambda *_: Pool(1))
     deep_gemm.fp8_gemm_nt = lambda *_: 1 / 0
     found = results(run(f"{BLOCK_PRODUCT} --jobs 2"))
     assert found["deepgemm"]["reason"].startswith("ZeroDivisionError")
@@ -134,7 +155,11 @@ def test_every_suite_goes_into_one_file_and_one_summary(capfd, tmp_path):
     assert main([*SMALL, *map(str, options)]) == 0
     printed, report = capfd.readouterr().out, json.loads(saved.read_text())
     runs = report["runs"]
-    assert {name.split()[0] for name in runs} == set(suites.SUITES) - {"quantizers", "attention"}
+    assert {name.split()[0] for name in runs} == set(suites.SUITES) - {
+        "quantizers",
+        "attention",
+        "peers",
+    }
     assert len(report["attention"]["cases"]) == printed.count("  decode:") == 3
     assert sum(name.startswith("weight-only") for name in runs) == 8
     assert [c["contender"] for c in runs["aiter"]["summary"]] == [

@@ -19,7 +19,14 @@ from scalemul._tools.bench.experts.settings import (
 from scalemul._tools.bench.model.report import SUITE as MODEL_SUITE
 from scalemul._tools.bench.model.run import PROMPT_TOKENS, bench_model
 from scalemul._tools.bench.quantizers import STANDARD_SHAPE
-from scalemul._tools.bench.settings import LAYOUTS, PREPARED, STANDARD_SHAPES, STANDARD_TOKENS
+from scalemul._tools.bench.settings import (
+    LAYOUTS,
+    PREPARED,
+    STANDARD_SHAPES,
+    STANDARD_TOKENS,
+    WIDE_SHAPES,
+    WIDE_TOKENS,
+)
 from scalemul._tools.bench.suites import GROUPS, QUANTIZERS, SUITES
 from scalemul._tools.bench.training.run import bench_training
 from scalemul._tools.bench.training.settings import (
@@ -49,7 +56,8 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     add(
         "--layout",
         choices=LAYOUTS,
-        help=f"scalemul's weight: after prepare(), as stored, or both (default: {PREPARED})",
+        help="scalemul's weight: after prepare(), as stored, or both "
+        f"(default: {PREPARED}, or the suite's own)",
     )
     add(
         "--against",
@@ -123,6 +131,16 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         help=f"the rows of X (default: {' '.join(map(str, STANDARD_TOKENS))})",
     )
     add(
+        "--wide",
+        action="store_true",
+        help=f"default to {len(WIDE_SHAPES)} shapes at {len(WIDE_TOKENS)} values of M",
+    )
+    add(
+        "--spaced",
+        action="store_true",
+        help="also time each product with a small ordinary kernel before every call",
+    )
+    add(
         "--quantizer-shape",
         type=shape,
         metavar="NxK",
@@ -139,10 +157,21 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     add("--save", type=Path, metavar="FILE", help="also write the report to a JSON file")
     add("--json", action="store_true", help="print JSON instead of the tables")
     add("--plot", type=Path, metavar="FILE", help="chart the ratios in a .png, .svg or .pdf file")
+    add("--load", type=Path, metavar="FILE", help="time nothing: print and --plot a saved report")
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    suites = arguments.suite or ()
+    suites = arguments.suite or []
+    if arguments.load:
+        if given := _given(
+            arguments, *(n for n in vars(arguments) if n not in ("run", "load", "plot"))
+        ):
+            parser.error(f"--load takes only --plot; leave out {given}")
+        bench.redraw(arguments.load, arguments.plot)
+        return 0
+    is_lone = set(suites) == {ATTENTION} or any(name in _LONE_SUITES for name in suites)
+    if is_lone and (given := _given(arguments, "wide", "spaced")):
+        parser.error(f"--suite {suites[0]} takes no {given}")
     if set(suites) == {ATTENTION}:
         return _run_attention(parser, arguments)
     if arguments.case:
@@ -167,8 +196,12 @@ def _run_products(parser: argparse.ArgumentParser, arguments: argparse.Namespace
     has_quantizers = any(QUANTIZERS in GROUPS.get(name, [name]) for name in suites)
     if arguments.quantizer_shape and not has_quantizers:
         parser.error(f"--quantizer-shape needs --suite {QUANTIZERS}")
-    cases = arguments.shape or STANDARD_SHAPES, arguments.tokens or STANDARD_TOKENS
+    shapes, tokens = (
+        (WIDE_SHAPES, WIDE_TOKENS) if arguments.wide else (STANDARD_SHAPES, STANDARD_TOKENS)
+    )
+    cases = arguments.shape or shapes, arguments.tokens or tokens
     options = {
+        "spaced": arguments.spaced,
         "kernels": arguments.kernel or (),
         "device": arguments.device,
         "jobs": arguments.jobs,
@@ -182,13 +215,13 @@ def _run_products(parser: argparse.ArgumentParser, arguments: argparse.Namespace
     if not suites:
         options |= {"layout": layout or PREPARED, "against": against}
         bench.bench(format, *cases, act=act, product_only=product_only, **options)
-    elif layout or against:
-        parser.error("a suite names its own layouts and rivals; leave out --layout and --against")
+    elif against:
+        parser.error("a suite names its own rivals; leave out --against")
     elif act or product_only or format != DEFAULT_FORMAT:
         parser.error("a suite names its own formats; leave out --format, --act and --product-only")
     else:
         matrix = arguments.quantizer_shape or STANDARD_SHAPE
-        bench.bench_suites(suites, *cases, quantizer_shape=matrix, **options)
+        bench.bench_suites(suites, *cases, quantizer_shape=matrix, layout=layout, **options)
     return 0
 
 

@@ -16,7 +16,7 @@ from scalemul._tools.bench.chatter import stdout_to_stderr
 from scalemul._tools.bench.experts.report import is_expert_report
 from scalemul._tools.bench.experts.tables import expert_tables
 from scalemul._tools.bench.lineup import line_up
-from scalemul._tools.bench.measure import measure_all
+from scalemul._tools.bench.measure import measure_run
 from scalemul._tools.bench.model.report import SUITE, model_table
 from scalemul._tools.bench.quantizers import STANDARD_SHAPE, check_quantizer_memory
 from scalemul._tools.bench.report import (
@@ -45,6 +45,7 @@ def bench(
     product_only: bool = False,
     layout: str = PREPARED,
     against: Sequence[str] = (),
+    spaced: bool = False,
     kernels: Sequence[str] = (),
     device: str | None = None,
     jobs: int | None = None,
@@ -55,15 +56,24 @@ def bench(
     """Prints the report. If a scalemul kernel failed or was wrong, it then raises."""
     _check_files(save, plot)
     settings = checked_settings(
-        format, shapes, tokens, kernels, device, act, product_only, layout=layout, against=against
+        format,
+        shapes,
+        tokens,
+        kernels,
+        device,
+        act,
+        product_only,
+        layout=layout,
+        against=against,
+        spaced=spaced,
     )
     with stdout_to_stderr():
         lineup = line_up(settings)
         compile_ahead([lineup], None, settings.device, jobs)
-        report = measure_all(lineup)
+        for report in measure_run(lineup):
+            if save:
+                write_report(report, save)
     print(json.dumps(report, indent=1) if as_json else tables(report), flush=True)
-    if save:
-        write_report(report, save)
     faults = our_faults(report)
     if plot and (report["summary"] or not faults):
         save_chart(report, plot)
@@ -76,6 +86,8 @@ def bench_suites(
     tokens: Sequence[int],
     *,
     quantizer_shape: tuple[int, int] = STANDARD_SHAPE,
+    layout: str | None = None,
+    spaced: bool = False,
     kernels: Sequence[str] = (),
     device: str | None = None,
     jobs: int | None = None,
@@ -83,10 +95,10 @@ def bench_suites(
     save: Path | None = None,
     plot: Path | None = None,
 ) -> None:
-    """The same for suites. The saved report is brought up to date after each run."""
+    """The same for suites."""
     _check_files(save, plot)
     suites, where = checked_suites(names), timed_device(device)
-    runs = suite_settings(suites, shapes, tokens, kernels, device)
+    runs = suite_settings(suites, shapes, tokens, kernels, device, layout, spaced)
     if matrix := quantizer_shape if QUANTIZERS in suites else None:
         check_quantizer_memory(matrix, where)
     attention = checked_attention_settings(device=device) if ATTENTION in suites else None

@@ -1,30 +1,86 @@
 """Fills the compilers' disk caches before the timing, by making each call once in a subprocess.
 
 Threads would not do: DeepGEMM holds the GIL while nvcc runs, and Triton for much of a compile.
-What is left out here is compiled by its first call, so a fault costs only time.
+A contender that faults the device there is left out of that case, so the others are still timed.
 """
 
 import contextlib
-import multiprocessing
 import os
+import random
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, as_completed
-from typing import Any
+from dataclasses import dataclass
 
 import torch
-from tqdm import tqdm
 
 from scalemul._ops.quantize import quantize
 from scalemul._tools.bench.case import failure
 from scalemul._tools.bench.contenders import Contender
 from scalemul._tools.bench.lineup import Lineup
 from scalemul._tools.bench.quantizers import VARIANTS, Variant
-from scalemul._tools.bench.report import Result
 from scalemul._tools.bench.settings import Settings, free_bytes, on_device
+from scalemul._tools.bench.trials import Outcome, run_apart
 
 MAX_PROCESSES = 16
 CALLS_FOR_A_PROCESS = 4  # starting one takes as long as several compiles
-PROCESS_BYTES = 4e9  # of the GPU's memory: its context, and the largest standard case
+PROCESS_BYTES = 4e9  # of the GPU's memory: its context, and the largest case of the wide set
+
+
+@dataclass(frozen=True)
+class _Product:
+    """One contender on one case."""
+
+    lineup: int
+    settings: Settings
+    contender: Contender
+    size: tuple[int, int, int]  # (M, N, K)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.contender.name]
+
+    def run(self) -> Outcome:
+        name, device = self.contender.name, self.settings.device
+        try:
+            with on_device(device):
+                error = self._call_each_way()
+                if device.type == "cuda":
+                    torch.cuda.synchronize()
+        except RuntimeError as fault:
+            return Outcome({name: failure(fault)}, is_spent=True)
+        if device.type == "cuda" and torch.cuda.memory_reserved(device) > PROCESS_BYTES / 3:
+            torch.cuda.empty_cache()  # the other processes share the card
+        # An exception of ours is quickly met again, where it is timed.
+        return Outcome({name: failure(error)} if error and not self.contender.ours else {})
+
+    def _call_each_way(self) -> Exception | None:
+        """The first error, unless some way ran."""
+        (m, n, k), contender, device = self.size, self.contender, self.settings.device
+        errors: list[Exception] = []
+        calls = {}
+        w = quantize(_ones((n, k), device), self.settings.format)
+        with _noted(errors):
+            weight = contender.load(contender.own_weight(w), [m])
+            calls = contender.calls(weight, _ones((m, k), device))
+        for call in calls.values():
+            with _noted(errors):
+                call(weight)
+        return errors[0] if errors and len(errors) >= len(calls) else None
+
+
+@dataclass(frozen=True)
+class _Quantizer:
+    variant: Variant
+    shape: tuple[int, int]
+    device: torch.device
+
+    @property
+    def names(self) -> list[str]:
+        return []
+
+    def run(self) -> Outcome:
+        with on_device(self.device):
+            self.variant.call(self.device)(_ones(self.shape, self.device))
+        return Outcome({})
 
 
 def compile_ahead(
@@ -33,35 +89,30 @@ def compile_ahead(
     device: torch.device,
     jobs: int | None,
 ) -> None:
-    """Notes in each lineup the rivals that failed, so that none fails slowly a second time."""
+    """Notes in each lineup those that failed, so that none fails slowly a second time."""
     cases = [
-        (lineup, (m, n, k))
-        for lineup in lineups
+        (index, lineup, (m, n, k))
+        for index, lineup in enumerate(lineups)
         for n, k in lineup.settings.shapes
         for m in lineup.settings.tokens
     ]
-    cases.sort(key=lambda case: case[1][::-1])  # different runs side by side share no kernels
-    variants = VARIANTS if quantizer_shape else ()
-    processes = jobs or process_count(len(cases) + len(variants), device)
-    if processes < 2:
+    trials: list[_Product | _Quantizer] = []
+    if quantizer_shape:
+        trials += [_Quantizer(variant, quantizer_shape, device) for variant in VARIANTS]
+    processes = jobs or process_count(len(cases) + len(trials), device)
+    trials += [
+        _Product(index, lineup.settings, contender, size)
+        for index, lineup, size in cases
+        for contender in lineup.contenders
+        if not contender.dense  # which compiles nothing
+    ]
+    if processes < 2 or not trials:
         return
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
-    try:
-        products = {
-            pool.submit(call_each, lineup.settings, lineup.contenders, *size): (lineup, size)
-            for lineup, size in cases
-        }
-        futures: list[Future[Any]] = [*products]
-        if quantizer_shape:
-            futures += [pool.submit(_quantize, each, quantizer_shape, device) for each in variants]
-        for future in tqdm(
-            as_completed(futures), "compiling", len(futures), leave=False, mininterval=1
-        ):
-            if future in products and future.exception() is None:
-                lineup, size = products[future]
-                lineup.failures[size] = future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    # Neighbouring cases share kernels. Side by side they would each compile it, or wait for it.
+    random.Random(0).shuffle(trials)
+    for trial, faults in run_apart(trials, processes):
+        if isinstance(trial, _Product):
+            lineups[trial.lineup].failures.setdefault(trial.size, {}).update(faults)
 
 
 def process_count(calls: int, device: torch.device) -> int:
@@ -72,42 +123,12 @@ def process_count(calls: int, device: torch.device) -> int:
     return min(cores or 1, room, calls // CALLS_FOR_A_PROCESS, MAX_PROCESSES)
 
 
-def call_each(
-    settings: Settings, contenders: Sequence[Contender], m: int, n: int, k: int
-) -> dict[str, Result]:
-    """Returns the rivals that could not run in any way."""
-    failures = {}
-    with on_device(settings.device):
-        w = quantize(_ones((n, k), settings.device), settings.format)
-        x = _ones((m, k), settings.device)
-        for contender in contenders:
-            errors: list[Exception] = []
-            calls = {}
-            with _noted(errors):
-                weight = contender.load(contender.own_weight(w), [m])
-                calls = contender.calls(weight, x)
-            for call in calls.values():
-                with _noted(errors):
-                    call(weight)
-            if errors and len(errors) >= len(calls) and not contender.ours:
-                failures[contender.name] = failure(errors[0])
-        if x.is_cuda:
-            torch.cuda.synchronize()  # raises after a fault, for which any of them may be to blame
-    return failures
-
-
 @contextlib.contextmanager
 def _noted(errors: list[Exception]) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:  # the other processes may have caused it
-        raise
     except Exception as error:
-        errors.append(error)
-
-
-def _quantize(variant: Variant, shape: tuple[int, int], device: torch.device) -> None:
-    variant.call(device)(_ones(shape, device))
+        errors.append(error.with_traceback(None))  # whose frames would keep the operands
 
 
 def _ones(shape: tuple[int, int], device: torch.device) -> torch.Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from scalemul._formats.tensor_format import TensorFormat
 from scalemul._tools.bench.accuracy import SAMPLED_ROWS
 from scalemul._tools.bench.aiter_calls import AiterCall
-from scalemul._tools.bench.case import describe
+from scalemul._tools.bench.case import MAX_KEPT_EXACT, describe
 from scalemul._tools.bench.contenders import AsStored, Contender, Dense, OtherFormat, Scalemul
 from scalemul._tools.bench.peers import PEERS
 from scalemul._tools.bench.report import Entry, Result, library_versions
@@ -21,7 +21,7 @@ class Lineup:
     contenders: list[Contender]  # that are present
     entries: dict[str, Entry]
     libraries: dict[str, str]
-    # By (M, N, K) and name, the rivals that failed when they were compiled ahead.
+    # By (M, N, K) and name, those that failed when they were compiled ahead.
     failures: dict[tuple[int, int, int], dict[str, Result]] = field(default_factory=dict)
 
 
@@ -45,6 +45,8 @@ def _entry(contender: Contender) -> Entry:
     entry = Entry(label=contender.label, ours=contender.ours, absent=None)
     if contender.is_baseline:
         entry["is_baseline"] = True
+    if contender.dense:
+        entry["is_dense"] = True
     if contender.format:
         entry["format"] = contender.format.name
     return entry
@@ -71,6 +73,7 @@ def _check_memory(settings: Settings, contenders: int) -> None:
         sizes = [packed_bytes(format, n, k) for format in (settings.format, *settings.against)]
         one_each = max(sizes) * (contenders - 1) + 2 * n * k  # the last is the dense one's
         weights = one_each * (copy_count(min(sizes), settings.device) + 1)  # with the originals
+        weights += 8 * min(n * k, MAX_KEPT_EXACT) * len(sizes)
         # X, an output for each graph, the eager one, and the oracle's rows in float64.
         rest = 2 * m * (k + n * (contenders + 3)) + 8 * min(m, SAMPLED_ROWS) * (k + 4 * n)
         if settings.act:  # each one's quantized X, the oracle's in float64, and 32-bit outputs

@@ -1,6 +1,7 @@
 """One run: each weight shape and each token count in turn."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,19 +12,52 @@ from scalemul._ops.prepare import is_prepared
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor
 from scalemul._tools.bench import figures
-from scalemul._tools.bench.case import describe, failure, time_case
+from scalemul._tools.bench.case import Originals, describe, failure, time_case
 from scalemul._tools.bench.contenders import Contender
 from scalemul._tools.bench.lineup import Lineup
-from scalemul._tools.bench.report import VERSION, Case, Report, Result, device_name, subjects
-from scalemul._tools.bench.settings import Settings, on_device
-from scalemul._tools.bench.timing import copy_count
+from scalemul._tools.bench.losses import losses
+from scalemul._tools.bench.report import (
+    VERSION,
+    Case,
+    Findings,
+    Report,
+    Result,
+    device_name,
+    spaced_cases,
+    subjects,
+)
+from scalemul._tools.bench.settings import STANDARD_SHAPES, STANDARD_TOKENS, on_device
+from scalemul._tools.bench.timing import Spacer, copy_count
 from scalemul._tools.bench.weight_bytes import held_bytes, packed_bytes
 
 WEIGHT_DEVIATION = 0.02  # as in a language model
+SECONDS_BETWEEN_REPORTS = 3  # writing a long one takes as long as a case
 
 
-def measure_all(lineup: Lineup) -> Report:
-    settings, entries = lineup.settings, lineup.entries
+def measure_run(lineup: Lineup) -> Iterator[Report]:
+    """Gives the report so far every few seconds, and last the whole of it."""
+    settings, stopped, given_at = lineup.settings, None, time.monotonic()
+    cases: list[Case] = []
+    total = len(settings.shapes) * len(settings.tokens)
+    progress = tqdm(total=total, unit="case", leave=False, mininterval=1)
+    with on_device(settings.device), progress:
+        try:
+            for n, k in settings.shapes:
+                progress.set_description(f"{n}x{k}", refresh=False)
+                for case in _cases(n, k, lineup, with_host=not cases):
+                    cases.append(case)
+                    progress.update()
+                    if time.monotonic() - given_at >= SECONDS_BETWEEN_REPORTS:
+                        yield _report(lineup, cases, f"after {len(cases)} of {total} cases")
+                        given_at = time.monotonic()
+        except Exception as error:
+            # After a fault on the device no later call can work, but the cases so far stand.
+            stopped = describe(error)
+    yield _report(lineup, cases, stopped)
+
+
+def _report(lineup: Lineup, cases: Sequence[Case], stopped: str | None) -> Report:
+    settings = lineup.settings
     report = Report(
         version=VERSION,
         device=device_name(settings.device),
@@ -33,36 +67,34 @@ def measure_all(lineup: Lineup) -> Report:
         act=str(settings.act) if settings.act else None,
         product_only=settings.product_only,
         layout=settings.layout,
-        contenders=entries,
-        cases=[],
-        summary=[],
-        stopped=None,
+        contenders=lineup.entries,
+        cases=list(cases),
+        stopped=stopped,
+        **_findings(lineup, cases),
     )
-    with on_device(settings.device):
-        _time_cases(lineup, report)
-    for case in report["cases"]:
-        figures.add_ratios(case, entries)
-    report["summary"] = figures.summarize(report["cases"], subjects(entries), list(entries))
+    if settings.spaced:
+        report["spaced"] = _findings(lineup, spaced_cases(cases))
     return report
 
 
-def _time_cases(lineup: Lineup, report: Report) -> None:
-    settings = lineup.settings
-    total = len(settings.shapes) * len(settings.tokens)
-    with tqdm(total=total, unit="case", leave=False, mininterval=1) as progress:
-        try:
-            for n, k in settings.shapes:
-                progress.set_description(f"{n}x{k}", refresh=False)
-                for case in _cases(n, k, lineup, with_host=not report["cases"]):
-                    report["cases"].append(case)
-                    progress.update()
-        except Exception as error:
-            # After a fault on the device no later call can work, but the cases so far stand.
-            report["stopped"] = describe(error)
+def _findings(lineup: Lineup, cases: Sequence[Case]) -> Findings:
+    settings, entries = lineup.settings, lineup.entries
+    sides = subjects(entries), list(entries)
+    findings = Findings(summary=figures.summarize(cases, *sides))
+    if settings.widens_the_standard_cases:
+        standard = [
+            case
+            for case in cases
+            if (case["n"], case["k"]) in STANDARD_SHAPES and case["m"] in STANDARD_TOKENS
+        ]
+        findings["standard_summary"] = figures.summarize(standard, *sides)
+    findings["losses"] = losses(cases, entries, is_weight_only=settings.act is None)
+    return findings
 
 
 def _cases(n: int, k: int, lineup: Lineup, with_host: bool) -> Iterator[Case]:
     settings, contenders = lineup.settings, lineup.contenders
+    spacer = Spacer(settings.device) if settings.spaced else None
     generator = torch.Generator(settings.device).manual_seed(0)
 
     def random(rows: int) -> Tensor:
@@ -71,21 +103,25 @@ def _cases(n: int, k: int, lineup: Lineup, with_host: bool) -> Iterator[Case]:
         )
 
     w = quantize(random(n).mul_(WEIGHT_DEVIATION), settings.format)
-    originals = {contender: contender.own_weight(w) for contender in contenders}
-    copies, unloaded = _load(originals, settings)
+    weights = {contender: contender.own_weight(w) for contender in contenders}
+    originals, (copies, unloaded) = Originals(weights), _load(weights, lineup)
     for m in settings.tokens:
-        failed = lineup.failures.get((m, n, k), {})
-        running = {c: weights for c, weights in copies.items() if c.name not in failed}
+        start, failed = time.monotonic(), lineup.failures.get((m, n, k), {})
+        running = {c: each for c, each in copies.items() if c.name not in failed}
         is_first = with_host and m == settings.tokens[0]
-        timed = unloaded | time_case(random(m), originals, running, is_first)
-        results = {c.name: timed.get(c) or failed[c.name] for c in contenders}
-        case = Case(m=m, n=n, k=k, results=results)
+        timed, spacer_us = time_case(random(m), originals, running, is_first, spacer)
+        results = {c.name: timed.get(c) or failed.get(c.name) or unloaded[c] for c in contenders}
+        case = Case(m=m, n=n, k=k, results=results, wall_seconds=time.monotonic() - start)
         for contender in contenders:
             if results[contender.name]["status"] == "ok":
                 if not contender.dense:
-                    _add_memory(results[contender.name], originals[contender], copies[contender][0])
-                moved = _fewest_bytes(contender, m, originals[contender])
+                    _add_memory(results[contender.name], weights[contender], copies[contender][0])
+                moved = _fewest_bytes(contender, m, weights[contender])
                 figures.add_rates(case, contender.name, moved, device_name(settings.device))
+        figures.add_ratios(case, lineup.entries)
+        if spacer_us is not None:
+            case["spacer_us"] = spacer_us
+            figures.add_ratios(spaced_cases([case])[0], lineup.entries)
         yield case
 
 
@@ -104,14 +140,20 @@ def _fewest_bytes(contender: Contender, m: int, w: QTensor) -> int:
 
 
 def _load(
-    originals: dict[Contender, QTensor], settings: Settings
+    weights: dict[Contender, QTensor], lineup: Lineup
 ) -> tuple[dict[Contender, list[Any]], dict[Contender, Result]]:
     """All get as many copies, so that every graph holds as many calls."""
-    count = copy_count(min(w.nbytes for w in originals.values()), settings.device)
+    settings = lineup.settings
+    count = copy_count(min(w.nbytes for w in weights.values()), settings.device)
     copies, unloaded = {}, {}
-    for contender, w in originals.items():
-        try:
-            copies[contender] = contender.copies(w, settings.tokens, count)
-        except Exception as error:
-            unloaded[contender] = failure(error)
+    for contender, w in weights.items():
+        n, k = w.shape
+        failed = (
+            m for m in settings.tokens if contender.name in lineup.failures.get((m, n, k), ())
+        )
+        if tokens := sorted(set(settings.tokens) - set(failed)):
+            try:
+                copies[contender] = contender.copies(w, tokens, count)
+            except Exception as error:
+                unloaded[contender] = failure(error)
     return copies, unloaded

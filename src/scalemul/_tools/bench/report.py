@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
@@ -34,6 +35,7 @@ class Result(TypedDict):
     host_us: NotRequired[float]  # in the first case only
     ratios: NotRequired[dict[str, float]]  # ours only: each rival's time over this one
     set_aside: NotRequired[dict[str, float | str]]  # its other ways to run: their µs or fault
+    spaced: NotRequired["Result"]  # timed again as a pair, with a small kernel before each call
 
 
 class Case(TypedDict):
@@ -41,6 +43,8 @@ class Case(TypedDict):
     n: int
     k: int
     results: dict[str, Result]
+    spacer_us: NotRequired[float]  # of that small kernel alone
+    wall_seconds: NotRequired[float]  # that checking and timing the case took
 
 
 class Band(TypedDict):
@@ -63,15 +67,45 @@ class Comparison(TypedDict):
     worst: Worst
 
 
+class Loss(TypedDict):
+    """The plain call on one case. A time over another is negative where scalemul is ahead."""
+
+    m: int
+    n: int
+    k: int
+    kernel: str
+    us: float
+    peer: NotRequired[str]  # the fastest other library on quantized weights
+    ratio: NotRequired[float]
+    us_over_peer: NotRequired[float]
+    share_of_limit: NotRequired[float]
+    us_over_limit: NotRequired[float]
+
+
+class Losses(TypedDict):
+    cases: list[Loss]  # the most time lost to a peer first
+    under_peer: tuple[int, int]  # so many cases, of so many with a peer
+    under_dense: tuple[int, int]  # the same, of the weight-only cases with few tokens
+
+
+class Findings(TypedDict):
+    """What follows from a run's cases."""
+
+    summary: list[Comparison]
+    standard_summary: NotRequired[list[Comparison]]  # where the run has those cases and more
+    losses: NotRequired[Losses]
+
+
 class Entry(TypedDict):
     label: str
     ours: bool
     absent: str | None  # why it took no part
     is_baseline: NotRequired[bool]  # it is ours, and a rival of the plain call too
+    is_dense: NotRequired[bool]  # it reads a BF16 weight
     format: NotRequired[str]  # of its weight, unless that is the run's
 
 
-class Report(TypedDict):
+class Report(Findings):
     version: int
     device: str
     clock: Literal["cuda_graph", "wall"]
@@ -82,7 +116,7 @@ class Report(TypedDict):
     layout: NotRequired[str]  # as it was asked for
     contenders: dict[str, Entry]
     cases: list[Case]
-    summary: list[Comparison]
+    spaced: NotRequired[Findings]  # of the pairs
     stopped: str | None  # why the run ended early
 
 
@@ -164,12 +198,25 @@ def rivals_of(entries: Mapping[str, Entry], subject: str) -> list[str]:
     ]
 
 
+def spaced_cases(cases: Sequence[Case]) -> list[Case]:
+    """The same cases, with each pair in place of its product."""
+    return [
+        Case(
+            m=case["m"],
+            n=case["n"],
+            k=case["k"],
+            results={name: r.get("spaced", r) for name, r in case["results"].items()},
+        )
+        for case in cases
+    ]
+
+
 def our_faults(report: Report) -> list[str]:
     """What makes a run a failure. A rival's faults do not."""
     stop = [f"the run stopped early: {report['stopped']}"] if report["stopped"] else []
     return stop + [
         f"{report['contenders'][name]['label']} on {case_name(case)}: {result['reason']}"
-        for case in report["cases"]
+        for case in spaced_cases(report["cases"])  # one that failed back to back has no pair
         for name, result in case["results"].items()
         if report["contenders"][name]["ours"] and result["status"] in ("failed", "wrong")
     ]
@@ -202,8 +249,16 @@ def check_report_file(path: Path, role: str = "report") -> None:
 
 
 def write_report(report: Mapping[str, Any], path: Path) -> None:
+    """A run that is killed while it writes leaves the report before, whole."""
+    text, target = json.dumps(report, indent=1) + "\n", path.resolve()
     try:
-        path.write_text(json.dumps(report, indent=1) + "\n")
+        if path.is_file() and os.access(target.parent, os.W_OK):
+            draft = target.with_name(f".scalemul-{os.getpid()}.json")
+            draft.write_text(text)
+            shutil.copymode(target, draft)
+            draft.replace(target)
+        else:
+            path.write_text(text)
     except OSError as error:
         raise ScalemulError(f"cannot write the report: {error}") from error
 

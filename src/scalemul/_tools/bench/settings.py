@@ -16,6 +16,12 @@ from scalemul._tools.device import checked_device
 
 STANDARD_SHAPES = ((4096, 4096), (28672, 4096), (4096, 14336), (7168, 2048))  # (N, K)
 STANDARD_TOKENS = (1, 16, 64, 256, 4096)
+WIDE_SHAPES = (
+    *STANDARD_SHAPES,
+    *((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384)),
+    *((1280, 8192), (2880, 2880), (576, 1536)),
+)
+WIDE_TOKENS = tuple(sorted((*STANDARD_TOKENS, 2, 8, 17, 32, 48, 100, 128, 512, 1000, 8192)))
 PREPARED, STORED, BOTH = LAYOUTS = "prepared", "stored", "both"
 
 
@@ -32,6 +38,12 @@ class Settings:
     layout: str = PREPARED  # of our weight, where `prepare` finds that faster
     against: tuple[TensorFormat, ...] = ()  # formats in which scalemul is its own rival
     with_peers: bool = True
+    spaced: bool = False  # each is also timed with a small kernel before every call
+
+    @property
+    def widens_the_standard_cases(self) -> bool:
+        cases = {(shape, m) for shape in self.shapes for m in self.tokens}
+        return cases > {(shape, m) for shape in STANDARD_SHAPES for m in STANDARD_TOKENS}
 
 
 def checked_settings(
@@ -45,6 +57,7 @@ def checked_settings(
     *,
     layout: str = PREPARED,
     against: Sequence[str] = (),
+    spaced: bool = False,
 ) -> Settings:
     for name in (format, *against):
         as_scaled_format(name)
@@ -68,6 +81,7 @@ def checked_settings(
         product_only,
         layout=layout,
         against=tuple(dict.fromkeys(format_on_device(name, where) for name in against)),
+        spaced=spaced,
     )
     for shape in settings.shapes:
         for each in (settings.format, *settings.against, settings.act):

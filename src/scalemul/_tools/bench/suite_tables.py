@@ -20,9 +20,12 @@ from scalemul._tools.bench.tables import (
     aligned,
     band_mean,
     figure,
+    findings_of,
     memory_rows,
     memory_table,
     notes,
+    shortfalls,
+    summaries_of,
     tables,
 )
 
@@ -40,7 +43,11 @@ def suite_tables(report: SuiteReport) -> str:
         _remarks(runs),
         _quantizers(report["quantizers"]) if report["quantizers"] else "",
         _memory(runs),
-        _means(report),
+        _shortfalls(runs),
+        *(
+            _means(runs, which)
+            for which in dict.fromkeys(w for r in runs.values() for w in summaries_of(r))
+        ),
         f"The run stopped early: {report['stopped']}" if report["stopped"] else "",
     ]
     return "\n\n".join(filter(None, sections))
@@ -73,7 +80,16 @@ def _memory(runs: dict[str, Report]) -> str:
     return memory_table([row for each in results.items() for row in memory_rows(*each)])
 
 
-def _means(report: SuiteReport) -> str:
+def _shortfalls(runs: dict[str, Report]) -> str:
+    return "\n".join(
+        f"{name}: {line}"
+        for name, run in runs.items()
+        for how, findings in findings_of(run).items()
+        if (line := shortfalls(findings, how))
+    )
+
+
+def _means(runs: dict[str, Report], which: str) -> str:
     rows = [
         [
             name.split()[0],
@@ -81,14 +97,14 @@ def _means(report: SuiteReport) -> str:
             *(band_mean(comparison["bands"].get(band)) for band in BANDS),
             f"{comparison['worst']['ratio']:.2f} at {case_name(comparison['worst'])}",
         ]
-        for name, run in report["runs"].items()
-        for comparison in run["summary"]
+        for name, run in runs.items()
+        for comparison in summaries_of(run).get(which, ())
     ]
     if not rows:
         return ""
     header = ["suite", "X x W", "against", *BANDS, "worst case"]
     table = aligned([header, *rows], left=(0, 1, 2, len(header) - 1))
-    return f"Geometric means of the rival's time over ours\n{table}"
+    return f"Geometric means of the rival's time over ours{which}\n{table}"
 
 
 def _quantizers(report: QuantizerReport) -> str:

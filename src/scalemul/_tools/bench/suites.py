@@ -12,7 +12,7 @@ from scalemul._tools.bench.attention.cases import ATTENTION
 from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.experts.settings import EXPERT_SUITES
 from scalemul._tools.bench.lineup import Lineup
-from scalemul._tools.bench.measure import measure_all
+from scalemul._tools.bench.measure import measure_run
 from scalemul._tools.bench.quantizers import measure_quantizers
 from scalemul._tools.bench.report import VERSION, SuiteReport, device_name, library_versions
 from scalemul._tools.bench.settings import BOTH, PREPARED, Settings, checked_settings, with_kernels
@@ -27,11 +27,12 @@ class Run(NamedTuple):
     with_peers: bool = True
 
 
-QUANTIZERS, AITER, ALL = "quantizers", "aiter", "all"
+QUANTIZERS, AITER, PEERS, ALL = "quantizers", "aiter", "peers", "all"
 _EIGHT_BIT = [name for name, f in NAMED_FORMATS.items() if f.scale and not is_microscaled(f)]
 _PAIRS = ("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("mxfp4", "mxfp4"), ("nvfp4", "nvfp4")
+_BLOCK = Run("fp8_block", "fp8_group", product_only=True)
 SUITES: dict[str, tuple[Run, ...]] = {
-    "block": (Run("fp8_block", "fp8_group", product_only=True),),
+    "block": (_BLOCK,),
     "row": (Run("fp8_row", "fp8_row", product_only=True),),
     "tensor": (Run("fp8_tensor", "fp8_tensor", product_only=True),),
     "auto": (Run("fp8_block", "auto"),),
@@ -46,10 +47,14 @@ SUITES: dict[str, tuple[Run, ...]] = {
     ),
     "pairs": tuple(Run(w, x, product_only=True) for x, w in _PAIRS),
     "prepared": tuple(Run(w, layout=BOTH, with_peers=False) for w in ("fp8_block", "int8_row")),
+    PEERS: (Run("fp8_block"), _BLOCK, Run("mxfp4"), Run("nvfp4")),
     QUANTIZERS: (),
     ATTENTION: (),
 }
-GROUPS = {"microscaled": ("fp4", "mx8", "pairs", "prepared", QUANTIZERS), ALL: tuple(SUITES)}
+GROUPS = {
+    "microscaled": ("fp4", "mx8", "pairs", "prepared", QUANTIZERS),
+    ALL: tuple(name for name in SUITES if name != PEERS),  # whose runs the others hold
+}
 
 
 def checked_suites(names: Sequence[str]) -> list[str]:
@@ -66,11 +71,13 @@ def suite_settings(
     tokens: Sequence[int],
     kernels: Sequence[str],
     device: str | None,
+    layout: str | None = None,
+    spaced: bool = False,
 ) -> dict[str, Settings]:
     """By the name of each run: its suite's, with the formats if the suite has several."""
     runs = {}
     for suite in suites:
-        for format, act, product_only, layout, against, with_peers in SUITES[suite]:
+        for format, act, product_only, own_layout, against, with_peers in SUITES[suite]:
             formats = f"{act} x {format}" if act else format
             name = f"{suite} {formats}" if len(SUITES[suite]) > 1 else suite
             settings = checked_settings(
@@ -81,8 +88,9 @@ def suite_settings(
                 device,
                 act,
                 product_only,
-                layout=layout,
+                layout=layout or own_layout,
                 against=against,
+                spaced=spaced,
             )
             runs[name] = replace(settings, through_aiter=suite == AITER, with_peers=with_peers)
     forcible = {name: run for name, run in runs.items() if not run.through_aiter}
@@ -94,7 +102,7 @@ def suite_settings(
 def measure_suites(
     lineups: dict[str, Lineup], quantizer_shape: tuple[int, int] | None, device: torch.device
 ) -> Iterator[SuiteReport]:
-    """Gives the report so far after each part, and last the whole of it."""
+    """Gives the report so far every few seconds, and last the whole of it."""
     report = SuiteReport(
         version=VERSION,
         device=device_name(device),
@@ -111,5 +119,6 @@ def measure_suites(
     yield report
     for name, lineup in lineups.items():
         report["libraries"] |= lineup.libraries
-        report["runs"][name] = measure_all(lineup)
-        yield report
+        for run in measure_run(lineup):
+            report["runs"][name] = run
+            yield report

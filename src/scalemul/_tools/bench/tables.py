@@ -4,30 +4,55 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 
 from scalemul._tools.bench.figures import BANDS, band_of
+from scalemul._tools.bench.losses import CLOSE_TO_PEER, FEW_TOKENS
 from scalemul._tools.bench.report import (
     Band,
     Case,
+    Comparison,
+    Findings,
     Report,
     Result,
     case_name,
     operands_name,
     rivals_of,
+    spaced_cases,
     subjects,
 )
+from scalemul._tools.bench.settings import STANDARD_TOKENS
 
 CLOCKS = {"cuda_graph": "CUDA graphs over rotating weights", "wall": "the wall clock"}
+SPACED = "with a small kernel before each call"
+_STANDARD = ", on the standard cases"
+FEWEST_LOSSES = 10  # rows, where fewer cases than that are behind a peer
 
 
 def tables(report: Report) -> str:
     sections = [
         _heading(report),
         *(_cases(report, name) for name in subjects(report["contenders"])),
-        _summary(report),
+        *(_losses(report, found, how) for how, found in findings_of(report).items()),
+        *(_summary(report, *each) for each in summaries_of(report).items()),
         _memory(report),
         _host_times(report),
         notes(report),
     ]
     return "\n\n".join(filter(None, sections))
+
+
+def findings_of(report: Report) -> dict[str, Findings]:
+    """By the words that tell them apart in a title."""
+    found: dict[str, Findings] = {"": report}
+    return found | ({f", {SPACED}": report["spaced"]} if "spaced" in report else {})
+
+
+def summaries_of(report: Report) -> dict[str, list[Comparison]]:
+    """Likewise."""
+    summaries = {}
+    for how, found in findings_of(report).items():
+        if "standard_summary" in found:
+            summaries[_STANDARD + how] = found["standard_summary"]
+        summaries[", on all cases" * ("standard_summary" in found) + how] = found["summary"]
+    return summaries
 
 
 def _heading(report: Report) -> str:
@@ -45,7 +70,16 @@ def _cases(report: Report, name: str) -> str:
     header = ["NxK", "M", "kernel", "µs", "TB/s", "TFLOP/s", "of limit"]
     header += [cell for label in rivals.values() for cell in (f"{label} µs", "ratio")]
     rows = [header, *(_case_row(case, name, rivals) for case in report["cases"])]
-    return f"{report['contenders'][name]['label']}\n{aligned(rows, left=(0, 2))}"
+    title = entries[name]["label"]
+    if "spaced" in report:
+        title += f". Right of the bar, {SPACED}: its own time, then those of the pairs"
+        header += ["|", "small µs", "pair µs", *header[7:]]
+        for row, case in zip(rows[1:], report["cases"], strict=True):
+            (pairs,) = spaced_cases([case])
+            ours = pairs["results"][name]
+            pair = figure(ours.get("us"), ".1f", ours["status"])
+            row.extend(["|", f"{case['spacer_us']:.1f}", pair, *_rival_cells(pairs, name, rivals)])
+    return f"{title}\n{aligned(rows, left=(0, 2))}"
 
 
 def _case_row(case: Case, name: str, rivals: dict[str, str]) -> list[str]:
@@ -55,6 +89,11 @@ def _case_row(case: Case, name: str, rivals: dict[str, str]) -> list[str]:
     row = [f"{case['n']}x{case['k']}", str(case["m"]), kernel]
     row += [figure(ours.get("us"), ".1f"), figure(ours.get("tb_per_s"), ".3f")]
     row += [figure(ours.get("tflop_per_s"), ".2f"), figure(ours.get("share_of_limit"), ".0%")]
+    return row + _rival_cells(case, name, rivals)
+
+
+def _rival_cells(case: Case, name: str, rivals: dict[str, str]) -> list[str]:
+    ours, row = case["results"][name], []
     for rival in rivals:
         theirs = case["results"][rival]
         row.append(figure(theirs.get("us"), ".1f", theirs["status"]))
@@ -62,10 +101,44 @@ def _case_row(case: Case, name: str, rivals: dict[str, str]) -> list[str]:
     return row
 
 
-def _summary(report: Report) -> str:
-    if not report["summary"]:
+def _losses(report: Report, findings: Findings, how: str) -> str:
+    if "losses" not in findings:
+        return ""
+    known = [
+        loss for loss in findings["losses"]["cases"] if "peer" in loss or "share_of_limit" in loss
+    ]
+    behind = sum(loss.get("us_over_peer", 0) > 0 for loss in known)
+    rows = [["NxK", "M", "kernel", "µs", "best peer", "ratio", "µs lost", "of limit", "µs over"]]
+    for loss in known[: max(behind, FEWEST_LOSSES)]:
+        peer = report["contenders"][loss["peer"]]["label"] if "peer" in loss else "-"
+        rows.append([f"{loss['n']}x{loss['k']}", str(loss["m"]), loss["kernel"]])
+        rows[-1] += [f"{loss['us']:.1f}", peer, figure(loss.get("ratio"), ".2f")]
+        rows[-1] += [figure(loss.get("us_over_peer"), ".1f")]
+        rows[-1] += [
+            figure(loss.get("share_of_limit"), ".0%"),
+            figure(loss.get("us_over_limit"), ".1f"),
+        ]
+    table = f"The most time lost{how}\n{aligned(rows, left=(0, 2, 4))}" if known else ""
+    return "\n".join(filter(None, [table, shortfalls(findings, how)]))
+
+
+def shortfalls(findings: Findings, how: str) -> str:
+    if "losses" not in findings:
+        return ""
+    counts = {
+        f"under {CLOSE_TO_PEER} of the best peer": findings["losses"]["under_peer"],
+        f"with M <= {FEW_TOKENS} slower than BF16": findings["losses"]["under_dense"],
+    }
+    parts = [f"{count} of {of} {what}" for what, (count, of) in counts.items() if of]
+    return f"Cases that fall short{how}: {'; '.join(parts)}" if parts else ""
+
+
+def _summary(report: Report, which: str, summary: list[Comparison]) -> str:
+    if not summary:
         return ""
     tokens = sorted({case["m"] for case in report["cases"]})
+    if which.startswith(_STANDARD):
+        tokens = [m for m in tokens if m in STANDARD_TOKENS]
     members = {band: [m for m in tokens if band_of(m) == band] for band in BANDS}
     spans = {
         band: f"{band} M={ms[0]}" + f"..{ms[-1]}" * (len(ms) > 1)
@@ -73,7 +146,7 @@ def _summary(report: Report) -> str:
         if ms
     }
     rows = [["", "against", *spans.values(), "worst case"]]
-    for comparison in report["summary"]:
+    for comparison in summary:
         sides, worst = (comparison["contender"], comparison["against"]), comparison["worst"]
         rows.append(
             [
@@ -82,7 +155,7 @@ def _summary(report: Report) -> str:
                 f"{worst['ratio']:.2f} at {case_name(worst)}",
             ]
         )
-    return "Geometric means of the ratios\n" + aligned(rows, left=(0, 1, len(spans) + 2))
+    return f"Geometric means of the ratios{which}\n" + aligned(rows, left=(0, 1, len(spans) + 2))
 
 
 def band_mean(band: Band | None) -> str:
@@ -140,8 +213,11 @@ def notes(report: Report) -> str:
     ]
     places = defaultdict(list)
     for case in report["cases"]:
-        for name, result in case["results"].items():
-            label = entries[name]["label"]
+        results = {entries[name]["label"]: result for name, result in case["results"].items()}
+        results |= {
+            f"{label}, spaced": r["spaced"] for label, r in results.items() if "spaced" in r
+        }
+        for label, result in results.items():
             if "reason" in result:
                 places[label, result["reason"]].append(case_name(case))
             for kernel, outcome in result.get("set_aside", {}).items():

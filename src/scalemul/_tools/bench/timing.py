@@ -1,6 +1,7 @@
 """The clocks: CUDA graphs and events on a GPU, the wall clock on a CPU."""
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ MIN_COPIES, MAX_COPIES = 4, 2048
 ROUNDS = 5
 REPLAYS = 3  # in each round
 SETTLE_SECONDS, SETTLE_FACTOR = 0.02, 3  # the longest rest after a turn, and the rest over the turn
+LAPS, ENOUGH_CALLS = 3, 100  # the most times round the copies, and the calls that need no more
+SPACER_ELEMENTS = 4096  # one token's hidden state
 HOST_CALLS = 200  # few enough that the launch queue never fills and blocks the host
 
 
@@ -75,8 +78,28 @@ class GraphTimer(WallTimer):
 def timer_for(call: Call, weights: Sequence[Any], x: Tensor) -> WallTimer:
     if not x.is_cuda:
         return WallTimer(call, weights)
-    # Short calls go round three times, so that the gap between replays weighs little.
-    return GraphTimer(call, list(weights) * (3 if len(x) <= 256 else 1))
+    # Short calls go round again, so that the gap between replays weighs little.
+    laps = min(LAPS, math.ceil(ENOUGH_CALLS / len(weights))) if len(x) <= 256 else 1
+    return GraphTimer(call, list(weights) * laps)
+
+
+class Spacer:
+    """A small ordinary kernel, such as a model runs between its products. It cannot start early."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._values = torch.ones(SPACER_ELEMENTS, dtype=torch.bfloat16, device=device)
+        self._values.neg_()  # so that it is loaded before any capture
+
+    def before(self, call: Call) -> Call:
+        def pair(weight: Any) -> Tensor:
+            self._values.neg_()
+            return call(weight)
+
+        return pair
+
+    def timer(self) -> WallTimer:
+        """Of itself alone."""
+        return timer_for(Tensor.neg_, [self._values] * ENOUGH_CALLS, self._values)
 
 
 def host_sample(call: Call, weight: Any, device: torch.device) -> list[float]:
