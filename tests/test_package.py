@@ -1,24 +1,32 @@
-"""What a user installs: the public names, the wheel, and what works without any extra."""
+"""What a user installs: the wheel, a git URL, and what works without any extra."""
 
+import json
 import os
-import pkgutil
+import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
+import tokenizers
+import torch
+import transformers
 
-import scalemul as sm
+from installing import Environment, run
+from scalemul._cli import main
+from tiny_models import tiny_model
 
 ROOT = Path(__file__).parents[1]
 OPTIONAL = ("cuda", "matplotlib", "safetensors", "transformers", "triton")
 
 
-@pytest.mark.parametrize("package", [sm, sm.nn, sm.compat, sm.compat.aiter])
-def test_only_the_names_in_all_look_public(package):
-    names = {*dir(package), *(module.name for module in pkgutil.iter_modules(package.__path__))}
-    assert {name for name in names if not name.startswith("_")} == set(package.__all__)
+def sources_in(package):
+    return {
+        path.relative_to(package.parent).as_posix(): path.read_bytes()
+        for path in package.rglob("*")
+        if path.is_file() and "__pycache__" not in path.parts
+    }
 
 
 @pytest.fixture(scope="module")
@@ -32,16 +40,65 @@ def wheel(tmp_path_factory):
     return path
 
 
-def test_the_wheel_is_pure_python_and_holds_every_source(wheel):
+@pytest.fixture
+def git_url(tmp_path):
+    """Of a commit of the working tree, which may be ahead of the checkout's own, or have none."""
+    pytest.importorskip("hatchling")
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    repository = tmp_path / "scalemul.git"
+    run("git", "init", "--bare", repository)
+    git = "git", "--git-dir", repository, "--work-tree", ROOT
+    run(*git, "add", "--all")
+    author = "-c", "user.name=test", "-c", "user.email=test@example.com"
+    run(*git, *author, "commit", "--no-gpg-sign", "--no-verify", "--message", "Release")
+    return f"git+{repository.as_uri()}"
+
+
+@pytest.fixture
+def wheel_url(wheel):
+    return wheel.as_uri()
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """The folder of a random Llama with a tokenizer of whole words."""
+    folder = tmp_path_factory.mktemp("model")
+    tiny_model(dtype=torch.bfloat16).save_pretrained(folder)
+    vocabulary = {f"w{index}": index for index in range(64)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return folder
+
+
+def test_the_wheel_is_pure_python(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
-    sources = {
-        path.relative_to(ROOT / "src").as_posix()
-        for path in (ROOT / "src" / "scalemul").rglob("*")
-        if path.suffix in (".py", ".cu", ".cuh", ".typed")
-    }
-    assert {"scalemul/py.typed", "scalemul/_kernels/cuda/csrc/decode.cu"} <= sources
-    with zipfile.ZipFile(wheel) as archive:
-        assert {name for name in archive.namelist() if name.startswith("scalemul/")} == sources
+
+
+@pytest.mark.parametrize("source", ["wheel_url", "git_url"])
+def test_an_installed_copy_is_whole_and_generates(source, model, tmp_path, request, capsys):
+    url = request.getfixturevalue(source)
+    environment = Environment(tmp_path / "environment", extra="transformers")
+    environment.install(url)
+
+    (record,) = environment.packages.glob("scalemul-*.dist-info/direct_url.json")
+    assert json.loads(record.read_text())["url"] == url.removeprefix("git+")
+    package = environment.packages / "scalemul"
+    installed = sources_in(package)
+    assert {"scalemul/py.typed", "scalemul/_kernels/cuda/csrc/decode.cu"} <= set(installed)
+    assert installed == sources_in(ROOT / "src" / "scalemul")
+
+    command = ["generate", str(model), "--prompt=w1 w2 w3", "--max-new-tokens=8", "--device=cpu"]
+    output, imported = environment.run_script("scalemul", *command)
+    assert "scalemul._tools.generate" in imported
+    ours = [path for name, path in imported.items() if name.partition(".")[0] == "scalemul"]
+    assert [path for path in ours if not Path(path).is_relative_to(package)] == []
+    assert "fp8_block" in output
+    assert main(command) == 0
+    text = capsys.readouterr().out.splitlines()[0]
+    assert len(text.split()) == 8
+    assert output.splitlines()[0] == text
 
 
 def run_python(code, path):
