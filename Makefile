@@ -16,7 +16,8 @@ TRITON_TESTS += tests/test_compiles_expert_passes.py
 TRITON_TESTS += tests/test_compiles_rope.py tests/test_compiles_attention.py
 TRANSFORMERS_TESTS := tests/test_from_pretrained.py tests/test_stepping.py
 TRANSFORMERS_TESTS += tests/test_paged_stepping.py
-TORCHAO_TESTS := tests/test_quantize_peers.py
+TRANSFORMERS_TESTS += tests/test_stored_formats.py::test_a_saved_model_loads
+TORCHAO_TESTS := tests/test_quantize_peers.py tests/test_torchao_weights.py
 TORCHAO_TESTS += tests/test_bench_training.py::test_torchao_is_timed_at_its_defaults_and_at_its_best
 PACKAGES_triton-oldest := "triton==3.6.*"
 PACKAGES_triton-newest := triton
