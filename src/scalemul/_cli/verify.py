@@ -2,9 +2,12 @@
 
 import argparse
 
-from scalemul._cli.arguments import ROLES
+from scalemul._cli.arguments import ROLES, count
+from scalemul._errors import FormatError
 from scalemul._ops.queries import QUERIES
 from scalemul._targets.instruction import FAMILIES
+
+MOST_PROBLEMS = 10**7
 
 
 def add_to(commands: argparse._SubParsersAction) -> None:
@@ -34,11 +37,38 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     add("--instruction", metavar="FAMILY", help=f"force one of {', '.join(FAMILIES)}")
     add("--all", action="store_true", help="check every signature, and not a sample")
     add("--exhaustive", action="store_true", help="give every signature every case")
+    add("--random", type=count, metavar="COUNT", help="check this many random problems instead")
+    add("--seed", type=int, help="of the random problems (default: 0)")
+    meaning = "check only the random problem of this number; repeatable"
+    add("--problem", type=int, action="append", metavar="NUMBER", help=meaning)
     add("--device", help="such as cuda:1 or cpu (default: the GPU, if there is one)")
     add("--json", action="store_true", help="print JSON, with every failure, instead of the table")
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    if arguments.random or arguments.problem:
+        _run_random(arguments)
+    elif arguments.seed is not None:
+        raise FormatError("--seed is given alone; expected --random or --problem with it")
+    else:
+        _run_cases(arguments)
+    return 0
+
+
+def _run_random(arguments: argparse.Namespace) -> None:
+    from scalemul._tools.verify.fuzz.run import verify_random
+
+    for name in ("kernel", "format", *ROLES, "microscaled", "instruction", "all", "exhaustive"):
+        if getattr(arguments, name):
+            raise FormatError(f"--{name} is given for random problems; expected no filter but --op")
+    if (arguments.random or 0) > MOST_PROBLEMS:
+        raise FormatError(f"--random is {arguments.random}; expected at most {MOST_PROBLEMS}")
+    indices = sorted(set(arguments.problem)) if arguments.problem else range(arguments.random)
+    seed, ops = arguments.seed or 0, arguments.op or ()
+    verify_random(indices, seed, ops, device=arguments.device, as_json=arguments.json)
+
+
+def _run_cases(arguments: argparse.Namespace) -> None:
     from scalemul._tools.verify import verify
     from scalemul._tools.verify.claims import Scope
 
@@ -53,4 +83,3 @@ def _run(arguments: argparse.Namespace) -> int:
         microscaled=arguments.microscaled,
     )
     verify(scope, device=arguments.device, as_json=arguments.json)
-    return 0

@@ -34,10 +34,16 @@ def gains_by_it(spec: KernelSpec) -> bool:
 def process_count(calls: int, device: torch.device) -> int:
     if device.type != "cuda":
         return 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    room = int((free_bytes(device) or 0) / 2 / PROCESS_BYTES)
-    count = min(cores or 1, room, calls // CALLS_FOR_A_PROCESS, MAX_PROCESSES)
+    count = min(most_processes(device), calls // CALLS_FOR_A_PROCESS)
     return count if count >= MIN_PROCESSES else 0
+
+
+def most_processes(device: torch.device) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    most = min(cores or 1, MAX_PROCESSES)
+    if device.type != "cuda":
+        return most
+    return min(most, int((free_bytes(device) or 0) / 2 / PROCESS_BYTES))
 
 
 @contextlib.contextmanager

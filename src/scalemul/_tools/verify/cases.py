@@ -7,16 +7,24 @@ only where that is their point.
 import enum
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 
 from scalemul._formats.signature import FormatSignature
-from scalemul._formats.tensor_format import DENSE_ELEMENTS, is_microscaled
+from scalemul._formats.tensor_format import DENSE_ELEMENTS, TensorFormat, is_microscaled
 from scalemul._qtensor import PREPARED, STANDARD, SWIZZLED
 from scalemul._qtensor.repacked import fits_tiles
 
-View = Literal["whole", "slice", "odd", "step", "transposed", "expanded"]
+
+class Gaps(NamedTuple):
+    """A slice of a wider matrix, in elements."""
+
+    before: int
+    between_rows: int
+
+
+View = Literal["whole", "slice", "odd", "step", "transposed", "expanded"] | Gaps
 Values = Literal[
     "random",
     "positive",
@@ -67,6 +75,9 @@ class Case:
     bias_dtype: torch.dtype | None = None
     bias_view: View = "whole"
     out_dtype: torch.dtype | None = None  # None is the signature's usual one
+    act: TensorFormat | None = None
+    is_matmul: bool = False  # the call is `matmul`, and not `linear`
+    seed: int = 0
 
 
 _FP32 = torch.float32

@@ -28,6 +28,7 @@ from scalemul._tools.verify.cases import Depth
 from scalemul._tools.verify.suites import DESCRIBED
 
 QUANTIZE = "quantize"  # an op to `--op`, though selection has no part in it
+OPS = [*QUERIES, QUANTIZE]
 THOROUGH_SIGNATURES = 16  # a kernel with no more gets every case on each
 THOROUGH_UNASKED = 4  # the same, for a built-in kernel in a run with no filter
 
@@ -136,11 +137,14 @@ class Scope:
         return is_microscaled(format) or not self.microscaled
 
 
+def check_ops(ops: Iterable[str]) -> None:
+    for op in ops:
+        if op not in OPS:
+            raise FormatError(f"op is {op!r}; expected one of {', '.join(OPS)}")
+
+
 def claims_in(scope: Scope) -> Claims:
-    ops = [*QUERIES, QUANTIZE]
-    for op in scope.ops:
-        if op not in ops:
-            raise FormatError(f"op is {op!r}; expected one of {', '.join(ops)}")
+    check_ops(scope.ops)
     specs = [spec for spec in registry.all_kernels() if not scope.ops or spec.op in scope.ops]
     names = dict.fromkeys(spec.name for spec in registry.all_kernels())
     for name in scope.kernels:
@@ -150,7 +154,7 @@ def claims_in(scope: Scope) -> Claims:
     tests = {role: _test_for(formats) for role, formats in scope.by_role.items()}
     return {
         spec: _claim(spec, scope, either, tests)
-        for spec in sorted(specs, key=lambda spec: ops.index(spec.op))
+        for spec in sorted(specs, key=lambda spec: OPS.index(spec.op))
         if not scope.kernels or spec.name in scope.kernels
     }
 

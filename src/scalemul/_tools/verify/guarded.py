@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from scalemul._tools.verify.cases import View
+from scalemul._tools.verify.cases import Gaps, View
 
 GUARD = 4096  # elements before and after the matrix, which keeps its alignment
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -47,16 +47,19 @@ def bits_of(t: Tensor) -> Tensor:
 def guarded(shape: Sequence[int], dtype: torch.dtype, view: View) -> Guarded:
     """On the CPU, and not yet filled. In a stack with gaps, more lie between the matrices."""
     *stack, rows, columns = shape
-    row_stride, column_stride, shift = {
-        "whole": (columns, 1, 0),
-        "slice": (columns + 48, 1, 16),
-        "odd": (columns + 3, 1, 1),
-        "step": (4 * columns, 2, 0),
-        "transposed": (1, rows, 0),
-        "expanded": (0, 1, 0),
-    }[view]
+    if isinstance(view, Gaps):
+        row_stride, column_stride, shift = columns + view.between_rows, 1, view.before
+        gap = view.before
+    else:
+        row_stride, column_stride, shift, gap = {
+            "whole": (columns, 1, 0, 0),
+            "slice": (columns + 48, 1, 16, 16 * (columns + 48)),
+            "odd": (columns + 3, 1, 1, 1),
+            "step": (4 * columns, 2, 0, 4 * rows * columns),
+            "transposed": (1, rows, 0, 0),
+            "expanded": (0, 1, 0, 0),
+        }[view]
     extent = (rows - 1) * row_stride + (columns - 1) * column_stride + 1
-    gap = {"slice": 16 * row_stride, "odd": 1, "step": rows * row_stride}.get(view, 0)
     stack_stride = max(rows * row_stride, columns * column_stride) + gap
     extent += (math.prod(stack) - 1) * stack_stride
     buffer = torch.empty(shift + extent + 2 * GUARD, dtype=_INTEGERS[dtype.itemsize])

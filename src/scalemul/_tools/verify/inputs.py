@@ -9,10 +9,11 @@ from torch import Generator, Tensor
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tensor_format import TensorFormat, block_of, has_global_scale
+from scalemul._ops.quantize import quantize_activations
 from scalemul._tools.verify import scale_bytes
 from scalemul._tools.verify.cases import Case, Values
 from scalemul._tools.verify.codes import code_values, finite_codes, held_as, worst_code
-from scalemul._tools.verify.matrix import Matrix
+from scalemul._tools.verify.matrix import Matrix, matrix_of
 
 SHARD_MARGIN = 16  # rows or columns of the whole operand that follow a shard
 ACTIVATION_GAIN = 4  # which makes quantized activations about as large as dense ones
@@ -25,6 +26,10 @@ class Inputs:
     a: Matrix
     b: Matrix
     bias: Tensor | None
+
+    def after(self, act: TensorFormat | None) -> "Inputs":
+        """As they are multiplied. The CPU's quantizer is the definition of `act=`."""
+        return replace(self, a=matrix_of(quantize_activations(self.a.data, act))) if act else self
 
 
 def blank_inputs(signature: FormatSignature, case: Case) -> Inputs:
@@ -47,7 +52,7 @@ def blank(format: TensorFormat, sizes: tuple[int, ...], starts: tuple[int, int] 
 
 
 def inputs_for(signature: FormatSignature, case: Case) -> Inputs:
-    inputs, generator = blank_inputs(signature, case), Generator().manual_seed(0)
+    inputs, generator = blank_inputs(signature, case), Generator().manual_seed(case.seed)
     a, b = inputs.a, inputs.b
     draw(a, ACTIVATION_GAIN, case, generator)
     draw(b, 1, case, generator)

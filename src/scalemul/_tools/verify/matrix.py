@@ -77,7 +77,7 @@ class Matrix:
 def matrix_of(operand: Tensor | QTensor) -> Matrix:
     if isinstance(operand, Tensor):
         return Matrix(DENSE_FORMATS[operand.dtype], operand, None)
-    codes = operand._codes(*(slice(0, size) for size in operand.shape)).view(torch.uint8)
+    codes = operand._codes(*(slice(0, size) for size in operand.shape[-2:])).view(torch.uint8)
     return Matrix(operand.format, codes, scale_values(operand.scale), operand.global_scale)
 
 

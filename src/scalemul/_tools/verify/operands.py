@@ -2,13 +2,15 @@
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tiles import TILE_SIDE, as_tiles
-from scalemul._ops.matmul import linear
+from scalemul._ops.act import ActChoice
+from scalemul._ops.matmul import linear, matmul
 from scalemul._ops.matmul_problem import Operand, problem_of
 from scalemul._qtensor import STANDARD, QTensor
 from scalemul._selection.problem import Problem, with_packing
@@ -54,8 +56,13 @@ class Operands(Placed):
         a, b = self._shard("a", case.m, case.a_start), self._shard("b", case.n, case.b_start)
         return a, b, self.optional("bias")
 
-    def call(self, kernel: str, instruction: str | None) -> None:
-        linear(*self.arguments(), out=self.outs[0].matrix, kernel=kernel, instruction=instruction)
+    def call(self, kernel: str | None, instruction: str | None) -> None:
+        (a, b, bias), out = self.arguments(), self.outs[0].matrix
+        choice: dict[str, Any] = {"kernel": kernel, "instruction": instruction}
+        if self.case.is_matmul:
+            matmul(a, b.T, bias=bias, out=out, **choice)
+        else:
+            linear(a, b, bias, act=self.case.act, out=out, **choice)
 
     def _shard(self, role: str, rows: int, start: tuple[int, int]) -> Operand:
         case, packing = self.case, packing_of(role, self.case, self.signature)
@@ -88,5 +95,6 @@ def _problem_for(
     standard = replace(case, packing=STANDARD)
     operands = Operands(blank_inputs(signature, case), signature, standard, is_blank=True)
     out = operands.outs[0].matrix
-    problem = problem_of(*operands.arguments(), out, out.dtype, target, instruction)
+    asked = problem_of(*operands.arguments(), out, out.dtype, target, instruction)
+    problem = ActChoice(asked, case.act).problem
     return with_packing(problem, case.packing, *packed_roles(case.packing, signature))

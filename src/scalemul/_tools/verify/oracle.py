@@ -116,6 +116,11 @@ def values_of(matrix: Matrix) -> Tensor:
     return _values(matrix, (0, 0), *matrix.data.shape)
 
 
+def scales_of(matrix: Matrix) -> Tensor:
+    """Each element's, with any global scale."""
+    return _scales(matrix, (0, 0), *matrix.data.shape)
+
+
 def first_of(mask: Tensor) -> tuple[int, ...]:
     return tuple(mask.nonzero()[0].tolist())
 
@@ -124,9 +129,15 @@ def _values(matrix: Matrix, start: tuple[int, int], rows: int, columns: int) -> 
     data = matrix.data.narrow(0, start[0], rows).narrow(1, start[1], columns)
     if matrix.scale is None:
         return data.double()
+    codes = code_values(matrix.format.element).take(data.long())
+    return codes.mul_(_scales(matrix, start, rows, columns))
+
+
+def _scales(matrix: Matrix, start: tuple[int, int], *sizes: int) -> Tensor:
+    assert matrix.scale is not None
     scale = matrix.scale.double()
     if matrix.global_scale is not None:
         scale = scale * matrix.global_scale.double()
     for dim, side in enumerate(block_of(matrix.format)):
-        scale = scale.index_select(dim, (start[dim] + torch.arange(data.shape[dim])) // side)
-    return code_values(matrix.format.element).take(data.long()).mul_(scale)
+        scale = scale.index_select(dim, (start[dim] + torch.arange(sizes[dim])) // side)
+    return scale

@@ -42,8 +42,12 @@ class Placed:
         self._parts, self.outs = parts, list(outs)
         self.inputs = {name: _room_for(part) for name, part in parts.items()}
 
-    def call(self, kernel: str, instruction: str | None) -> None:
+    def call(self, kernel: str | None, instruction: str | None) -> None:
         raise NotImplementedError
+
+    def call_op(self, kernel: str | None, instruction: str | None) -> None:
+        """The same, through the public function."""
+        self.call(kernel, instruction)
 
     def filled(self: _Placed) -> _Placed:
         for name, part in self._parts.items():
@@ -78,7 +82,7 @@ class Placed:
 
 
 class Launched(Placed):
-    """Calls the kernel itself, since the op would allocate outputs that have no guards."""
+    """Its `call` is of the kernel itself, since the op allocates outputs that have no guards."""
 
     def problem(self, target: Target) -> Problem:
         raise NotImplementedError
@@ -86,11 +90,18 @@ class Launched(Placed):
     def arguments(self) -> tuple[object, ...]:
         raise NotImplementedError
 
-    def launch_of(self, kernel: str) -> Launch:
+    def results_of_op(self, kernel: str | None) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def call_op(self, kernel: str | None, instruction: str | None) -> None:
+        for out, result in zip(self.outs, self.results_of_op(kernel), strict=False):
+            out.matrix.copy_(result)
+
+    def launch_of(self, kernel: str | None) -> Launch:
         device = self.outs[0].buffer.device
         return build_launch(self.problem(as_target(device)), kernel, device)
 
-    def call(self, kernel: str, instruction: str | None) -> None:
+    def call(self, kernel: str | None, instruction: str | None) -> None:
         self.launch_of(kernel)(*self.arguments())
 
 

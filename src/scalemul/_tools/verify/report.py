@@ -4,9 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypedDict
 
+import torch
+
 from scalemul._formats.signature import FormatSignature
 from scalemul._selection import registry
 from scalemul._selection.spec import KernelSpec
+from scalemul._targets import as_target
+from scalemul._tools.bench.report import device_name, library_versions
 from scalemul._tools.verify.cases import Case
 
 VERSION = 1  # of this layout; it rises when a field goes or changes its meaning
@@ -68,17 +72,30 @@ class QuantizerReport(TypedDict):
     failures: list[QuantizerFailure]
 
 
-class Report(TypedDict):
+class Setting(TypedDict):
     version: int
     device: str
     target: str
     libraries: dict[str, str]
+
+
+class Report(Setting):
     instruction: str | None
     kernels: list[KernelReport]
     quantizers: QuantizerReport | None  # None if the run left them out
     broken_plugins: dict[str, str]
     stopped: str | None  # why the run ended early
     faults: list[str]  # why the exit code is 1
+
+
+def setting_of(device: torch.device) -> Setting:
+    """Take it before the run, since a device that has faulted may not even give its name."""
+    return Setting(
+        version=VERSION,
+        device=device_name(device),
+        target=as_target(device).name,
+        libraries=library_versions(device),
+    )
 
 
 def kernel_report(

@@ -21,20 +21,19 @@ from scalemul._selection.problem import Layout, Problem
 from scalemul._selection.traits import unmet_on
 from scalemul._targets import as_target
 from scalemul._tools.bench.case import describe
-from scalemul._tools.bench.report import device_name, library_versions
 from scalemul._tools.verify import ahead, quantizers
 from scalemul._tools.verify.cases import Case
 from scalemul._tools.verify.claims import Scope, claims_in, depths_for, kept_count
 from scalemul._tools.verify.oracle import KernelFaultError
 from scalemul._tools.verify.precision import sums_in_fp32
 from scalemul._tools.verify.report import (
-    VERSION,
     Outcome,
     QuantizerFailure,
     QuantizerReport,
     Report,
     faults_of,
     kernel_report,
+    setting_of,
 )
 from scalemul._tools.verify.schedule import Check, schedule
 from scalemul._tools.verify.suites import SUITES
@@ -46,11 +45,8 @@ TRIALS_AHEAD = 4
 def check_all(scope: Scope, device: torch.device) -> Report:
     claims = claims_in(scope)
     target = as_target(device)
-    report = Report(  # begun now, since a device that has faulted may not even give its name
-        version=VERSION,
-        device=device_name(device),
-        target=target.name,
-        libraries=library_versions(device),
+    report = Report(
+        **setting_of(device),
         instruction=scope.instruction,
         kernels=[],
         quantizers=None,
@@ -156,7 +152,7 @@ def _run(
     ):
         for check, trial in progress:
             outcomes.append(unbuilt.get(check) or _outcome(check, trial, device))
-            if outcomes[-1].status == "failed" and (fault := _lasting_fault(device)):
+            if outcomes[-1].status == "failed" and (fault := lasting_fault(device)):
                 kernel = f"{check.spec.name} for {check.spec.op}"
                 return outcomes, f"{device} is unusable after a check of {kernel}: {fault}"
     return outcomes, None
@@ -207,7 +203,7 @@ def _outcome(check: Check, trial: Trial, device: torch.device) -> Outcome:
     return Outcome(check.spec, check.problem.signature, check.case, "passed", error=error)
 
 
-def _lasting_fault(device: torch.device) -> str | None:
+def lasting_fault(device: torch.device) -> str | None:
     """After an illegal access every later call fails, and would be blamed on a sound kernel."""
     try:
         torch.ones(1, device=device).item()

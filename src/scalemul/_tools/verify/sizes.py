@@ -27,10 +27,10 @@ def resized(case: Case, signature: FormatSignature) -> Iterator[Case]:
         for name, sizes in others.items()
     )
     for m, n, k in sorted(itertools.product(*choices), key=lambda sizes: sizes.count(LARGE_SIZE)):
-        yield _storable(replace(case, m=m, n=n, k=k), signature)
+        yield storable(replace(case, m=m, n=n, k=k), signature)
 
 
-def _storable(case: Case, signature: FormatSignature) -> Case:
+def storable(case: Case, signature: FormatSignature) -> Case:
     """In whole bytes of 4-bit codes, and whole tiles of a prepared weight."""
     if len(signature.roles) == 1:  # it is no product
         return case

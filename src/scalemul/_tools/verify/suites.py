@@ -39,7 +39,7 @@ class Suite(NamedTuple):
 
 def _product_trial(signature: FormatSignature, case: Case, on_gpu: bool) -> Trial:
     inputs = inputs_for(signature, case)
-    oracle = Oracle(inputs, case, on_gpu)
+    oracle = Oracle(inputs.after(case.act), case, on_gpu)
     return Trial(operands.operands_of(inputs, signature, case), oracle, [oracle.finite])
 
 

@@ -5,7 +5,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from scalemul._tools.bench.tables import aligned
-from scalemul._tools.verify.report import KernelReport, QuantizerReport, Report, Skip, label_of
+from scalemul._tools.verify.report import (
+    KernelReport,
+    QuantizerReport,
+    Report,
+    Setting,
+    Skip,
+    label_of,
+)
 
 MAX_LINES = 10  # of one kernel's failures, and of its skips
 MAX_NAMES = 4
@@ -14,12 +21,12 @@ MAX_NAMES = 4
 def as_text(report: Report) -> str:
     kernels, quantizers = report["kernels"], report["quantizers"]
     sections = [
-        _heading(report),
+        heading(report) + f"; {report['instruction']} forced" * bool(report["instruction"]),
         _table(kernels) if kernels else "",
         _sampling_note(kernels),
         _quantizer_section(quantizers) if quantizers else "",
-        *(_section(f"{label_of(kernel)} skipped", _skip_lines(kernel)) for kernel in kernels),
-        *(_section(f"{label_of(kernel)} failed", _failure_lines(kernel)) for kernel in kernels),
+        *(section(f"{label_of(kernel)} skipped", _skip_lines(kernel)) for kernel in kernels),
+        *(section(f"{label_of(kernel)} failed", _failure_lines(kernel)) for kernel in kernels),
         *(
             f"The plugin {name!r} is broken: {why}"
             for name, why in report["broken_plugins"].items()
@@ -29,10 +36,9 @@ def as_text(report: Report) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def _heading(report: Report) -> str:
+def heading(report: Setting) -> str:
     libraries = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
-    forced = f"; {report['instruction']} forced" if report["instruction"] else ""
-    return f"{report['device']} ({report['target']}); {libraries}{forced}"
+    return f"{report['device']} ({report['target']}); {libraries}"
 
 
 def _table(kernels: Sequence[KernelReport]) -> str:
@@ -63,7 +69,7 @@ def _quantizer_section(quantizers: QuantizerReport) -> str:
     counts = "{passed} checks passed, {failed} failed".format_map(quantizers)
     title = f"Quantizers of {count} format{'s' * (count > 1)}: {counts}"
     lines = ["{format}, {case}: {reason}".format_map(each) for each in quantizers["failures"]]
-    return _section(title, lines) or title
+    return section(title, lines) or title
 
 
 def _skip_lines(kernel: KernelReport) -> list[str]:
@@ -98,7 +104,7 @@ def _failure_lines(kernel: KernelReport) -> list[str]:
     return [line.format(kernel=label_of(kernel), **failure) for failure in kernel["failures"]]
 
 
-def _section(title: str, lines: Sequence[str]) -> str:
+def section(title: str, lines: Sequence[str]) -> str:
     rest = len(lines) - MAX_LINES
     shown = [*lines[:MAX_LINES], *[f"and {rest} more, which --json lists"] * (rest > 0)]
     return "\n  ".join([title, *shown]) if lines else ""

@@ -1,7 +1,7 @@
 """One case on one signature: call a kernel twice, and look at everything that it could touch."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -24,23 +24,31 @@ class Trial:
     def __init__(self, operands: Placed, oracle: Judge, due: Sequence[Tensor | bool]) -> None:
         self._operands, self._oracle, self._due = operands, oracle, due
 
-    def check(self, kernel: str, instruction: str | None, device: torch.device) -> float:
+    def check(
+        self,
+        kernel: str | None,
+        instruction: str | None,
+        device: torch.device,
+        again: Literal["alike", "through the op", "no"] = "alike",
+    ) -> float:
         """Returns the error as a share of what the contract allows, or raises the first fault."""
         operands = self._operands.copied_to(device)
-        first = self._call(operands, kernel, instruction)
+        first = self._call(operands, lambda: operands.call(kernel, instruction))
         for out, is_due in zip(first, self._due, strict=True):
             _check_written(out, is_due)
         share = self._oracle.check(*(out.matrix for out in first))
-        pairs = zip(first, self._call(operands, kernel, instruction), strict=True)
-        if changed := sum(int((one.buffer != two.buffer).sum()) for one, two in pairs):
-            raise KernelFaultError(f"a second call gave other bits in {changed} values")
+        if again != "no":
+            call = operands.call if again == "alike" else operands.call_op
+            pairs = zip(first, self._call(operands, lambda: call(kernel, instruction)), strict=True)
+            if changed := sum(int((one.buffer != two.buffer).sum()) for one, two in pairs):
+                raise KernelFaultError(f"a second call gave other bits in {changed} values")
         return share
 
-    def _call(self, operands: Placed, kernel: str, instruction: str | None) -> list[Guarded]:
+    def _call(self, operands: Placed, call: Callable[[], None]) -> list[Guarded]:
         """Looks for stray writes after each call, since a second one can undo the first's."""
-        outs = _outputs(operands, kernel, instruction)
+        outs = _outputs(operands, call)
         for out in outs:
-            _check_guards(out)
+            check_guards(out)
         self._check_unchanged(operands)
         return outs
 
@@ -57,15 +65,15 @@ def _check_written(out: Guarded, is_due: Tensor | bool) -> None:
         raise KernelFaultError(f"it left {count} values unwritten, from out{first} on")
 
 
-def _outputs(operands: Placed, kernel: str, instruction: str | None) -> list[Guarded]:
+def _outputs(operands: Placed, call: Callable[[], None]) -> list[Guarded]:
     """Copying them to the CPU waits for the kernel, so a fault on the device is raised here."""
     for out in operands.outs:
         out.buffer.fill_(UNWRITTEN)
-    operands.call(kernel, instruction)
+    call()
     return [out.copied_to("cpu") for out in operands.outs]
 
 
-def _check_guards(out: Guarded) -> None:
+def check_guards(out: Guarded) -> None:
     outside = out.copied_to("cpu")
     outside.bits.fill_(UNWRITTEN)
     if count := int((outside.buffer != UNWRITTEN).sum()):

@@ -1,10 +1,15 @@
 """The operands and the call of `attention` and `paged_attention`."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from scalemul._formats.signature import FormatSignature
 from scalemul._kernels.attention.heads import Cache
 from scalemul._kernels.attention.problem import Operands
+from scalemul._ops.attention import attention, paged_attention
 from scalemul._ops.attention_problem import Options, problem_of
 from scalemul._selection.problem import Problem
 from scalemul._targets import Target
@@ -48,9 +53,21 @@ class _AttentionOperands(Launched):
         super().__init__(parts, outs)
 
     def problem(self, target: Target) -> Problem:
-        case = self._case
-        options = Options(*(getattr(case, name) for name in Options._fields))
-        return problem_of(self._operands(), options, target)
+        return problem_of(self._operands(), Options(**self._options()), target)
+
+    def results_of_op(self, kernel: str | None) -> Sequence[Tensor]:
+        operands: Any = self._operands()
+        q, k, v, starts, counts, table, sinks = operands
+        options: dict[str, Any] = self._options() | {"sinks": sinks, "kernel": kernel}
+        if self._case.page_size:
+            results = paged_attention(q, k, v, table, counts, cu_seqlens_q=starts, **options)
+        else:
+            key_starts = self.optional("cu_seqlens_k")
+            results = attention(q, k, v, starts, cu_seqlens_k=key_starts, **options)
+        return results if self._case.return_lse else [results]
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self._case, name) for name in Options._fields}
 
     def arguments(self) -> tuple[object, ...]:
         out, lse, *_ = *(each.matrix for each in self.outs), None

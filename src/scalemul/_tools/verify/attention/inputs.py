@@ -51,7 +51,7 @@ def blank_inputs(signature: FormatSignature, case: AttentionCase) -> Inputs:
 
 
 def inputs_for(signature: FormatSignature, case: AttentionCase) -> Inputs:
-    generator, dtype = Generator().manual_seed(0), signature["q"].dtype
+    generator, dtype = Generator().manual_seed(case.seed), signature["q"].dtype
     indices, places, shape = _paging(case, generator) if case.page_size else _packing(case)
     k = drawn(signature["kv"], shape, case, KEY_OCTAVES, generator)
     v = drawn(signature["kv"], shape, case, VALUE_OCTAVES, generator)

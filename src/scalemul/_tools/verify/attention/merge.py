@@ -1,5 +1,6 @@
 """The cases, call and oracle of `merge_attention`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -7,6 +8,7 @@ import torch
 from torch import Generator, Tensor
 
 from scalemul._formats.signature import FormatSignature
+from scalemul._ops.merge import merge_attention
 from scalemul._ops.merge_problem import problem_of
 from scalemul._selection.problem import Problem
 from scalemul._targets import Target
@@ -65,7 +67,7 @@ def problem_for(
 
 def _inputs(signature: FormatSignature, case: MergeCase) -> tuple[Tensor, Tensor]:
     """Each has both sides along its first dimension."""
-    generator, shape = Generator().manual_seed(0), (2, case.m, case.n)
+    generator, shape = Generator().manual_seed(case.seed), (2, case.m, case.n)
     outs = torch.randn(*shape, case.k, generator=generator).to(signature["a"].dtype)
     lses = torch.randn(shape, generator=generator) * (100 if case.sums == "far apart" else 2)
     if case.sums == "large":  # their exponentials overflow, or round to 0
@@ -87,6 +89,9 @@ class _MergeOperands(Launched):
 
     def problem(self, target: Target) -> Problem:
         return problem_of(self.tensor("out_a"), self.tensor("out_b"), target)
+
+    def results_of_op(self, kernel: str | None) -> Sequence[Tensor]:
+        return merge_attention(*map(self.tensor, self.inputs), kernel=kernel)
 
     def arguments(self) -> tuple[object, ...]:
         return *map(self.tensor, self.inputs), *(out.matrix for out in self.outs)

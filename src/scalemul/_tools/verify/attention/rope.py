@@ -1,5 +1,8 @@
 """The inputs and the call of `rope`."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Generator, Tensor
 
@@ -7,6 +10,7 @@ from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tensor_format import TensorFormat
 from scalemul._kernels.attention.heads import has_row_scales
+from scalemul._ops.rope import rope
 from scalemul._ops.rope_problem import Operands, problem_of
 from scalemul._selection.problem import Problem
 from scalemul._targets import Target
@@ -24,7 +28,7 @@ from scalemul._tools.verify.guarded import Guarded, guarded
 from scalemul._tools.verify.placed import Launched, Part
 from scalemul._tools.verify.trial import Trial
 
-POSITIONS = 50
+SPARE_POSITIONS = 13
 
 
 def trial(signature: FormatSignature, case: RopeCase, on_gpu: bool) -> Trial:
@@ -47,7 +51,11 @@ def _cache_shape(case: RopeCase) -> tuple[int, ...]:
 
 
 def _inputs(signature: FormatSignature, case: RopeCase) -> dict[str, Tensor]:
-    generator, dtype, format = Generator().manual_seed(0), signature["q"].dtype, signature["kv"]
+    generator, dtype, format = (
+        Generator().manual_seed(case.seed),
+        signature["q"].dtype,
+        signature["kv"],
+    )
 
     def heads(count: int) -> Tensor:
         gains = (6 * torch.rand(case.m, count, 1, generator=generator) - 3).exp2()
@@ -63,9 +71,10 @@ def _inputs(signature: FormatSignature, case: RopeCase) -> dict[str, Tensor]:
             found[2 + torch.randperm(case.m - 2, generator=generator)[: len(wild)]] = wild
         return found
 
-    angles = 7 * torch.rand(POSITIONS, (case.width or case.k) // 2, generator=generator)
+    positions = case.m + SPARE_POSITIONS
+    angles = 7 * torch.rand(positions, (case.width or case.k) // 2, generator=generator)
     inputs = {
-        "positions": indices(POSITIONS),
+        "positions": indices(positions),
         "q": heads(case.n),
         "k": heads(case.kv_heads),
         "cos_sin": torch.cat([angles.cos(), angles.sin()], 1).to(case.table_dtype),
@@ -115,7 +124,11 @@ class _RopeOperands(Launched):
             return *operands, *(out.matrix for out in self.outs[:2])
         return *operands, operands.q.copy_(self.tensor("q")), operands.k.copy_(self.tensor("k"))
 
-    def call(self, kernel: str, instruction: str | None) -> None:
+    def results_of_op(self, kernel: str | None) -> Sequence[Tensor]:
+        given: dict[str, Any] = dict(zip(Operands._fields, self.arguments(), strict=False))
+        return rope(**given, style=self._case.style, inplace=self._case.inplace, kernel=kernel)
+
+    def call(self, kernel: str | None, instruction: str | None) -> None:
         launch = self.launch_of(kernel)  # first, or two huge caches would be held at once
         launch(*(arguments := self.arguments()))
         if self._case.is_huge:

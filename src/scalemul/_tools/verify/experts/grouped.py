@@ -8,6 +8,7 @@ import torch
 from torch import Generator, Tensor
 
 from scalemul._formats.signature import FormatSignature
+from scalemul._ops.act import ActChoice
 from scalemul._ops.grouped import grouped_linear
 from scalemul._ops.grouped_problem import grouped_problem_of
 from scalemul._qtensor import STANDARD
@@ -35,7 +36,7 @@ from scalemul._tools.verify.trial import Trial
 def trial(signature: FormatSignature, case: GroupedCase, on_gpu: bool) -> Trial:
     inputs = _column_inputs(signature, case) if case.cuts_k else _row_inputs(signature, case)
     operands = _GroupedOperands(inputs, signature, case).filled()
-    oracle = _GroupedOracle(inputs, case, on_gpu)
+    oracle = _GroupedOracle(inputs.after(case.act), case, on_gpu)
     return Trial(operands, oracle, [oracle.finite])
 
 
@@ -54,7 +55,8 @@ def _problem_for(
     operands = _GroupedOperands(_blank_inputs(signature, case), signature, standard, is_blank=True)
     (a, b, bias), out = operands.arguments(), operands.outs[0].matrix
     offsets = operands.tensor("offsets")
-    problem = grouped_problem_of(a, b, offsets, bias, out, out.dtype, target, instruction)
+    asked = grouped_problem_of(a, b, offsets, bias, out, out.dtype, target, instruction)
+    problem = ActChoice(asked, case.act).problem
     return with_packing(problem, case.packing, *packed_roles(case.packing, signature))
 
 
@@ -66,9 +68,13 @@ class _GroupedOperands(Operands):
         self._ragged: Any = "k" if case.cuts_k else "rows"
         super().__init__(inputs, signature, case, is_blank, offsets, (len(offsets),) * case.cuts_k)
 
-    def call(self, kernel: str, instruction: str | None) -> None:
+    def call(self, kernel: str | None, instruction: str | None) -> None:
         (a, b, bias), out = self.arguments(), self.outs[0].matrix
-        choice: dict[str, Any] = {"kernel": kernel, "instruction": instruction}
+        choice: dict[str, Any] = {
+            "kernel": kernel,
+            "instruction": instruction,
+            "act": self.case.act,
+        }
         grouped_linear(a, b, self.tensor("offsets"), bias, ragged=self._ragged, out=out, **choice)
 
 
@@ -82,7 +88,7 @@ def _blank_inputs(signature: FormatSignature, case: GroupedCase) -> Inputs:
 
 def _row_inputs(signature: FormatSignature, case: GroupedCase) -> Inputs:
     """With NaN in the rows past the last group, and in the weight and bias of each empty one."""
-    inputs, generator = _blank_inputs(signature, case), Generator().manual_seed(0)
+    inputs, generator = _blank_inputs(signature, case), Generator().manual_seed(case.seed)
     a, b, bias = inputs.a, inputs.b, inputs.bias
     draw(a, ACTIVATION_GAIN, case, generator)
     draw_stack(b, 1, case, generator)

@@ -87,7 +87,7 @@ class _LayerOperands(Placed):
         parts |= {name: self.operand(name, *held) for name, held in self._held.items()}
         return MoeOperands(**parts)
 
-    def call(self, kernel: str, instruction: str | None) -> None:
+    def call(self, kernel: str | None, instruction: str | None) -> None:
         case, activation = self._case, self._case.activation
         options: dict[str, Any] = {"activation": activation.name}
         if activation.name == "clamped_swiglu":

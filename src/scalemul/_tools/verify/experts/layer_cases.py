@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from scalemul._formats.signature import FormatSignature
-from scalemul._formats.tensor_format import TensorFormat, is_microscaled, scaled_format
+from scalemul._formats.tensor_format import is_microscaled, scaled_format
 from scalemul._selection.expert_problems import Activation
 from scalemul._tools.verify.cases import Case, Depth, View
 
@@ -17,7 +17,10 @@ _SWIGLU = Activation("swiglu")
 
 @dataclass(frozen=True, kw_only=True)
 class LayerCase(Case):
-    """m tokens of k values, and experts that are n wide inside. `views[1]` is of both weights."""
+    """m tokens of k values, and experts that are n wide inside. `views[1]` is of both weights.
+
+    Without `act`, x has the format of `a`.
+    """
 
     OTHER_TOKEN_COUNTS = (13, *Case.OTHER_TOKEN_COUNTS)  # up to 8 rows for each expert
 
@@ -25,7 +28,6 @@ class LayerCase(Case):
     top_k: int = 3
     routing: Routing = "even"
     activation: Activation = _SWIGLU
-    act: TensorFormat | None = None  # without it, x has the format of `a`
     has_negative_gates: bool = False
     routing_view: View = "whole"  # of the ids and their weights
     ids_dtype: torch.dtype = torch.int32

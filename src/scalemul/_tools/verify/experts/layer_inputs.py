@@ -53,7 +53,7 @@ def blank_inputs(signature: FormatSignature, case: LayerCase) -> LayerInputs:
 
 
 def inputs_for(signature: FormatSignature, case: LayerCase) -> LayerInputs:
-    inputs, generator = blank_inputs(signature, case), Generator().manual_seed(0)
+    inputs, generator = blank_inputs(signature, case), Generator().manual_seed(case.seed)
     for stack in (inputs.gate_up, inputs.down):
         draw_stack(stack, 1, case, generator)
         round_scales(stack)

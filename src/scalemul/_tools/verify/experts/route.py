@@ -1,9 +1,12 @@
 """The inputs, call and oracle of `route`."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Generator, Tensor
 
 from scalemul._formats.signature import FormatSignature
+from scalemul._ops.route import route
 from scalemul._ops.route_problem import problem_of
 from scalemul._selection.problem import Problem
 from scalemul._selection.route_problem import TINY_SUM
@@ -19,7 +22,7 @@ CLOSE_CALL = 2.0**-16  # FP32 may rank biased scores that are so close either wa
 
 
 def trial(signature: FormatSignature, case: RouteCase, on_gpu: bool) -> Trial:
-    generator, dtype = Generator().manual_seed(0), signature["a"].dtype
+    generator, dtype = Generator().manual_seed(case.seed), signature["a"].dtype
     logits, bias = _logits(case, generator).to(dtype), _bias(case, generator)
     while (is_close := (oracle := _RouteOracle(logits, bias, case)).is_close).any():
         logits[is_close] = _logits(case, generator).to(dtype)[is_close]
@@ -43,6 +46,10 @@ class _RouteOperands(Launched):
 
     def problem(self, target: Target) -> Problem:
         return problem_of(*self._operands(), self._rule, target)
+
+    def results_of_op(self, kernel: str | None) -> Sequence[Tensor]:
+        logits, bias = self._operands()
+        return route(logits, **self._rule._asdict(), correction_bias=bias, kernel=kernel)
 
     def arguments(self) -> tuple[object, ...]:
         return *self._operands(), *(out.matrix for out in self.outs)

@@ -1,0 +1,1 @@
+"""`scalemul verify --random`: seeded random problems, through the public calls."""
