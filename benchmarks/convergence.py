@@ -28,14 +28,8 @@ import scalemul as sm
 from scalemul._cli.arguments import count
 from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.chart import COLOURS, GREY, check_chart_file, save_figure
-from scalemul._tools.bench.report import (
-    VERSION,
-    check_report_file,
-    device_name,
-    library_versions,
-    read_report,
-    write_report,
-)
+from scalemul._tools.bench.files import check_report_file, read_report, write_report
+from scalemul._tools.bench.report import VERSION, device_name, library_versions
 from scalemul._tools.bench.tables import aligned
 from scalemul._tools.device import checked_device
 from scalemul._training.recipes import RECIPES

@@ -10,9 +10,10 @@ import torch
 
 import scalemul as sm
 from scalemul._cli import main
-from scalemul._tools.bench import figures, lineup, losses, measure, redraw, settings, timing
+from scalemul._tools.bench import redraw, settings, timing
 from scalemul._tools.bench.accuracy import CONTRACT, Oracle, WrongResultError
-from scalemul._tools.bench.peers import Humming, Peer
+from scalemul._tools.bench.products import figures, lineup, losses, measure
+from scalemul._tools.bench.products.peers import Humming, Peer
 
 SMALL = ["bench", "--device", "cpu", "--shape", "256x128", "--tokens", "1", "32"]
 H100 = "NVIDIA H100 80GB HBM3"
@@ -270,7 +271,14 @@ def test_a_saved_report_is_redrawn(run, capfd, peers, tmp_path):
     assert first == second
 
 
-@pytest.mark.parametrize("text", ["", "[]", "{}", '{"version": 0}'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("", "[]", "{}", '{"version": 0}', '{"version": 1}', '{"version": 1, "runs": 1}'),
+        '{"version": 1, "suite": "other"}',
+        pytest.param("[" * 100_000, id="nested"),
+    ],
+)
 def test_other_files_are_not_redrawn(tmp_path, text):
     (tmp_path / "saved.json").write_text(text)
     with pytest.raises(sm.ScalemulError, match=r"saved\.json"):

@@ -14,9 +14,10 @@ from grouped_peers import deep_gemm_module, humming_modules
 from scalemul._cli import main
 from scalemul._formats.tensor_format import as_format
 from scalemul._tools.bench import figures, redraw, timing, trials
-from scalemul._tools.bench.experts import ahead, grouped, layers, race, routers, workload
+from scalemul._tools.bench.case import DeviceFaultError, traced
+from scalemul._tools.bench.experts import ahead, grouped, layers, routers, workload
 from scalemul._tools.bench.experts.settings import Layer
-from scalemul._tools.bench.peers import DeepGemm, Humming
+from scalemul._tools.bench.products.peers import DeepGemm, Humming
 from scalemul._tools.bench.report import device_name
 
 CPU = torch.device("cpu")
@@ -178,7 +179,7 @@ def test_a_form_that_fails_or_is_wrong_leaves_the_others(run, deep_gemm, threads
 
 
 @pytest.mark.parametrize(
-    ("error", "words"), [(race.DeviceFaultError, "illegal address"), (BrokenExecutor, "crashed")]
+    ("error", "words"), [(DeviceFaultError, "illegal address"), (BrokenExecutor, "crashed")]
 )
 def test_a_form_that_costs_its_process_is_not_timed(
     run, deep_gemm, threads_for_processes, monkeypatch, error, words
@@ -187,7 +188,7 @@ def test_a_form_that_costs_its_process_is_not_timed(
 
     def faulting(trial, faults):
         if trial.form == "masked":
-            faults["masked, PDL off"] = race.traced(RuntimeError("illegal address"))
+            faults["masked, PDL off"] = traced(RuntimeError("illegal address"))
             raise error
         call_each_way(trial, faults)
 
@@ -208,7 +209,7 @@ def test_a_fault_on_the_device_names_its_cause_and_keeps_the_cases_so_far(
     def faults_on_many_rows(a, b, d, masked_m, expected_m):
         if expected_m > 1:
             printed.append(capfd.readouterr().out)
-            monkeypatch.setattr(race, "_wait", lambda device: 1 / 0)
+            monkeypatch.setattr("scalemul._tools.bench.case._wait", lambda device: 1 / 0)
         right(a, b, d, masked_m, expected_m)
 
     printed = []

@@ -11,8 +11,9 @@ import torch
 import scalemul as sm
 from benching import moved_bytes, results, runner
 from scalemul._cli import main
-from scalemul._tools.bench import figures, lineup, measure, redraw, timing
-from scalemul._tools.bench.peers import Humming
+from scalemul._tools.bench import redraw, timing
+from scalemul._tools.bench.products import figures, lineup, measure
+from scalemul._tools.bench.products.peers import Humming
 from scalemul._tools.bench.weight_bytes import held_bytes
 
 M, N, K = 3, 128, 256

@@ -14,8 +14,9 @@ import scalemul as sm
 from benching import moved_bytes, results, runner
 from scalemul._cli import main
 from scalemul._ops import act as act_choice
-from scalemul._tools.bench import ahead, lineup, quantizers, redraw, suites, timing, trials
-from scalemul._tools.bench.peers import DeepGemm
+from scalemul._tools.bench import quantizers, redraw, suites, timing, trials
+from scalemul._tools.bench.products import ahead, lineup
+from scalemul._tools.bench.products.peers import DeepGemm
 
 M, N, K = 3, 256, 256
 SMALL = ["bench", "--device", "cpu", "--shape", f"{N}x{K}", "--tokens", str(M)]

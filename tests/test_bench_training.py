@@ -217,7 +217,7 @@ def test_a_fault_on_the_device_keeps_the_cases_so_far(run, monkeypatch, no_torch
 
     def faults_on_many_rows(layer, x):
         if len(x) > M:
-            monkeypatch.setattr("scalemul._tools.bench.experts.race._wait", lambda device: 1 / 0)
+            monkeypatch.setattr("scalemul._tools.bench.case._wait", lambda device: 1 / 0)
         return forward(layer, x)
 
     monkeypatch.setattr(sm.nn.Linear, "forward", faults_on_many_rows)

@@ -26,7 +26,7 @@ def generate():
 
 @pytest.fixture
 def bench():
-    with mock.patch("scalemul._tools.bench.bench", autospec=True) as replacement:
+    with mock.patch("scalemul._cli.bench_dispatch.bench", autospec=True) as replacement:
         yield replacement
 
 
@@ -71,7 +71,7 @@ def test_malformed_arguments_are_refused(capsys, line, message):
 def test_generate_defaults(generate):
     assert main(["generate", "model", "--prompt", "Hi there"]) == 0
     generate.assert_called_once_with(
-        "model", None, "Hi there", act=None, max_new_tokens=64, device=None
+        "model", None, "Hi there", act=None, max_new_tokens=64, device=None, kv_format=None
     )
 
 
@@ -79,7 +79,7 @@ def test_generate_options(generate):
     options = ["--format", "other", "--max-new-tokens", "3", "--device", "cpu", "--act", "auto"]
     assert main(["generate", "model", "--prompt", "Hi", *options]) == 0
     generate.assert_called_once_with(
-        "model", "other", "Hi", act="auto", max_new_tokens=3, device="cpu"
+        "model", "other", "Hi", act="auto", max_new_tokens=3, device="cpu", kv_format=None
     )
 
 

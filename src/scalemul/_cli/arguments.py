@@ -14,12 +14,6 @@ ROLES = {
 }
 
 
-def add_format(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--format", default="fp8_block", help="the format of the weights (default: %(default)s)"
-    )
-
-
 def count(text: str) -> int:
     if not re.fullmatch("0*[1-9][0-9]{0,17}", text):
         raise argparse.ArgumentTypeError(f"got {text!r}; expected a whole number of 1 or more")

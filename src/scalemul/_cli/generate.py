@@ -47,7 +47,6 @@ def add_to(commands: argparse._SubParsersAction) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     from scalemul._tools.generate import generate
 
-    cache = {} if arguments.kv_format is None else {"kv_format": arguments.kv_format}
     generate(
         arguments.model,
         arguments.format,
@@ -55,6 +54,6 @@ def _run(arguments: argparse.Namespace) -> int:
         act=arguments.act,
         max_new_tokens=arguments.max_new_tokens,
         device=arguments.device,
-        **cache,
+        kv_format=arguments.kv_format,
     )
     return 0

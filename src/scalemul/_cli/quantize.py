@@ -3,7 +3,6 @@
 import argparse
 
 from scalemul._checkpoints.writing.shards import DEFAULT_SHARD_SIZE
-from scalemul._cli.arguments import add_format
 
 
 def add_to(commands: argparse._SubParsersAction) -> None:
@@ -18,7 +17,7 @@ def add_to(commands: argparse._SubParsersAction) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a model's name on the Hugging Face Hub, or its folder")
     add("out", metavar="OUT", help="the folder to write")
-    add_format(parser)
+    add("--format", default="fp8_block", help="the format of the weights (default: %(default)s)")
     add(
         "--act",
         metavar="FORMAT",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from scalemul._tools.bench.chatter import stdout_to_stderr
-from scalemul._tools.bench.report import write_report
+from scalemul._tools.bench.files import write_report
 
 Growing = TypeVar("Growing", bound=Mapping[str, Any])
 

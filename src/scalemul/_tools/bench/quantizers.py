@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ from scalemul._targets.fp8_types import format_on_device
 from scalemul._tools.bench import timing
 from scalemul._tools.bench.accuracy import WrongResultError
 from scalemul._tools.bench.case import failure
-from scalemul._tools.bench.report import QuantizerReport, QuantizerResult
 from scalemul._tools.bench.settings import check_fits, on_device
 
 STANDARD_SHAPE = (8192, 8192)
@@ -25,6 +24,24 @@ SAMPLE_ROWS = 128  # whole blocks of every variant
 STATIC_SCALE = 0.01  # the largest values saturate
 STATIC_GLOBAL_SCALE = 0.001  # as they do under this
 PEAK = 9.0  # above every random value
+
+
+class QuantizerResult(TypedDict):
+    """Only one that is "ok" has figures. The rates count the input once, and what is written."""
+
+    status: Literal["ok", "skipped", "failed", "wrong"]
+    reason: NotRequired[str]
+    us: NotRequired[float]
+    tb_per_s: NotRequired[float]
+    share_of_copy: NotRequired[float]
+    share_with_rereads: NotRequired[float]  # only where the input is read again
+
+
+class QuantizerReport(TypedDict):
+    shape: list[int]
+    copy_us: float
+    copy_tb_per_s: float
+    results: dict[str, QuantizerResult]
 
 
 @dataclass(frozen=True)

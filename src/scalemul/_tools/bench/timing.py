@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scalemul._tools.bench.contenders import Call
 from scalemul._tools.capturing import capturing
+
+Call = Callable[[Any], Tensor]  # from a copy of the loaded weight to the product
 
 COLD_BYTES = 200e6  # four times an H100's L2 cache
 MIN_COPIES, MAX_COPIES = 4, 2048

@@ -2,6 +2,7 @@
 
 import faulthandler
 import multiprocessing
+import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +16,17 @@ from concurrent.futures import (
 )
 from typing import NamedTuple, Protocol, TypeVar
 
+import torch
 from tqdm import tqdm
 
+from scalemul._tools.bench.case import DeviceFaultError
 from scalemul._tools.bench.chatter import STDERR
 from scalemul._tools.bench.report import Result
+from scalemul._tools.bench.settings import free_bytes, on_device
 
+MAX_PROCESSES = 16
+CALLS_FOR_A_PROCESS = 4  # starting one takes as long as several compiles
+PROCESS_BYTES = 4e9  # of the GPU's memory: its context, and the largest case of the wide set
 PATIENCE_SECONDS = 120  # for one trial, whose few kernels compile in a fraction of that
 # No fault of the trial's, since the other processes may have taken the memory.
 _NO_ROOM = re.compile("out of memory|OUT_OF_MEMORY|ALLOC_FAILED")
@@ -39,6 +46,18 @@ class Runnable(Protocol):
 
 
 T = TypeVar("T", bound=Runnable)
+
+
+def attempt(work: Callable[[dict[str, Result]], None], device: torch.device) -> Outcome:
+    """A trial's `run`, for `work` that notes its faults in the dict that it is given."""
+    faults: dict[str, Result] = {}
+    try:
+        with on_device(device):
+            work(faults)
+    except DeviceFaultError:
+        return Outcome(faults, is_spent=True)
+    torch.cuda.empty_cache()  # the other processes share the card
+    return Outcome(faults)
 
 
 def run_apart(
@@ -102,3 +121,11 @@ def _in_time(trial: Runnable) -> Outcome:
         return trial.run()
     finally:
         faulthandler.cancel_dump_traceback_later()
+
+
+def process_count(calls: int, device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    room = int((free_bytes(device) or 0) / PROCESS_BYTES)
+    return min(cores or 1, room, calls // CALLS_FOR_A_PROCESS, MAX_PROCESSES)

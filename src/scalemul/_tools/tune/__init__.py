@@ -1,6 +1,5 @@
 """`scalemul tune`: times every configuration of every kernel, and stores the best for the card."""
 
-import contextlib
 import json
 from collections.abc import Sequence
 
@@ -12,6 +11,8 @@ from scalemul._selection import tuned_table
 from scalemul._targets import as_target
 from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.chatter import stdout_to_stderr
+from scalemul._tools.bench.report import raise_first
+from scalemul._tools.bench.settings import on_device
 from scalemul._tools.device import checked_device
 from scalemul._tools.tune import report, store
 from scalemul._tools.tune.jobs import Job, jobs_for
@@ -48,8 +49,7 @@ def tune(
         _run(jobs, where, outcomes)
     finally:
         show()
-    if errors := report.errors(outcomes):
-        raise ScalemulError(errors[0] + f" (and {len(errors) - 1} more)" * (len(errors) > 1))
+    raise_first(report.errors(outcomes))
 
 
 def _device(name: str | None, dry_run: bool) -> torch.device:
@@ -61,7 +61,7 @@ def _device(name: str | None, dry_run: bool) -> torch.device:
 def _run(jobs: list[Job], device: torch.device, outcomes: list[Outcome]) -> None:
     """Each outcome is stored as it comes, so that an interrupt loses one problem at most."""
     with (
-        torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
+        on_device(device),
         stdout_to_stderr(),
         tqdm([job for job in jobs if job.plans], unit="problem", leave=False) as progress,
     ):

@@ -9,15 +9,13 @@ import torch
 from scalemul._ops.queries import select_kernel, supports
 from scalemul._selection.registry import kernels_for
 from scalemul._selection.spec import band_of
-from scalemul._tools.bench.ahead import process_count
 from scalemul._tools.bench.attention import attending, moving
 from scalemul._tools.bench.attention.cases import AttentionSettings, Sizing
 from scalemul._tools.bench.attention.sdpa import BACKENDS, sdpa_ways
 from scalemul._tools.bench.attention.way import Way
-from scalemul._tools.bench.experts.race import DeviceFaultError, noted
+from scalemul._tools.bench.case import noted
 from scalemul._tools.bench.report import Result
-from scalemul._tools.bench.settings import on_device
-from scalemul._tools.bench.trials import Outcome, run_apart
+from scalemul._tools.bench.trials import Outcome, attempt, process_count, run_apart
 
 WAYS = {
     "attention": attending.packed_way,
@@ -51,16 +49,12 @@ class Ours(NamedTuple):
         return way._replace(call=functools.partial(way.call, kernel=kernel))
 
     def run(self) -> Outcome:
-        faults: dict[str, Result] = {}
-        try:
-            with on_device(self.device), noted(self.kernel, faults, self.device):
-                way = self.on(WAYS[self.case.op](self.case, self.format, self.device))
-                way.call(way.copies[-1])
-                del way
-        except DeviceFaultError:
-            return Outcome(faults, is_spent=True)
-        torch.cuda.empty_cache()
-        return Outcome(faults)
+        return attempt(self._call, self.device)
+
+    def _call(self, faults: dict[str, Result]) -> None:
+        with noted(self.kernel, faults, self.device):
+            way = self.on(WAYS[self.case.op](self.case, self.format, self.device))
+            way.call(way.copies[-1])
 
 
 def line_up(case: Sizing, settings: AttentionSettings) -> list[Ours]:

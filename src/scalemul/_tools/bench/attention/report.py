@@ -1,10 +1,8 @@
 """The attention suite's report, exactly as `--json` prints it."""
 
-from typing import Literal, TypedDict
+from typing import TypedDict
 
-from scalemul._tools.bench.attention.cases import Sizing
-from scalemul._tools.bench.figures import PEAK_RATES
-from scalemul._tools.bench.report import Result
+from scalemul._tools.bench.report import Header, Result, early_stop
 
 FASTEST = "fastest"  # among the ratios
 
@@ -16,22 +14,10 @@ class AttentionCase(TypedDict):
     results: dict[str, Result]  # a rival's `kernel` is the way that counted
 
 
-class AttentionReport(TypedDict):
-    version: int
+class AttentionReport(Header):
     suite: str
-    device: str
-    clock: Literal["cuda_graph", "wall"]
-    libraries: dict[str, str]
     cases: list[AttentionCase]
     stopped: str | None
-
-
-def add_rates(result: Result, case: Sizing, format: str, device: str) -> None:
-    seconds = result["us"] / 1e6
-    byte_rate, flop_rate = case.moved_bytes(format) / seconds, case.flop / seconds
-    result["tb_per_s"], result["tflop_per_s"] = byte_rate / 1e12, flop_rate / 1e12
-    peak = PEAK_RATES.get(device)
-    result["share_of_limit"] = max(byte_rate / peak[0], flop_rate / peak[1]) if peak else None
 
 
 def add_ratios(result: Result, rivals: dict[str, Result]) -> None:
@@ -43,8 +29,7 @@ def add_ratios(result: Result, rivals: dict[str, Result]) -> None:
 
 def our_attention_faults(report: AttentionReport) -> list[str]:
     """What makes a run a failure. A rival's faults do not."""
-    stop = [f"the run stopped early: {report['stopped']}"] if report["stopped"] else []
-    return stop + [
+    return early_stop(report) + [
         f"{name} on {case['name']}: {result['reason']}"
         for case in report["cases"]
         for name in case["ours"]

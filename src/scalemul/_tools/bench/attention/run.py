@@ -12,18 +12,18 @@ from scalemul._tools.bench.attention.race import race
 from scalemul._tools.bench.attention.report import (
     AttentionCase,
     AttentionReport,
-    add_rates,
     add_ratios,
     our_attention_faults,
 )
 from scalemul._tools.bench.attention.tables import report_lines
 from scalemul._tools.bench.case import describe
+from scalemul._tools.bench.figures import add_share
+from scalemul._tools.bench.files import check_report_file
 from scalemul._tools.bench.progress import follow
 from scalemul._tools.bench.report import (
-    VERSION,
     Result,
-    check_report_file,
     device_name,
+    header,
     library_versions,
     raise_first,
 )
@@ -38,8 +38,7 @@ def bench_attention(
     save: Path | None = None,
 ) -> None:
     """If a scalemul kernel failed or was wrong, it raises at the end."""
-    if save:
-        check_report_file(save)
+    check_report_file(save)
     report = follow(measure_attention(settings, jobs), report_lines, as_json, save)
     assert report is not None  # there is always a case
     if as_json:
@@ -51,11 +50,8 @@ def measure_attention(settings: AttentionSettings, jobs: int | None) -> Iterator
     """Gives the report whenever it has gained a case, or the reason why it will gain no more."""
     device = settings.device
     report = AttentionReport(
-        version=VERSION,
+        **header(device, library_versions(device)),
         suite=ATTENTION,
-        device=device_name(device),
-        clock="cuda_graph" if device.type == "cuda" else "wall",
-        libraries=library_versions(device),
         cases=[],
         stopped=None,
     )
@@ -86,6 +82,6 @@ def _measure(
     )
     for each in ours:
         if (result := results[each.name])["status"] == "ok":
-            add_rates(result, case, each.format, device_name(device))
+            add_share(result, case.moved_bytes(each.format), case.flop, device_name(device))
             add_ratios(result, {rival: results[rival] for rival in each.rivals})
     return AttentionCase(name=str(case), op=case.op, ours=list(known), results=results)

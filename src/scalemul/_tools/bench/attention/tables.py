@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from scalemul._tools.bench.attention.cases import HEADS, KV_HEADS, PAGE_SIZE
 from scalemul._tools.bench.attention.report import FASTEST, AttentionCase, AttentionReport
-from scalemul._tools.bench.tables import figure
+from scalemul._tools.bench.tables import figure, library_list, stop_lines
 
 CLOCKS = {"cuda_graph": "CUDA graphs over rotating operands", "wall": "the wall clock"}
 _ROW = "  {:<19} {:<10} {:<18} {:>8} {:>6} {:>7} {:>5}  {:>8} {:>5}  {}"
@@ -28,9 +28,8 @@ def attention_tables(report: AttentionReport) -> str:
 
 def report_lines(report: AttentionReport) -> list[str]:
     """Another case only adds lines at the end."""
-    libraries = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
     lines = [
-        f"{report['device']}; {libraries}",
+        f"{report['device']}; {library_list(report)}",
         f"BF16 queries, {HEADS} heads over {KV_HEADS}, and shuffled pages of {PAGE_SIZE}.",
         f"Timed by {CLOCKS[report['clock']]}. A ratio is the fastest rival's µs over ours.",
         "",
@@ -39,9 +38,7 @@ def report_lines(report: AttentionReport) -> list[str]:
     for case in report["cases"]:
         lines += [_row(case, name) for name in case["ours"]]
         lines += [f"    {note}" for note in _notes(case)]
-    if report["stopped"]:
-        lines += ["", f"The run stopped early: {report['stopped']}"]
-    return lines
+    return lines + stop_lines(report, "")
 
 
 def _row(case: AttentionCase, name: str) -> str:

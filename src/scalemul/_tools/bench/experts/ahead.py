@@ -4,6 +4,7 @@ That fills the compilers' disk caches side by side. It also finds a form that fa
 crashes or hangs, which costs only that subprocess and is left out of the timing.
 """
 
+import functools
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,14 +12,13 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from scalemul._tools.bench.ahead import process_count
+from scalemul._tools.bench.case import noted
 from scalemul._tools.bench.experts.contender import ExpertContender
 from scalemul._tools.bench.experts.lineup import ExpertLineup
-from scalemul._tools.bench.experts.race import DeviceFaultError, noted, sound_ways
+from scalemul._tools.bench.experts.race import sound_ways
 from scalemul._tools.bench.experts.workload import Workload, random_stacks
 from scalemul._tools.bench.report import Result
-from scalemul._tools.bench.settings import on_device
-from scalemul._tools.bench.trials import Outcome, run_apart
+from scalemul._tools.bench.trials import Outcome, attempt, process_count, run_apart
 
 CALLS_FOR_A_FORM = 4  # two products, two ways
 
@@ -33,15 +33,11 @@ class Trial(NamedTuple):
         return [self.form]
 
     def run(self) -> Outcome:
-        faults: dict[str, Result] = {}
-        try:
-            with on_device(self.works[0].device):
-                _call_each_way(self, faults)
-        except DeviceFaultError:  # its other ways would most likely do the same
-            *_, last = faults.values()
+        outcome = attempt(functools.partial(_call_each_way, self), self.works[0].device)
+        if outcome.is_spent:  # its other ways would most likely do the same
+            *_, last = outcome.faults.values()
             return Outcome({self.form: last}, is_spent=True)
-        torch.cuda.empty_cache()
-        return Outcome(faults)
+        return outcome
 
 
 def try_ahead(lineup: ExpertLineup, jobs: int | None) -> None:

@@ -20,7 +20,7 @@ from scalemul._tools.bench.experts.peer import (
 )
 from scalemul._tools.bench.experts.settings import Layer
 from scalemul._tools.bench.experts.workload import Stacks
-from scalemul._tools.bench.peers import DeepGemm
+from scalemul._tools.bench.products.peers import DeepGemm
 
 MASKED, CONTIGUOUS, NARROW = "masked", "contiguous", "contiguous by 64"
 TILE_ROWS = {MASKED: 128, CONTIGUOUS: 128, NARROW: 64}  # the most that each form stores at once

@@ -15,7 +15,7 @@ from scalemul._tools.bench.experts.report import (
     peers_of,
 )
 from scalemul._tools.bench.experts.workload import Workload
-from scalemul._tools.bench.figures import PEAK_RATES
+from scalemul._tools.bench.figures import PEAK_RATES, add_share
 from scalemul._tools.bench.report import Result
 
 FEW_TOKENS = 256
@@ -37,12 +37,9 @@ def add_rates(result: Result, op: str, work: Workload, weight_bytes: int, device
         values = work.slots * (n + k) + layer.experts * n * k * (op == GROUPED_K)
     else:
         return
-    byte_rate, flop_rate = (weight_bytes + 2 * values) / seconds, flop / seconds
-    result["tb_per_s"], result["tflop_per_s"] = byte_rate / 1e12, flop_rate / 1e12
-    result["share_of_limit"] = result["share_of_memory"] = None
+    add_share(result, weight_bytes + 2 * values, flop, device, is_8_bit="act" in result)
+    result["share_of_memory"] = None
     if peak := PEAK_RATES.get(device):
-        arithmetic = peak[2] if "act" in result else peak[1]
-        result["share_of_limit"] = max(byte_rate / peak[0], flop_rate / arithmetic)
         result["share_of_memory"] = weight_bytes / seconds / peak[0] or None
 
 

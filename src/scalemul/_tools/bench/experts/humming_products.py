@@ -20,8 +20,8 @@ from scalemul._tools.bench.experts.peer import (
 )
 from scalemul._tools.bench.experts.settings import Layer
 from scalemul._tools.bench.experts.workload import Stacks
-from scalemul._tools.bench.peers import HUMMING_SCHEMAS, Humming
-from scalemul._tools.bench.rival_operands import SCALE_ALIGNMENT
+from scalemul._tools.bench.products.peers import HUMMING_SCHEMAS, Humming
+from scalemul._tools.bench.products.rival_operands import SCALE_ALIGNMENT
 
 # Its masked form is left out: on Hopper that gets the tiles of the contiguous one.
 INDEXED, CONTIGUOUS = "indexed", "contiguous"

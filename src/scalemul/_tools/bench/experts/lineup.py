@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from scalemul._targets.fp8_types import format_on_device
-from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.experts.contender import ExpertContender
 from scalemul._tools.bench.experts.deep_gemm_products import DeepGemmProducts
 from scalemul._tools.bench.experts.grouped import Gradient, Rows, TorchGradient, TorchRows
@@ -54,15 +53,10 @@ def expert_bytes(contender: ExpertContender, layer: Layer) -> int:
 def line_up_experts(settings: ExpertSettings) -> ExpertLineup:
     present, libraries, absent = _built_in(settings), library_versions(settings.device), {}
     for peer in _peers(settings):
-        library = peer.library
-        if reason := library.why_absent(peer.formats[0], settings.device):
-            absent[library.label] = reason
-            continue
-        try:
-            libraries[library.label] = library.version()
+        if reason := peer.library.admit(peer.formats[0], settings.device, libraries):
+            absent[peer.library.label] = reason
+        else:
             present.append(peer)
-        except Exception as error:
-            absent[library.label] = f"failed to import: {describe(error)}"
     lineup = ExpertLineup(settings, present, absent, libraries)
     for layer in settings.layers:
         _check_memory(lineup, layer)

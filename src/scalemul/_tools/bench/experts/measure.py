@@ -5,27 +5,24 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from scalemul._tools.bench.case import describe
+from scalemul._tools.bench.case import describe, noted
 from scalemul._tools.bench.experts import figures
 from scalemul._tools.bench.experts.contender import ExpertContender
 from scalemul._tools.bench.experts.lineup import ExpertLineup, expert_bytes
 from scalemul._tools.bench.experts.oracles import Oracles
-from scalemul._tools.bench.experts.race import noted, race
+from scalemul._tools.bench.experts.race import race
 from scalemul._tools.bench.experts.report import ExpertCase, ExpertEntry, ExpertReport
 from scalemul._tools.bench.experts.settings import Layer
 from scalemul._tools.bench.experts.workload import Workload, random_stacks
-from scalemul._tools.bench.report import VERSION, Result, device_name
+from scalemul._tools.bench.report import Result, device_name, header
 from scalemul._tools.bench.settings import on_device
 
 
 def empty_report(lineup: ExpertLineup) -> ExpertReport:
     device = lineup.settings.device
     return ExpertReport(
-        version=VERSION,
+        **header(device, lineup.libraries),
         suite=lineup.settings.suite,
-        device=device_name(device),
-        clock="cuda_graph" if device.type == "cuda" else "wall",
-        libraries=lineup.libraries,
         absent=lineup.absent,
         cases=[],
         summary=[],

@@ -14,7 +14,7 @@ from scalemul._tools.bench.experts.contender import ExpertContender, Way
 from scalemul._tools.bench.experts.oracles import Oracles
 from scalemul._tools.bench.experts.settings import Layer
 from scalemul._tools.bench.experts.workload import Workload, sorted_slots
-from scalemul._tools.bench.peers import Peer
+from scalemul._tools.bench.products.peers import Peer
 
 PDL = {"PDL off": False, "PDL on": True}  # programmatic dependent launch
 

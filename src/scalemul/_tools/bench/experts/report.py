@@ -1,9 +1,9 @@
 """An expert suite's report, exactly as `--json` prints it."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 from scalemul._tools.bench.experts.contender import Role
-from scalemul._tools.bench.report import Band, Result
+from scalemul._tools.bench.report import Band, Header, Result, early_stop
 
 FASTER_PEER = "faster_peer"  # among the ratios: the one that multiplies the same activations
 
@@ -36,21 +36,13 @@ class ExpertMean(TypedDict):
     bands: dict[str, ExpertBand]
 
 
-class ExpertReport(TypedDict):
-    version: int
+class ExpertReport(Header):
     suite: str
-    device: str
-    clock: Literal["cuda_graph", "wall"]
-    libraries: dict[str, str]
     absent: dict[str, str]  # why each took no part
     cases: list[ExpertCase]
     summary: list[ExpertMean]  # of ratios, by band
     shares: list[ExpertMean]  # by the number of tokens
     stopped: str | None
-
-
-def is_expert_report(report: Any) -> bool:
-    return "suite" in report
 
 
 def case_name(case: ExpertCase) -> str:
@@ -69,8 +61,7 @@ def peers_of(case: ExpertCase, name: str) -> list[str]:
 
 def our_expert_faults(report: ExpertReport) -> list[str]:
     """What makes a run a failure. A rival's faults do not."""
-    stop = [f"the run stopped early: {report['stopped']}"] if report["stopped"] else []
-    return stop + [
+    return early_stop(report) + [
         f"{case['contenders'][name]['label']} on {case_name(case)}: {result['reason']}"
         for case in report["cases"]
         for name in named(case, "ours", "baseline")

@@ -10,8 +10,9 @@ from scalemul._tools.bench.experts.measure import empty_report, measure_experts
 from scalemul._tools.bench.experts.report import our_expert_faults
 from scalemul._tools.bench.experts.settings import ExpertSettings
 from scalemul._tools.bench.experts.tables import case_lines, summary_lines
+from scalemul._tools.bench.files import check_report_file
 from scalemul._tools.bench.progress import follow
-from scalemul._tools.bench.report import check_report_file, raise_first
+from scalemul._tools.bench.report import raise_first
 
 
 def bench_experts(
@@ -22,8 +23,7 @@ def bench_experts(
     save: Path | None = None,
 ) -> None:
     """If a scalemul kernel failed or was wrong, it raises at the end."""
-    if save:
-        check_report_file(save)
+    check_report_file(save)
     with stdout_to_stderr():
         lineup = line_up_experts(settings)
         try_ahead(lineup, jobs)

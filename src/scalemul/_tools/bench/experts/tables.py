@@ -11,7 +11,15 @@ from scalemul._tools.bench.experts.report import (
     named,
     peers_of,
 )
-from scalemul._tools.bench.tables import CLOCKS, aligned, band_mean, figure
+from scalemul._tools.bench.tables import (
+    CLOCKS,
+    aligned,
+    band_mean,
+    figure,
+    library_list,
+    reasons,
+    stop_lines,
+)
 
 _ROW = "  {:<6} {:>5} {:>6}  {:<24} {:<14} {:>7} {:>7} {:>5}  {:>7} {:>5}  {:>7} {:>5}  {}"
 _HEADER = "", "M", "active", "", "kernel", "µs", "weights", "limit", "PyTorch", "ratio"
@@ -28,9 +36,8 @@ def expert_tables(report: ExpertReport) -> str:
 
 def case_lines(report: ExpertReport) -> list[str]:
     """Another case only adds lines at the end."""
-    libraries = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
     lines = [
-        f"{report['device']}; {libraries}",
+        f"{report['device']}; {library_list(report)}",
         f"Timed by {CLOCKS[report['clock']]}. {_LEGEND}",
         *(f"{label}: {reason}" for label, reason in report["absent"].items()),
     ]
@@ -68,12 +75,8 @@ def _row(case: ExpertCase, name: str) -> str:
 
 def _notes(case: ExpertCase) -> Iterator[str]:
     for name, result in case["results"].items():
-        label = case["contenders"][name]["label"]
-        if "reason" in result:
-            yield f"{label}: {result['reason']}"
-        for way, outcome in result.get("set_aside", {}).items():
-            if isinstance(outcome, str) and outcome != result.get("reason"):
-                yield f"{label} ({way}): {outcome}"
+        for label, reason in reasons(case["contenders"][name]["label"], result):
+            yield f"{label}: {reason}"
 
 
 def summary_lines(report: ExpertReport) -> list[str]:
@@ -91,9 +94,7 @@ def summary_lines(report: ExpertReport) -> list[str]:
         rows = [[mean["ours"], *(_share(mean["bands"].get(b)) for b in bands)] for mean in shares]
         title = "Share of the memory limit on the active experts' bytes: geometric mean (worst)"
         lines += ["", title, aligned([["", *bands], *rows], left=(0,))]
-    if report["stopped"]:
-        lines += ["", f"The run stopped early: {report['stopped']}"]
-    return lines
+    return lines + stop_lines(report, "")
 
 
 def _share(band: ExpertBand | None) -> str:

@@ -13,7 +13,7 @@ from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor
 from scalemul._tools.bench import timing
 from scalemul._tools.bench.experts.settings import SKEWED, Layer
-from scalemul._tools.bench.measure import WEIGHT_DEVIATION
+from scalemul._tools.bench.settings import WEIGHT_DEVIATION
 
 Stack = QTensor | Tensor
 

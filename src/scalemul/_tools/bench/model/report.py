@@ -1,8 +1,9 @@
 """The model suite's report, exactly as `--json` prints it, and its table."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
-from scalemul._tools.bench.tables import aligned
+from scalemul._tools.bench.report import Header
+from scalemul._tools.bench.tables import aligned, library_list
 
 SUITE = "model"
 
@@ -21,12 +22,8 @@ class Run(TypedDict):
     plain: Timing  # with transformers' own norms, rotary embedding and attention
 
 
-class ModelReport(TypedDict):
-    version: int
+class ModelReport(Header):
     suite: str
-    device: str
-    clock: Literal["cuda_graph", "wall"]
-    libraries: dict[str, str]
     model: str
     context: int  # the tokens before the first that is timed
     new_tokens: int
@@ -35,9 +32,8 @@ class ModelReport(TypedDict):
 
 
 def model_table(report: ModelReport) -> str:
-    libraries = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
     heading = (
-        f"{report['model']}, with random weights, on {report['device']} ({libraries})\n"
+        f"{report['model']}, with random weights, on {report['device']} ({library_list(report)})\n"
         f"Batch 1: {report['new_tokens']} new tokens after {report['context']}, and a prompt of "
         f"{report['prompt_tokens']}"
     )

@@ -17,14 +17,12 @@ from scalemul._models.glue import meta_model
 from scalemul._models.library import blaming, config_of, import_transformers
 from scalemul._models.quantizing import quantize_model
 from scalemul._ops.act import act_name
+from scalemul._tools.bench.files import check_report_file, write_report
 from scalemul._tools.bench.model.report import SUITE, ModelReport, Run, Timing, model_table
 from scalemul._tools.bench.report import (
-    VERSION,
-    check_report_file,
-    device_name,
+    header,
     library_versions,
     package_version,
-    write_report,
 )
 from scalemul._tools.bench.settings import timed_device
 from scalemul._tools.bench.timing import ROUNDS
@@ -60,19 +58,17 @@ def bench_model(
     for each, its_act in runs:
         as_scaled_format(each)
         act_name(its_act)
-    if save:
-        check_report_file(save)
+    check_report_file(save)
     where = timed_device(device)
     config = config_of(model) if model else import_transformers().LlamaConfig(**_LLAMA_3_8B)
     name = model or "Llama-3-8B's shape"
     context, count = min(CONTEXT, prompt_tokens), max(2, min(NEW_TOKENS, prompt_tokens))
     _check_fits(name, config, max(prompt_tokens, context + count), where)
     report = ModelReport(
-        version=VERSION,
+        **header(
+            where, library_versions(where) | {"transformers": package_version("transformers")}
+        ),
         suite=SUITE,
-        device=device_name(where),
-        clock="cuda_graph" if where.type == "cuda" else "wall",
-        libraries=library_versions(where) | {"transformers": package_version("transformers")},
         model=name,
         context=context,
         new_tokens=count,

@@ -14,10 +14,8 @@ from typing import NamedTuple
 
 import torch
 
-from scalemul._tools.bench.ahead import CALLS_FOR_A_PROCESS, process_count
-from scalemul._tools.bench.experts.race import DeviceFaultError, noted
+from scalemul._tools.bench.case import noted
 from scalemul._tools.bench.report import Result
-from scalemul._tools.bench.settings import on_device
 from scalemul._tools.bench.training.contenders import (
     TORCHAO_RECIPES,
     Contender,
@@ -27,7 +25,13 @@ from scalemul._tools.bench.training.contenders import (
 )
 from scalemul._tools.bench.training.settings import FROZEN, LINEAR, Sizing, TrainingSettings
 from scalemul._tools.bench.training.workload import Workload
-from scalemul._tools.bench.trials import Outcome, run_apart
+from scalemul._tools.bench.trials import (
+    CALLS_FOR_A_PROCESS,
+    Outcome,
+    attempt,
+    process_count,
+    run_apart,
+)
 
 Faults = defaultdict[Sizing, dict[str, Result]]
 
@@ -66,14 +70,8 @@ class Trial(NamedTuple):
         return [contender.name for contender in self.contenders]
 
     def run(self) -> Outcome:
-        faults: dict[str, Result] = {}
-        try:
-            with on_device(self.device), self._compiling_alone():
-                self._step_each(faults)
-        except DeviceFaultError:
-            return Outcome(faults, is_spent=True)
-        torch.cuda.empty_cache()
-        return Outcome(faults)
+        with self._compiling_alone():
+            return attempt(self._step_each, self.device)
 
     def _compiling_alone(self) -> contextlib.AbstractContextManager[object]:
         """Or each process would start as many more as there are cores."""

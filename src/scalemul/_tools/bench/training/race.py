@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from scalemul._tools.bench.experts.race import noted
+from scalemul._tools.bench.case import noted
 from scalemul._tools.bench.report import Result
 from scalemul._tools.bench.timing import interleaved_medians
 from scalemul._tools.bench.training.contenders import Contender, Torchao, Trained

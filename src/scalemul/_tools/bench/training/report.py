@@ -3,7 +3,7 @@
 import statistics
 from typing import Literal, NotRequired, TypedDict
 
-from scalemul._tools.bench.report import Band
+from scalemul._tools.bench.report import Band, Header, early_stop
 
 # The ratios. CACHED and ALONE are against BF16 too, and BEST is against torchao's faster form.
 BF16, CACHED, ALONE, TORCHAO, BEST = RATIOS = "bf16", "cached", "alone", "torchao", "torchao_best"
@@ -42,12 +42,8 @@ class TrainingMean(TypedDict):
     ratios: dict[str, Band]
 
 
-class TrainingReport(TypedDict):
-    version: int
+class TrainingReport(Header):
     suite: str
-    device: str
-    clock: Literal["cuda_events", "wall"]
-    libraries: dict[str, str]
     absent: dict[str, str]  # why each took no part
     cases: list[TrainingCase]
     summary: list[TrainingMean]
@@ -98,8 +94,7 @@ def summarize(cases: list[TrainingCase]) -> list[TrainingMean]:
 
 def our_training_faults(report: TrainingReport) -> list[str]:
     """What makes a run a failure. A rival's faults do not."""
-    stop = [f"the run stopped early: {report['stopped']}"] if report["stopped"] else []
-    return stop + [
+    return early_stop(report) + [
         f"{name} on {case['table']} {case['name']}: {result['reason']}"
         for case in report["cases"]
         for name in case["ours"]

@@ -8,15 +8,13 @@ from tqdm import tqdm
 
 from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.chatter import stdout_to_stderr
+from scalemul._tools.bench.files import check_report_file, write_report
 from scalemul._tools.bench.report import (
-    VERSION,
     Result,
-    check_report_file,
-    device_name,
+    header,
     library_versions,
     package_version,
     raise_first,
-    write_report,
 )
 from scalemul._tools.bench.settings import on_device
 from scalemul._tools.bench.training import lineup
@@ -41,8 +39,7 @@ def bench_training(
     save: Path | None = None,
 ) -> None:
     """If one of our layers failed or was wrong, it raises at the end."""
-    if save:
-        check_report_file(save)
+    check_report_file(save)
     report = _empty_report(settings)
     with stdout_to_stderr(), on_device(settings.device):
         faults = lineup.try_ahead(settings, jobs)
@@ -70,11 +67,8 @@ def _empty_report(settings: TrainingSettings) -> TrainingReport:
         else:
             absent["torchao"] = "not installed"
     return TrainingReport(
-        version=VERSION,
+        **header(device, libraries, "cuda_events"),
         suite=TRAINING,
-        device=device_name(device),
-        clock="cuda_events" if device.type == "cuda" else "wall",
-        libraries=libraries,
         absent=absent,
         cases=[],
         summary=[],

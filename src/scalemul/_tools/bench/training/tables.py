@@ -1,8 +1,13 @@
 """A training suite's report as text."""
 
-from collections import defaultdict
-
-from scalemul._tools.bench.tables import aligned, band_mean, figure
+from scalemul._tools.bench.tables import (
+    aligned,
+    band_mean,
+    fault_lines,
+    figure,
+    library_list,
+    stop_lines,
+)
 from scalemul._tools.bench.training.report import (
     ALONE,
     BEST,
@@ -27,9 +32,8 @@ COLUMNS = {BF16: "BF16", CACHED: "cached", ALONE: "alone", TORCHAO: "torchao", B
 
 
 def training_tables(report: TrainingReport) -> str:
-    libraries = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
     heading = (
-        f"{report['device']}; {libraries}\n"
+        f"{report['device']}; {library_list(report)}\n"
         f"Eager forward and backward passes, timed by {CLOCKS[report['clock']]}. "
         "A ratio is the rival's time over ours: above 1, scalemul is faster.\n"
         '"cached" is a later micro-batch, which finds its weight quantized, against BF16.\n'
@@ -77,13 +81,10 @@ def _time(result: StepResult | None) -> str:
 
 def _notes(report: TrainingReport) -> str:
     lines = [f"{name}: {reason}" for name, reason in report["absent"].items()]
-    places = defaultdict(list)
-    for case in report["cases"]:
-        for name, result in case["results"].items():
-            if "reason" in result:
-                places[name, result["reason"]].append(f"{case['table']} {case['name']}")
-    for (name, reason), (first, *others) in places.items():
-        lines.append(f"{name} on {first}{f' and {len(others)} more' * bool(others)}: {reason}")
-    if report["stopped"]:
-        lines.append(f"The run stopped early: {report['stopped']}")
-    return "\n".join(lines)
+    lines += fault_lines(
+        (name, result["reason"], f"{case['table']} {case['name']}")
+        for case in report["cases"]
+        for name, result in case["results"].items()
+        if "reason" in result
+    )
+    return "\n".join(lines + stop_lines(report))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from scalemul._tools.bench.experts.settings import SKEWED
 from scalemul._tools.bench.experts.workload import drawn_experts, random_values, sorted_slots
-from scalemul._tools.bench.measure import WEIGHT_DEVIATION
+from scalemul._tools.bench.settings import WEIGHT_DEVIATION
 from scalemul._tools.bench.training.settings import FROZEN, GROUPED, Sizing
 
 Layer = Callable[..., Tensor]  # of x, and then of any offsets

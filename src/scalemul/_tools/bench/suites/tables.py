@@ -4,22 +4,16 @@ import textwrap
 from collections import defaultdict
 
 from scalemul._tools.bench.attention.tables import attention_tables
-from scalemul._tools.bench.figures import BANDS
-from scalemul._tools.bench.report import (
+from scalemul._tools.bench.products.figures import BANDS
+from scalemul._tools.bench.products.report import (
     Case,
     Comparison,
-    QuantizerReport,
     Report,
-    Result,
-    SuiteReport,
     case_name,
     operands_name,
     subjects,
 )
-from scalemul._tools.bench.tables import (
-    aligned,
-    band_mean,
-    figure,
+from scalemul._tools.bench.products.tables import (
     findings_of,
     memory_rows,
     memory_table,
@@ -28,6 +22,10 @@ from scalemul._tools.bench.tables import (
     summaries_of,
     tables,
 )
+from scalemul._tools.bench.quantizers import QuantizerReport
+from scalemul._tools.bench.report import Result
+from scalemul._tools.bench.suites.report import SuiteReport
+from scalemul._tools.bench.tables import aligned, band_mean, figure, library_list, stop_lines
 
 MAX_REMARK = 200
 
@@ -37,9 +35,8 @@ def suite_tables(report: SuiteReport) -> str:
     sections = [f"== {name} ==\n{tables(run)}" for name, run in runs.items()]
     if "attention" in report:
         sections.append(f"== attention ==\n{attention_tables(report['attention'])}")
-    libraries = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
     sections += [
-        f"== summary ==\n{report['device']}; {libraries}",
+        f"== summary ==\n{report['device']}; {library_list(report)}",
         _remarks(runs),
         _quantizers(report["quantizers"]) if report["quantizers"] else "",
         _memory(runs),
@@ -48,7 +45,7 @@ def suite_tables(report: SuiteReport) -> str:
             _means(runs, which)
             for which in dict.fromkeys(w for r in runs.values() for w in summaries_of(r))
         ),
-        f"The run stopped early: {report['stopped']}" if report["stopped"] else "",
+        *stop_lines(report),
     ]
     return "\n\n".join(filter(None, sections))
 

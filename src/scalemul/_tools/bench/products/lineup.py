@@ -4,14 +4,22 @@ from dataclasses import dataclass, field
 
 from scalemul._formats.tensor_format import TensorFormat
 from scalemul._tools.bench.accuracy import SAMPLED_ROWS
-from scalemul._tools.bench.aiter_calls import AiterCall
-from scalemul._tools.bench.case import MAX_KEPT_EXACT, describe
-from scalemul._tools.bench.contenders import AsStored, Contender, Dense, OtherFormat, Scalemul
-from scalemul._tools.bench.peers import PEERS
-from scalemul._tools.bench.report import Entry, Result, library_versions
-from scalemul._tools.bench.settings import BOTH, STORED, Settings, check_fits
+from scalemul._tools.bench.products.aiter_calls import AiterCall
+from scalemul._tools.bench.products.contenders import (
+    AsStored,
+    Contender,
+    Dense,
+    OtherFormat,
+    Scalemul,
+)
+from scalemul._tools.bench.products.peers import PEERS
+from scalemul._tools.bench.products.race import MAX_KEPT_EXACT
+from scalemul._tools.bench.products.report import Entry
+from scalemul._tools.bench.products.settings import BOTH, STORED, Settings
+from scalemul._tools.bench.products.torch_rivals import torch_rivals
+from scalemul._tools.bench.report import Result, library_versions
+from scalemul._tools.bench.settings import check_fits
 from scalemul._tools.bench.timing import copy_count
-from scalemul._tools.bench.torch_rivals import torch_rivals
 from scalemul._tools.bench.weight_bytes import packed_bytes
 
 
@@ -29,13 +37,8 @@ def line_up(settings: Settings) -> Lineup:
     present, libraries = _built_in(settings), library_versions(settings.device)
     entries = {contender.name: _entry(contender) for contender in present}
     for peer in filter(None, (peer.entered(settings) for peer in PEERS if settings.with_peers)):
-        absent = peer.why_absent(settings.format.name, settings.device)
-        if absent is None:
-            try:
-                libraries[type(peer).label] = peer.version()
-                present.append(peer)
-            except Exception as error:
-                absent = f"failed to import: {describe(error)}"
+        if (absent := peer.admit(settings.format.name, settings.device, libraries)) is None:
+            present.append(peer)
         entries[peer.name] = Entry(label=peer.label, ours=False, absent=absent)
     _check_memory(settings, len(present))
     return Lineup(settings, present, entries, libraries)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from scalemul._tools.bench.report import Case, Entry, Loss, Losses
+from scalemul._tools.bench.products.report import Case, Entry, Loss, Losses
 
 CLOSE_TO_PEER = 0.95
 FEW_TOKENS = 128  # up to which reading fewer bytes should always beat a dense weight

@@ -2,7 +2,7 @@
 
 import abc
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -15,8 +15,7 @@ from scalemul._ops.prepare import is_prepared, prepare
 from scalemul._ops.quantize import quantize
 from scalemul._ops.queries import select_kernel
 from scalemul._qtensor import PREPARED, QTensor
-
-Call = Callable[[Any], Tensor]  # from a copy of the loaded weight to the product
+from scalemul._tools.bench.timing import Call
 
 
 class Contender(abc.ABC):

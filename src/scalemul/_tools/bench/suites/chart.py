@@ -6,9 +6,11 @@ from typing import Any
 from scalemul._errors import ScalemulError
 from scalemul._formats.tensor_format import as_format, is_microscaled
 from scalemul._tools.bench.chart import COLOURS, GREY, save_figure
-from scalemul._tools.bench.figures import BANDS
-from scalemul._tools.bench.report import Band, QuantizerResult, SuiteReport
-from scalemul._tools.bench.suite_tables import sides
+from scalemul._tools.bench.products.figures import BANDS
+from scalemul._tools.bench.quantizers import QuantizerResult
+from scalemul._tools.bench.report import Band
+from scalemul._tools.bench.suites.report import SuiteReport
+from scalemul._tools.bench.suites.tables import sides
 
 BAR = 0.27  # of the distance between two comparisons
 

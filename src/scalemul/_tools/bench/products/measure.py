@@ -11,26 +11,23 @@ from tqdm import tqdm
 from scalemul._ops.prepare import is_prepared
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor
-from scalemul._tools.bench import figures
-from scalemul._tools.bench.case import Originals, describe, failure, time_case
-from scalemul._tools.bench.contenders import Contender
-from scalemul._tools.bench.lineup import Lineup
-from scalemul._tools.bench.losses import losses
-from scalemul._tools.bench.report import (
-    VERSION,
-    Case,
-    Findings,
-    Report,
-    Result,
-    device_name,
-    spaced_cases,
-    subjects,
+from scalemul._tools.bench.case import describe, failure
+from scalemul._tools.bench.products import figures
+from scalemul._tools.bench.products.contenders import Contender
+from scalemul._tools.bench.products.lineup import Lineup
+from scalemul._tools.bench.products.losses import losses
+from scalemul._tools.bench.products.race import Originals, time_case
+from scalemul._tools.bench.products.report import Case, Findings, Report, spaced_cases, subjects
+from scalemul._tools.bench.report import Result, device_name, header
+from scalemul._tools.bench.settings import (
+    STANDARD_SHAPES,
+    STANDARD_TOKENS,
+    WEIGHT_DEVIATION,
+    on_device,
 )
-from scalemul._tools.bench.settings import STANDARD_SHAPES, STANDARD_TOKENS, on_device
 from scalemul._tools.bench.timing import Spacer, copy_count
 from scalemul._tools.bench.weight_bytes import held_bytes, packed_bytes
 
-WEIGHT_DEVIATION = 0.02  # as in a language model
 SECONDS_BETWEEN_REPORTS = 3  # writing a long one takes as long as a case
 
 
@@ -59,10 +56,7 @@ def measure_run(lineup: Lineup) -> Iterator[Report]:
 def _report(lineup: Lineup, cases: Sequence[Case], stopped: str | None) -> Report:
     settings = lineup.settings
     report = Report(
-        version=VERSION,
-        device=device_name(settings.device),
-        clock="cuda_graph" if settings.device.type == "cuda" else "wall",
-        libraries=lineup.libraries,
+        **header(settings.device, lineup.libraries),
         format=settings.format.name,
         act=str(settings.act) if settings.act else None,
         product_only=settings.product_only,

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from scalemul._formats.tensor_format import TensorFormat, is_microscaled
 from scalemul._qtensor import QTensor
-from scalemul._tools.bench.contenders import Call, Contender
-from scalemul._tools.bench.rival_operands import outer_major, padded_activations
-from scalemul._tools.bench.settings import Settings
+from scalemul._tools.bench.case import describe
+from scalemul._tools.bench.products.contenders import Contender
+from scalemul._tools.bench.products.rival_operands import outer_major, padded_activations
+from scalemul._tools.bench.products.settings import Settings
+from scalemul._tools.bench.timing import Call
 
 
 class Peer(Contender):
@@ -36,8 +38,16 @@ class Peer(Contender):
             return "needs an NVIDIA GPU"
         return None
 
-    def version(self) -> str:
-        return getattr(importlib.import_module(self.module), "__version__", "unknown")
+    def admit(self, format: str, device: torch.device, libraries: dict[str, str]) -> str | None:
+        """Imports it and adds its version to `libraries`, or says why it is absent."""
+        if reason := self.why_absent(format, device):
+            return reason
+        try:
+            module = importlib.import_module(self.module)
+        except Exception as error:
+            return f"failed to import: {describe(error)}"
+        libraries[type(self).label] = getattr(module, "__version__", "unknown")
+        return None
 
 
 _E2M1, _E4M3 = {"dtype": "float4e2m1"}, {"dtype": "float8e4m3"}

@@ -11,13 +11,14 @@ from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._formats.tensor_format import TensorFormat, block_of
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor
-from scalemul._tools.bench.contenders import Call, Contender
-from scalemul._tools.bench.rival_operands import (
+from scalemul._tools.bench.products.contenders import Contender
+from scalemul._tools.bench.products.rival_operands import (
     SCALE_ALIGNMENT,
     aligned_rows,
     outer_major,
     padded_activations,
 )
+from scalemul._tools.bench.timing import Call
 
 TENSOR, ROW, GROUP, BLOCK = (WHOLE, WHOLE), (1, WHOLE), (1, 128), (128, 128)
 

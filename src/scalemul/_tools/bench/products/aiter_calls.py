@@ -12,7 +12,8 @@ from scalemul._qtensor import QTensor
 from scalemul._selection.overrides import requested_kernel
 from scalemul._selection.plan import plan_for
 from scalemul._targets import as_target
-from scalemul._tools.bench.contenders import Call, Contender
+from scalemul._tools.bench.products.contenders import Contender
+from scalemul._tools.bench.timing import Call
 from scalemul.compat import aiter
 from scalemul.compat.aiter._weight import wrap
 

@@ -5,7 +5,6 @@ A contender that faults the device there is left out of that case, so the others
 """
 
 import contextlib
-import os
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,15 +13,17 @@ import torch
 
 from scalemul._ops.quantize import quantize
 from scalemul._tools.bench.case import failure
-from scalemul._tools.bench.contenders import Contender
-from scalemul._tools.bench.lineup import Lineup
+from scalemul._tools.bench.products.contenders import Contender
+from scalemul._tools.bench.products.lineup import Lineup
+from scalemul._tools.bench.products.settings import Settings
 from scalemul._tools.bench.quantizers import VARIANTS, Variant
-from scalemul._tools.bench.settings import Settings, free_bytes, on_device
-from scalemul._tools.bench.trials import Outcome, run_apart
-
-MAX_PROCESSES = 16
-CALLS_FOR_A_PROCESS = 4  # starting one takes as long as several compiles
-PROCESS_BYTES = 4e9  # of the GPU's memory: its context, and the largest case of the wide set
+from scalemul._tools.bench.settings import on_device
+from scalemul._tools.bench.trials import (
+    PROCESS_BYTES,
+    Outcome,
+    process_count,
+    run_apart,
+)
 
 
 @dataclass(frozen=True)
@@ -113,14 +114,6 @@ def compile_ahead(
     for trial, faults in run_apart(trials, processes):
         if isinstance(trial, _Product):
             lineups[trial.lineup].failures.setdefault(trial.size, {}).update(faults)
-
-
-def process_count(calls: int, device: torch.device) -> int:
-    if device.type != "cuda":
-        return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    room = int((free_bytes(device) or 0) / PROCESS_BYTES)
-    return min(cores or 1, room, calls // CALLS_FOR_A_PROCESS, MAX_PROCESSES)
 
 
 @contextlib.contextmanager

@@ -1,21 +1,20 @@
 """Named sets of runs, which together give every published figure."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
-
-import torch
 
 from scalemul._errors import ScalemulError
 from scalemul._formats.tensor_format import NAMED_FORMATS, is_microscaled
 from scalemul._tools.bench.attention.cases import ATTENTION
-from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.experts.settings import EXPERT_SUITES
-from scalemul._tools.bench.lineup import Lineup
-from scalemul._tools.bench.measure import measure_run
-from scalemul._tools.bench.quantizers import measure_quantizers
-from scalemul._tools.bench.report import VERSION, SuiteReport, device_name, library_versions
-from scalemul._tools.bench.settings import BOTH, PREPARED, Settings, checked_settings, with_kernels
+from scalemul._tools.bench.products.settings import (
+    BOTH,
+    PREPARED,
+    Settings,
+    checked_settings,
+    with_kernels,
+)
 
 
 class Run(NamedTuple):
@@ -97,28 +96,3 @@ def suite_settings(
     if kernels and not forcible:
         raise ScalemulError(f"--kernel is given with {', '.join(suites)}; expected another suite")
     return runs | dict(zip(forcible, with_kernels([*forcible.values()], kernels), strict=True))
-
-
-def measure_suites(
-    lineups: dict[str, Lineup], quantizer_shape: tuple[int, int] | None, device: torch.device
-) -> Iterator[SuiteReport]:
-    """Gives the report so far every few seconds, and last the whole of it."""
-    report = SuiteReport(
-        version=VERSION,
-        device=device_name(device),
-        libraries=library_versions(device),
-        runs={},
-        quantizers=None,
-        stopped=None,
-    )
-    try:
-        if quantizer_shape:
-            report["quantizers"] = measure_quantizers(quantizer_shape, device)
-    except RuntimeError as error:
-        report["stopped"] = f"quantizers: {describe(error)}"
-    yield report
-    for name, lineup in lineups.items():
-        report["libraries"] |= lineup.libraries
-        for run in measure_run(lineup):
-            report["runs"][name] = run
-            yield report

@@ -1,0 +1,1 @@
+"""The products: `linear` on one format, against its rivals."""
