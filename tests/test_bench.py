@@ -358,6 +358,9 @@ def test_the_wide_set_is_summed_up_whole_and_on_the_standard_cases(
     for words in ("on the standard cases", "on all cases", "prefill M=4096 ", "98 of 110"):
         assert words in printed
     assert "576 x 1536" in (tmp_path / "wide.svg").read_text()
+    run("--wide", "--suite", "pairs", "auto", "--plot", tmp_path / "suites.svg", base=SMALL[:3])
+    for words in ("mxfp8 x mxfp4", "act=auto", "576 x 1536"):
+        assert words in (tmp_path / "suites.svg").read_text()
     assert "standard_summary" not in run(base=SMALL[:3])
 
 
@@ -391,6 +394,11 @@ def test_losses_are_ranked_against_the_fastest_peer():
     assert losses.losses(cases, entries, is_weight_only=False)["under_dense"] == (0, 0)
 
 
+def test_the_pairs_get_their_own_row_of_the_chart(run, tmp_path):
+    run("--spaced", "--plot", tmp_path / "chart.svg")
+    assert "small kernel before each call" in (tmp_path / "chart.svg").read_text()
+
+
 def test_spaced_calls_each_follow_the_small_kernel_and_are_compared_as_pairs(
     run, peers, monkeypatch
 ):
@@ -403,6 +411,7 @@ def test_spaced_calls_each_follow_the_small_kernel_and_are_compared_as_pairs(
         ours, theirs = (case["results"][name]["spaced"] for name in ("scalemul", "rival"))
         assert ours["ratios"]["rival"] == theirs["us"] / ours["us"]
         assert case["spacer_us"] > 0
+        assert ours["tflop_per_s"] * ours["us"] == pytest.approx(2 * case["m"] * 256 * 128 / 1e6)
     assert report["spaced"]["summary"][1]["bands"]["batch"]["ratio"] == pytest.approx(
         ours["ratios"]["rival"]
     )

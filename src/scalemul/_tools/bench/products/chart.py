@@ -1,47 +1,90 @@
-"""A report as a chart: a panel for each rival, and in it a line for each weight shape."""
+"""Runs as a chart: a row each, a panel for each rival, and in it a line for each weight shape."""
 
 import itertools
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from scalemul._errors import ScalemulError
 from scalemul._tools.bench.chart import COLOURS, GREY, save_figure
 from scalemul._tools.bench.products.figures import ratios
-from scalemul._tools.bench.products.report import Comparison, Report, operands_name
+from scalemul._tools.bench.products.report import Comparison, Report, operands_name, spaced_cases
+from scalemul._tools.bench.products.tables import SPACED
 from scalemul._tools.bench.tables import band_mean
 
 MARKERS = "os^Dv"
 MAX_TICKS = 8
+PANEL_WIDTH, PANEL_HEIGHT, LEGEND_HEIGHT = 5, 3.9, 0.8  # in inches
+
+
+class _Row(NamedTuple):
+    title: str
+    report: Report
+    panels: list[list[Comparison]]  # for each rival
 
 
 def save_chart(report: Report, path: Path) -> None:
+    save_runs_chart([report], path)
+
+
+def save_runs_chart(reports: Sequence[Report], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    by_rival = defaultdict(list)
-    for comparison in report["summary"]:
-        by_rival[comparison["against"]].append(comparison)
-    if not by_rival:
+    rows = [row for report in reports for row in _rows(report) if row.panels]
+    if not rows:
         raise ScalemulError(f"no two contenders were timed, so there is nothing to draw in {path}")
-    figure = Figure(figsize=(max(5 * len(by_rival), 7), 4.4), layout="constrained")
-    panels = figure.subplots(1, len(by_rival), sharey=True, squeeze=False)[0]
+    columns = max(len(row.panels) for row in rows)
+    heights = [*[PANEL_HEIGHT] * len(rows), LEGEND_HEIGHT]
+    figure = Figure(figsize=(max(PANEL_WIDTH * columns, 7), sum(heights)), layout="constrained")
+    *parts, foot = figure.subfigures(len(heights), squeeze=False, height_ratios=heights).flat
     legend: dict[str, Any] = {}
-    for axes, comparisons in zip(panels, by_rival.values(), strict=True):
-        _draw_panel(axes, report, comparisons)
-        legend |= {line.get_label(): line for line in axes.get_legend_handles_labels()[0]}
-    panels[0].set_ylim(0, panels[0].get_ylim()[1] * 1.05)
-    panels[0].set_ylabel("speed-up (their time / scalemul's)")
-    figure.suptitle(f"{operands_name(report)} on {report['device']}", fontweight="bold")
-    figure.legend(
+    for part, row in zip(parts, rows, strict=True):
+        for axes in _draw_row(part, row):
+            legend |= {line.get_label(): line for line in axes.get_legend_handles_labels()[0]}
+    foot.legend(
         list(legend.values()),
         list(legend),
-        loc="outside lower center",
-        ncols=min(len(legend), 5 if len(panels) > 1 else 3),
+        loc="center",
+        ncols=min(len(legend), 7 if columns > 1 else 5),
+        fontsize="small",
         frameon=False,
         title="weight, N x K",
     )
     save_figure(figure, path)
+
+
+def _rows(report: Report) -> Iterator[_Row]:
+    title = f"{operands_name(report)} on {report['device']}"
+    yield _Row(title, report, _by_rival(report["summary"]))
+    if "spaced" in report:
+        pairs = report.copy()
+        pairs["cases"] = spaced_cases(report["cases"])
+        title = f"{operands_name(report)}, {SPACED}"
+        yield _Row(title, pairs, _by_rival(report["spaced"]["summary"]))
+
+
+def _by_rival(summary: Sequence[Comparison]) -> list[list[Comparison]]:
+    panels = defaultdict(list)
+    for comparison in summary:
+        panels[comparison["against"]].append(comparison)
+    return list(panels.values())
+
+
+def _draw_row(part: Any, row: _Row) -> Any:
+    """Many lines need all of a panel's height, so then each panel has its own scale."""
+    is_crowded = len({(case["n"], case["k"]) for case in row.report["cases"]}) > len(COLOURS)
+    panels = part.subplots(1, len(row.panels), sharey=not is_crowded, squeeze=False)[0]
+    for axes, comparisons in zip(panels, row.panels, strict=True):
+        _draw_panel(axes, row.report, comparisons)
+        for line in axes.lines if is_crowded else ():
+            line.set(linewidth=1, markersize=4)
+    if not is_crowded:
+        panels[0].set_ylim(0, panels[0].get_ylim()[1] * 1.05)
+    panels[0].set_ylabel("speed-up (their time / scalemul's)")
+    part.suptitle(row.title, fontweight="bold")
+    return panels
 
 
 def _draw_panel(axes: Any, report: Report, comparisons: list[Comparison]) -> None:
@@ -56,7 +99,7 @@ def _draw_panel(axes: Any, report: Report, comparisons: list[Comparison]) -> Non
     axes.axhline(1, color="black", linewidth=1, zorder=1)
     axes.set_axisbelow(True)
     axes.set_title(f"against {report['contenders'][rival]['label']}", pad=22)
-    axes.text(0.5, 1.03, means, transform=axes.transAxes, ha="center", color=GREY)
+    axes.text(0.5, 1.03, means, transform=axes.transAxes, ha="center", color=GREY, size="small")
     tokens = sorted({case["m"] for case in report["cases"]})
     ticks = tokens
     if len(tokens) > MAX_TICKS:

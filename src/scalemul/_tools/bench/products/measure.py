@@ -107,16 +107,21 @@ def _cases(n: int, k: int, lineup: Lineup, with_host: bool) -> Iterator[Case]:
         results = {c.name: timed.get(c) or failed.get(c.name) or unloaded[c] for c in contenders}
         case = Case(m=m, n=n, k=k, results=results, wall_seconds=time.monotonic() - start)
         for contender in contenders:
-            if results[contender.name]["status"] == "ok":
-                if not contender.dense:
-                    _add_memory(results[contender.name], weights[contender], copies[contender][0])
-                moved = _fewest_bytes(contender, m, weights[contender])
-                figures.add_rates(case, contender.name, moved, device_name(settings.device))
-        figures.add_ratios(case, lineup.entries)
+            if results[contender.name]["status"] == "ok" and not contender.dense:
+                _add_memory(results[contender.name], weights[contender], copies[contender][0])
+        _add_figures(case, weights, lineup)
         if spacer_us is not None:
             case["spacer_us"] = spacer_us
-            figures.add_ratios(spaced_cases([case])[0], lineup.entries)
+            _add_figures(spaced_cases([case])[0], weights, lineup)
         yield case
+
+
+def _add_figures(case: Case, weights: dict[Contender, QTensor], lineup: Lineup) -> None:
+    for contender, w in weights.items():
+        if case["results"][contender.name]["status"] == "ok":
+            moved = _fewest_bytes(contender, case["m"], w)
+            figures.add_rates(case, contender.name, moved, device_name(lineup.settings.device))
+    figures.add_ratios(case, lineup.entries)
 
 
 def _add_memory(result: Result, original: QTensor, loaded: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from scalemul._errors import ScalemulError
 from scalemul._formats.tensor_format import as_format, is_microscaled
 from scalemul._tools.bench.chart import COLOURS, GREY, save_figure
+from scalemul._tools.bench.products.chart import save_runs_chart
 from scalemul._tools.bench.products.figures import BANDS
 from scalemul._tools.bench.quantizers import QuantizerResult
 from scalemul._tools.bench.report import Band
@@ -16,6 +17,14 @@ BAR = 0.27  # of the distance between two comparisons
 
 
 def save_suite_chart(report: SuiteReport, path: Path) -> None:
+    runs = list(report["runs"].values())
+    if any("standard_summary" in run for run in runs):  # means would hide the cases that lose
+        save_runs_chart(runs, path)
+    else:
+        _save_bars(report, path)
+
+
+def _save_bars(report: SuiteReport, path: Path) -> None:
     from matplotlib.figure import Figure
 
     groups = [means for kind in (False, True) if (means := _means(report, microscaled=kind))]

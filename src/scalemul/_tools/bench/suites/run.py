@@ -29,7 +29,49 @@ from scalemul._tools.bench.suites.report import SuiteReport, our_suite_faults
 from scalemul._tools.bench.suites.tables import suite_tables
 
 
-def measure_suites(
+def bench_suites(
+    names: Sequence[str],
+    shapes: Sequence[tuple[int, int]],
+    tokens: Sequence[int],
+    *,
+    quantizer_shape: tuple[int, int] = STANDARD_SHAPE,
+    layout: str | None = None,
+    spaced: bool = False,
+    kernels: Sequence[str] = (),
+    device: str | None = None,
+    jobs: int | None = None,
+    as_json: bool = False,
+    save: Path | None = None,
+    plot: Path | None = None,
+) -> None:
+    """Prints the report. If a scalemul kernel failed or was wrong, it then raises."""
+    check_report_file(save)
+    check_chart_file(plot)
+    suites, where = checked_suites(names), timed_device(device)
+    runs = suite_settings(suites, shapes, tokens, kernels, device, layout, spaced)
+    if matrix := quantizer_shape if QUANTIZERS in suites else None:
+        check_quantizer_memory(matrix, where)
+    attention = checked_attention_settings(device=device) if ATTENTION in suites else None
+    with stdout_to_stderr():
+        lineups = {name: line_up(settings) for name, settings in runs.items()}
+        compile_ahead([*lineups.values()], matrix, where, jobs)
+        for report in _measure(lineups, matrix, where):
+            if save:
+                write_report(report, save)
+        for part in measure_attention(attention, jobs) if attention else ():
+            report["attention"] = part
+            if save:
+                write_report(report, save)
+    print(json.dumps(report, indent=1) if as_json else suite_tables(report), flush=True)
+    try:
+        if plot:
+            save_suite_chart(report, plot)
+    finally:  # a fault is why there was nothing to draw
+        faults = our_attention_faults(report["attention"]) if attention else []
+        raise_first(our_suite_faults(report) + faults)
+
+
+def _measure(
     lineups: dict[str, Lineup], quantizer_shape: tuple[int, int] | None, device: torch.device
 ) -> Iterator[SuiteReport]:
     """Gives the report so far every few seconds, and last the whole of it."""
@@ -52,45 +94,3 @@ def measure_suites(
         for run in measure_run(lineup):
             report["runs"][name] = run
             yield report
-
-
-def bench_suites(
-    names: Sequence[str],
-    shapes: Sequence[tuple[int, int]],
-    tokens: Sequence[int],
-    *,
-    quantizer_shape: tuple[int, int] = STANDARD_SHAPE,
-    layout: str | None = None,
-    spaced: bool = False,
-    kernels: Sequence[str] = (),
-    device: str | None = None,
-    jobs: int | None = None,
-    as_json: bool = False,
-    save: Path | None = None,
-    plot: Path | None = None,
-) -> None:
-    """The same for suites."""
-    check_report_file(save)
-    check_chart_file(plot)
-    suites, where = checked_suites(names), timed_device(device)
-    runs = suite_settings(suites, shapes, tokens, kernels, device, layout, spaced)
-    if matrix := quantizer_shape if QUANTIZERS in suites else None:
-        check_quantizer_memory(matrix, where)
-    attention = checked_attention_settings(device=device) if ATTENTION in suites else None
-    with stdout_to_stderr():
-        lineups = {name: line_up(settings) for name, settings in runs.items()}
-        compile_ahead([*lineups.values()], matrix, where, jobs)
-        for report in measure_suites(lineups, matrix, where):
-            if save:
-                write_report(report, save)
-        for part in measure_attention(attention, jobs) if attention else ():
-            report["attention"] = part
-            if save:
-                write_report(report, save)
-    print(json.dumps(report, indent=1) if as_json else suite_tables(report), flush=True)
-    try:
-        if plot:
-            save_suite_chart(report, plot)
-    finally:  # a fault is why there was nothing to draw
-        faults = our_attention_faults(report["attention"]) if attention else []
-        raise_first(our_suite_faults(report) + faults)
