@@ -5,10 +5,11 @@ import functools
 from pathlib import Path
 
 from scalemul._cli.arguments import count, shape
-from scalemul._cli.bench_dispatch import LONE_SUITES, run
+from scalemul._cli.bench_dispatch import run
 from scalemul._tools.bench.attention.cases import ATTENTION
 from scalemul._tools.bench.experts.settings import (
     DEFAULT_FORMAT,
+    EXPERT_SUITES,
     ROUTINGS,
     Sizes,
 )
@@ -17,7 +18,10 @@ from scalemul._tools.bench.products.settings import LAYOUTS, PREPARED, WIDE_SHAP
 from scalemul._tools.bench.quantizers import STANDARD_SHAPE
 from scalemul._tools.bench.settings import STANDARD_SHAPES, STANDARD_TOKENS
 from scalemul._tools.bench.suites import GROUPS, SUITES
+from scalemul._tools.bench.training.settings import TRAINING_SUITES
 from scalemul._training.recipes import RECIPES
+
+_LONE_SUITES = (*EXPERT_SUITES, MODEL_SUITE, *TRAINING_SUITES)
 
 
 def add_to(commands: argparse._SubParsersAction) -> None:
@@ -53,7 +57,7 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         nargs="+",
         metavar="NAME",
         help=f"run these in place of one format: {', '.join([*SUITES, *GROUPS])}; repeatable. "
-        f"Or one of {', '.join(LONE_SUITES)}, alone",
+        f"Or one of {', '.join(_LONE_SUITES)}, alone",
     )
     add(
         "--model",

@@ -26,7 +26,6 @@ from scalemul._tools.bench.training.settings import (
     checked_training_settings,
 )
 
-LONE_SUITES = (*EXPERT_SUITES, MODEL_SUITE, *TRAINING_SUITES)
 _PRODUCTS_ONLY = ("product_only", "layout", "quantizer_shape", "plot", "wide", "spaced")
 
 
