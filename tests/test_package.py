@@ -49,7 +49,7 @@ def git_url(tmp_path):
     repository = tmp_path / "scalemul.git"
     run("git", "init", "--bare", repository)
     git = "git", "--git-dir", repository, "--work-tree", ROOT
-    run(*git, "add", "--all")
+    run(*git, "add", "--", "LICENSE", "README.md", "pyproject.toml", "src", cwd=ROOT)
     author = "-c", "user.name=test", "-c", "user.email=test@example.com"
     run(*git, *author, "commit", "--no-gpg-sign", "--no-verify", "--message", "Release")
     return f"git+{repository.as_uri()}"
