@@ -151,7 +151,7 @@ def names():
     yield from (f"priority {name} is {number}" for name, number in BANDS.items())
     choices = {
         "activation": ACTIVATIONS,
-        "bench suite": [*SUITES, *GROUPS, *_cli.bench._LONE_SUITES],
+        "bench suite": [*SUITES, *GROUPS, *_cli.bench.LONE_SUITES],
         "block side": BLOCK_SIDES,
         "element": ELEMENTS,
         "entry-point group": [plugins.GROUP],
