@@ -54,6 +54,7 @@ def plant(fault, configs=("whole",)):
             configure=lambda problem: configs[0],
             candidates=lambda problem: configs,
             build=build,
+            _reads_tiles=True,
         )
     )
 
