@@ -23,7 +23,10 @@ from scalemul._selection.route_problem import SCORINGS
 from scalemul._selection.spec import BANDS
 from scalemul._targets.instruction import FAMILIES
 from scalemul._targets.table import FEATURES, GPUS
+from scalemul._tools.bench.experts.settings import EXPERT_SUITES
+from scalemul._tools.bench.model.report import SUITE as MODEL_SUITE
 from scalemul._tools.bench.suites import GROUPS, SUITES
+from scalemul._tools.bench.training.settings import TRAINING_SUITES
 from scalemul._training.recipes import RECIPES
 
 RECORD = Path(__file__).with_suffix(".txt")
@@ -151,7 +154,7 @@ def names():
     yield from (f"priority {name} is {number}" for name, number in BANDS.items())
     choices = {
         "activation": ACTIVATIONS,
-        "bench suite": [*SUITES, *GROUPS, *_cli.bench.LONE_SUITES],
+        "bench suite": [*SUITES, *GROUPS, *EXPERT_SUITES, MODEL_SUITE, *TRAINING_SUITES],
         "block side": BLOCK_SIDES,
         "element": ELEMENTS,
         "entry-point group": [plugins.GROUP],
