@@ -23,7 +23,8 @@ from scalemul._qtensor.repacked import from_held
 from scalemul._selection.problem import Layout
 from scalemul._targets import as_target
 
-_load_failures: dict[str, KernelLoadError] = {}  # by target
+# By target. Not the errors, whose tracebacks would keep every caller's tensors alive.
+_load_failures: dict[str, str] = {}
 
 
 def activation_recipe(format: TensorFormat) -> Recipe:
@@ -68,8 +69,8 @@ def build(request: Request, device: torch.device) -> Launch:
         try:
             return portable.build(request, target, device.index)
         except KernelLoadError as error:
-            if _load_failures.setdefault(target.name, error) is error:
-                message = f"scalemul cannot load its quantizer, so a slower one runs: {error}"
+            message = f"scalemul cannot load its quantizer, so a slower one runs: {error}"
+            if _load_failures.setdefault(target.name, message) is message:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
     return functools.partial(reference.launch, request.recipe)
 
