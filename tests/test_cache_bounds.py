@@ -199,8 +199,8 @@ def test_new_shapes_leave_memory_flat(op, device, monkeypatch):
 
 
 def test_a_cache_with_no_bound_is_caught(monkeypatch):
-    seen = set()
-    monkeypatch.setattr(matmul_eager, "capture", lambda problem: seen.add(hash(problem)))
+    seen = []
+    monkeypatch.setattr(matmul_eager, "capture", lambda problem: seen.append(hash(problem)))
     assert _growth_for_each_shape("linear", "cpu", monkeypatch) >= 0.5
 
 
