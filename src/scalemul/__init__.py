@@ -11,6 +11,7 @@ from scalemul._models.saving import save_pretrained
 from scalemul._models.training import convert_for_training
 from scalemul._ops.attention import attention, paged_attention
 from scalemul._ops.grouped import grouped_linear
+from scalemul._ops.invariance import batch_invariant
 from scalemul._ops.matmul import linear, matmul
 from scalemul._ops.merge import merge_attention
 from scalemul._ops.moe import moe
@@ -40,6 +41,7 @@ __all__ = [
     "Target",
     "TensorFormat",
     "attention",
+    "batch_invariant",
     "compat",
     "convert_for_training",
     "explain",

@@ -13,6 +13,7 @@ from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import DENSE_FORMATS, dense_format
 from scalemul._ops.act import ActChoice, act_name, choose_act, plan_or_none
+from scalemul._ops.invariance import in_scope
 from scalemul._ops.matmul_problem import Operand, layout_of
 from scalemul._ops.prepare import reading_plan
 from scalemul._ops.quantize import activation_quantizer
@@ -24,6 +25,7 @@ from scalemul._selection.problem import Layout, Problem, checked_size, layout_na
 from scalemul._selection.shapes_file import read_shapes
 from scalemul._targets import as_target
 from scalemul._targets.detect import checked_device
+from scalemul._targets.fp8_types import format_on
 from scalemul.nn import QuantExperts, QuantLinear
 from scalemul.nn._input_scale import quantize_rows
 
@@ -76,7 +78,7 @@ def warmup(
         raise FormatError("tokens or dtype is given beside problems; expected them with a model")
     elif isinstance(problems, str | os.PathLike):
         where = checked_device(device)
-        shapes = read_shapes(problems, as_target(where))
+        shapes = map(in_scope, read_shapes(problems, as_target(where)))
         jobs = [_Job(ActChoice(problem), requested_kernel(None), where) for problem in shapes]
         extras = [extra for job in dict.fromkeys(jobs) for extra in _if_prepared(job)]
     else:
@@ -147,8 +149,12 @@ def _jobs_of_model(
     }
     for layer in distinct.values():
         (act, is_static), device = _quantizing(layer), layer.weight.device
+        asked = map(in_scope, problems_of_layer(layer, counts, dtype))
         choices = [
-            choose_act(each, act, kernel) for each in problems_of_layer(layer, counts, dtype)
+            ActChoice(each, format_on(act, each.target))
+            if is_static and act
+            else choose_act(each, act, kernel)
+            for each in asked
         ]
         if tokens is None:
             choices = list({_code_of(each, kernel): each for each in reversed(choices)}.values())

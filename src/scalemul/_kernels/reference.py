@@ -1,5 +1,6 @@
 """The definition of the product, in PyTorch, for any device. It widens a slice at a time."""
 
+import functools
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -66,6 +67,14 @@ def _add_span(total: Tensor, x: _Piece, w: _Piece) -> None:
         total.addcmul_(part, scale)
 
 
+def _add_span_by_rows(total: Tensor, x: _Piece, w: _Piece) -> None:
+    """BLAS orders its sums by the matrix's shape and address, so each row gets the same call."""
+    values, scale = x
+    for row in block_spans(len(total), 1):
+        own = values[row].clone(memory_format=torch.contiguous_format)
+        _add_span(total[row], (own, None if scale is None else scale[row]), w)
+
+
 def _exact_piece(t: QTensor | Tensor, rows: slice, span: slice) -> _Piece:
     if isinstance(t, Tensor):
         return t[rows, span].double(), None
@@ -99,6 +108,7 @@ def sums(
     picks: Tensor | None = None,
     columns: slice | None = None,
     is_summed: Tensor | None = None,
+    by_rows: bool = False,
 ) -> Tensor:
     """a[tokens][picks] @ b[rows].T, over those of `columns` that the mask `is_summed` keeps."""
     k = a.shape[1]
@@ -117,14 +127,16 @@ def sums(
             x = _picked(x, picks)
         if is_summed is not None:
             x, w = _masked(x, is_summed[span]), _masked(w, is_summed[span])
-        _add_span(total, x, w)
+        (_add_span_by_rows if by_rows else _add_span)(total, x, w)
     return total
 
 
-def _multiply(a: QTensor | Tensor, b: QTensor | Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _multiply(
+    by_rows: bool, a: QTensor | Tensor, b: QTensor | Tensor, bias: Tensor | None, out: Tensor
+) -> None:
     for tokens in block_spans(out.shape[0], TILE):
         for rows in block_spans(out.shape[1], TILE):
-            total = sums(a, b, tokens, rows)
+            total = sums(a, b, tokens, rows, by_rows=by_rows)
             out[tokens, rows].copy_(total if bias is None else total.add_(bias[rows]))
 
 
@@ -132,7 +144,8 @@ SPEC = KernelSpec(
     name="reference",
     op="matmul",
     signatures=signatures.EVERY,
-    build=lambda problem, config, device: _multiply,
+    build=lambda problem, config, device: functools.partial(_multiply, problem.batch_invariant),
     priority=REFERENCE,
+    batch_invariant=True,
     _reads_tiles=True,
 )

@@ -13,8 +13,10 @@ from scalemul._formats.tensor_format import (
     check_even,
     spelled_out,
 )
+from scalemul._kernels.experts.layer import rows_share_a_scale
 from scalemul._kernels.quantize.bound import activation_format
 from scalemul._ops.act_auto import faster_format
+from scalemul._ops.invariance import with_plain_rows
 from scalemul._qtensor import PREPARED
 from scalemul._qtensor.grid import with_fixed_sides
 from scalemul._selection.expert_problems import MoeProblem
@@ -24,6 +26,7 @@ from scalemul._selection.spec import PORTABLE, TUNED
 from scalemul._targets.fp8_types import format_on
 
 AUTO = "auto"
+INVARIANT_AUTO_TOKENS = 4096  # "auto" decides for every batch-invariant call as for so many
 _SCALED_NAMES = ", ".join(name for name, format in NAMED_FORMATS.items() if format.scale)
 _WIDE_TYPES = ("bf16", "f16", "f32")  # as an Instruction names them
 
@@ -39,7 +42,7 @@ class ActChoice(NamedTuple):
     def problem(self) -> Problem:
         """What the kernel gets. The quantizer's codes are new and contiguous, however x lies."""
         if self.format is None:
-            return self.asked
+            return with_plain_rows(self.asked)
         format, asked = activation_format(self.format), self.asked
         signature = format_signature(a=format, b=asked.signature["b"])
         problem = replace(asked, signature=signature, a=whole_layout(format, asked.m, asked.k))
@@ -79,12 +82,24 @@ def choose_act(problem: Problem, act: str | None, kernel: str | None) -> ActChoi
         return ActChoice(problem)
     if act != AUTO:
         format = format_on(act, problem.target)
+        if problem.batch_invariant and rows_share_a_scale(format):
+            raise FormatError(
+                f"act is {format}, whose scales depend on several rows; expected, inside "
+                "batch_invariant, scales that belong to one row, such as fp8_row or fp8_group"
+            )
         check_even((problem.m, problem.k), format, "x")
         if isinstance(problem, MoeProblem):
             check_even((problem.k, problem.n), format, "the input of w_down")
         return ActChoice(problem, format)
     if problem.signature["a"].scale is not None:
         return ActChoice(problem, reason="they are quantized already")
+    if problem.batch_invariant:
+        many = replace(with_plain_rows(problem), m=INVARIANT_AUTO_TOKENS)
+        return _automatic_choice(many, kernel)._replace(asked=problem)
+    return _automatic_choice(problem, kernel)
+
+
+def _automatic_choice(problem: Problem, kernel: str | None) -> ActChoice:
     if isinstance(faster := faster_format(problem), str):
         return ActChoice(problem, reason=faster)
     choice = ActChoice(problem, faster, f"at M = {problem.m} the 8-bit product repays quantizing")

@@ -9,6 +9,7 @@ from torch.autograd import profiler
 
 from scalemul._formats.tensor_format import TensorFormat
 from scalemul._ops.act import AUTO, choose_act
+from scalemul._ops.invariance import in_scope, plain_copy
 from scalemul._ops.matmul_problem import Operand, check_writable
 from scalemul._ops.quantize import activation_quantizer
 from scalemul._qtensor import QTensor, check_intact
@@ -88,14 +89,17 @@ def build_with_act(
     device: torch.device,
     quantizing: Quantizing = quantizing_x,
 ) -> tuple[Problem, Launch]:
-    """The problem that the kernel gets, and a launch that first quantizes x if it should."""
+    """The problem that the kernel gets, and a launch that first quantizes or copies x if it should."""
+    asked = in_scope(asked)
     choice = choose_act(asked, act, kernel)
     problem, format = choice.problem, choice.format
     product = build_launch(problem, kernel, device)
+    if format is None and problem.a != asked.a:
+        return problem, lambda x, *rest: product(plain_copy(x), *rest)
     if format is None:
         return problem, product
     if act == AUTO and choose_act(asked, act, kernel).format is None:  # its kernel did not load
-        return asked, build_launch(asked, kernel, device)
+        return build_with_act(asked, None, kernel, device)
     return problem, quantizing(product, asked, format, device)
 
 

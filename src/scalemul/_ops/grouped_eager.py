@@ -18,6 +18,7 @@ from scalemul._ops.grouped_problem import (
     grouped_problem_of,
     grouped_shape,
 )
+from scalemul._ops.invariance import is_invariant
 from scalemul._ops.matmul_problem import Operand, check_choice
 from scalemul._ops.quantize import quantize_activations
 from scalemul._qtensor import QTensor
@@ -57,6 +58,7 @@ def multiply(
             None if bias is None else key_of(bias),
             None if out is None else key_of(out),
             options,
+            is_invariant(),
         )
         call = _calls.get(key)
     except (AttributeError, RuntimeError, TypeError):  # no strides, or an option with no hash

@@ -9,6 +9,7 @@ from scalemul._kernels.experts import reference
 from scalemul._ops import eager
 from scalemul._ops.act import checked_act
 from scalemul._ops.dispatch import key_of
+from scalemul._ops.invariance import is_invariant
 from scalemul._ops.matmul_problem import Operand, check_choice, destination_of, matrix_of
 from scalemul._ops.moe_problem import (
     MoeOperands,
@@ -56,6 +57,7 @@ def run(operands: tuple[Any, ...], out: Tensor | None, options: tuple[Any, ...])
             None if down_bias is None else key_of(down_bias),
             None if out is None else key_of(out),
             options,
+            is_invariant(),
         )
         call = _calls.get(key)
     except (AttributeError, RuntimeError, TypeError):  # no strides, or an option with no hash

@@ -13,6 +13,7 @@ from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tensor_format import FormatLike, TensorFormat
 from scalemul._ops import query_attention, query_experts, query_matmul, query_merge, query_rope
 from scalemul._ops.act import ActChoice, checked_act, choose_act
+from scalemul._ops.invariance import in_scope
 from scalemul._ops.matmul_problem import Operand
 from scalemul._ops.query import Query
 from scalemul._selection.explanation import Explanation, explain_plan
@@ -130,7 +131,7 @@ def choice_asked(
     roles, options = _roles_and_options(op, call)
     check_family(options.get("instruction"))
     act = options.pop("act", None)
-    problem = _problem_given(QUERIES[op], target, roles, options)
+    problem = in_scope(_problem_given(QUERIES[op], target, roles, options))
     if act is not None:
         act = checked_act(act, problem.signature["a"].scale is not None, "a")
     return choose_act(problem, act, requested_kernel(kernel))

@@ -79,6 +79,8 @@ def consider(spec: KernelSpec, problem: Problem) -> Plan | str:
 def _consider_as_given(spec: KernelSpec, problem: Problem) -> Plan | str:
     if reason := unmet_trait(spec.traits, problem) or _why_not_the_instruction(problem):
         return reason
+    if problem.batch_invariant and (not spec.batch_invariant or "max_m" in spec.traits):
+        return "is not batch-invariant"
     if failure := registry.load_failure(spec, problem.target):
         return f"could not load: {failure}"
     try:
@@ -141,7 +143,8 @@ def _faster_plan(problem: Problem, plan: Plan, specs: list[KernelSpec]) -> Plan 
 
 def timings_serving(problem: Problem) -> list[tuned_table.Timing]:
     """A prepared weight with no entry takes the forward one's, of the kernels that need no copy."""
-    if problem.op != "matmul":  # a table's keys describe no other
+    # A table's keys describe no other op, and each of its entries is for a range of M.
+    if problem.op != "matmul" or problem.batch_invariant:
         return []
     own = tuned_table.timings_for(problem)
     if own or layout_name(problem) != PREPARED:

@@ -1,7 +1,7 @@
 """What a kernel is asked to do, with no tensor in it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -87,6 +87,8 @@ class Problem:
     out_dtype: torch.dtype
     bias_dtype: torch.dtype | None = None
     instruction: str | None = None  # the family that the caller asks for
+    # No row's bits may depend on `m` or on another row.
+    batch_invariant: bool = field(default=False, kw_only=True)
 
     @property
     def summed(self) -> dict[str, int]:

@@ -30,6 +30,7 @@ _FIELD_KINDS: dict[str, Any] = {
     "configure": Callable,
     "candidates": Callable,
     "instruction": Callable,
+    "batch_invariant": bool,
 }
 
 
@@ -41,7 +42,8 @@ class KernelSpec:
     `configure(problem)` picks its tiles, `candidates(problem)` gives others for tuning to try, and
     `instruction(problem, config)` says what multiplies. None of these may touch a GPU.
     `build(problem, config, device)` compiles it and returns `launch(a, b, bias, out)`, which fills
-    `out` on the device's current stream.
+    `out` on the device's current stream. `batch_invariant` promises that, where the problem's own
+    is set, a row's bits depend on neither M nor the other rows, and nor does `rejects`.
     """
 
     name: str
@@ -54,6 +56,7 @@ class KernelSpec:
     candidates: Callable[[Any], Iterable[Any]] = lambda problem: ()
     instruction: Callable[[Any, Any], Instruction | None] = lambda problem, config: None
     priority: int = PLUGIN  # a band's name stands for its number
+    batch_invariant: bool = False
     _reads_tiles: bool = False  # it takes a `b` that is a TiledQTensor
     # Whether it takes that role's operand as it is packed. If not, each call restores it first.
     _reads_packing: Callable[[Any, str], bool] = lambda problem, role: False

@@ -18,8 +18,9 @@ from scalemul._formats.tensor_format import (
     spelled_out,
 )
 from scalemul._kernels.quantize.bound import activation_format
-from scalemul._ops.act import AUTO, choose_act
+from scalemul._ops.act import AUTO, INVARIANT_AUTO_TOKENS, choose_act
 from scalemul._ops.act_auto import faster_format
+from scalemul._ops.invariance import is_invariant
 from scalemul._ops.prepare import reading_plan
 from scalemul._ops.quantize import quantize, quantize_activations
 from scalemul._qtensor import QTensor
@@ -43,7 +44,7 @@ def auto_act(whole: WholeWeight, m: int, dtype: torch.dtype, device: torch.devic
     if dtype not in DENSE_FORMATS or not m:
         return None
     if not torch.compiler.is_compiling():
-        return _chosen(whole, m, dtype, device)
+        return _chosen(whole, INVARIANT_AUTO_TOKENS if is_invariant() else m, dtype, device)
     # One comparison, so that two graphs serve every M.
     sizes = operator.index(whole.n), operator.index(whole.k)
     fewest, act = _first_choice(whole.format, *sizes, dtype, device)
@@ -67,6 +68,8 @@ def _first_choice(
 ) -> tuple[int, str | None]:
     """The fewest tokens that repay quantizing, and the format that they get."""
     whole = WholeWeight(format, n, k)
+    if is_invariant():
+        return 1, _chosen(whole, INVARIANT_AUTO_TOKENS, dtype, device)
 
     def pays(m: int) -> bool:
         return isinstance(faster_format(_problem(whole, m, dtype, device)), TensorFormat)

@@ -28,7 +28,10 @@ DRAM_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE_AND_SM = 1900, 54
 
 def choose(problem: Problem) -> TiledConfig[Tile8]:
     configs = (config for config in candidates(problem) if not _may_stack(problem, config))
-    return min(configs, key=lambda config: cycles(problem, config))
+    return min(
+        (c for c in configs if c.splits == 1 or not problem.batch_invariant),
+        key=lambda config: cycles(problem, config),
+    )
 
 
 def _may_stack(problem: Problem, config: TiledConfig[Tile8]) -> bool:

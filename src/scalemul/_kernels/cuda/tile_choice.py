@@ -41,7 +41,10 @@ _WITH_BYTE_SCALES = _Costs(2.0, 300, 4.1, 82, 8.1, 16, 400, 72)
 
 
 def choose(problem: Problem) -> TiledConfig[Tile]:
-    return min(candidates(problem), key=lambda config: _cycles(problem, config))
+    return min(
+        (c for c in candidates(problem) if c.splits == 1 or not problem.batch_invariant),
+        key=lambda config: _cycles(problem, config),
+    )
 
 
 def candidates_to_time(problem: Problem) -> Iterator[TiledConfig[Tile]]:

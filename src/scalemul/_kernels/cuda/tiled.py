@@ -65,6 +65,7 @@ SPEC = KernelSpec(
     instruction=lambda problem, config: instruction_of(problem, config.tile, config.tile.tokens),
     build=_build,
     priority=TUNED,
+    batch_invariant=True,
     _reads_tiles=True,
     _reads_packing=product.reads_packing,
 )

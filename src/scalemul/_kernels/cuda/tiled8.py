@@ -53,5 +53,6 @@ SPEC = KernelSpec(
     instruction=lambda problem, config: instruction_of(problem, config.tile.rows),
     build=_build,
     priority=TUNED,
+    batch_invariant=True,
     _reads_tiles=True,
 )

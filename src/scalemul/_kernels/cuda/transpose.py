@@ -31,7 +31,7 @@ def tile_count(rows: int, k: int) -> int:
 
 
 def why_not_worth_it(problem: Problem) -> str | None:
-    if is_turned(problem.b) and problem.m < MIN_TOKENS:
+    if is_turned(problem.b) and problem.m < MIN_TOKENS and not problem.batch_invariant:
         return (
             f"b is contiguous along N, and M is {problem.m}; it needs {MIN_TOKENS} or more to "
             "repay a transposing copy"

@@ -126,5 +126,6 @@ SPEC = KernelSpec(
     instruction=_instruction,
     build=_build,
     priority=TUNED,
+    batch_invariant=True,
     _reads_packing=_reads_packing,
 )

@@ -103,6 +103,7 @@ def _product(problem: MoeProblem, **fields: Any) -> GroupedProblem:
         groups=problem.groups,
         out_dtype=problem.inner_dtype,
         instruction=problem.instruction,
+        batch_invariant=problem.batch_invariant,
         **fields,
     )
 
@@ -147,6 +148,7 @@ class Layer:
             instruction=lambda problem, config: config.first.instruction,
             build=self._build,
             priority=product.priority,
+            batch_invariant=product.batch_invariant,
             _reads_packing=functools.partial(reads_packing, product),
             _yields_to=lambda problem: product._yields_to(self._products(problem)[0]),
         )

@@ -51,14 +51,25 @@ def activated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     return up * gelu(gate, approximate="tanh" if name == "geglu_tanh" else "none")
 
 
+def _activated_by_rows(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    """A CPU's exp has other bits in the tail of a vectorized loop."""
+    return torch.stack([activated(*row, activation) for row in zip(gate, up, strict=True)])
+
+
 def _biased_sums(
-    a: Operand, w: Operand, bias: Tensor | None, tokens: slice, sources: Tensor | None, rows: slice
+    a: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    tokens: slice,
+    sources: Tensor | None,
+    by_rows: bool,
+    rows: slice,
 ) -> Tensor:
     if sources is None:
-        total = sums(a, w, tokens, rows)
+        total = sums(a, w, tokens, rows, by_rows=by_rows)
     else:  # past the last offset they may hold anything
         picks = sources[tokens].clamp(0, a.shape[0] - 1)
-        total = sums(a, w, slice(0, a.shape[0]), rows, picks=picks)
+        total = sums(a, w, slice(0, a.shape[0]), rows, picks=picks, by_rows=by_rows)
     return total if bias is None else total.add_(bias[rows])
 
 
@@ -71,20 +82,22 @@ def multiply_rows(
     sources: Tensor | None = None,
     counters: Tensor | None = None,
     activation: Activation | None = None,
+    by_rows: bool = False,
 ) -> None:
     m, n = out.shape
+    activate = _activated_by_rows if by_rows else activated
     out.zero_()
     for group, span, is_own in _groups(offsets, m):
         w = b[group] if isinstance(b, Tensor) else matrix_at(b, group)._standard()
         own_bias = None if bias is None else bias[group]
         for start in range(span.start, span.stop, TILE):
             tokens = slice(start, min(start + TILE, span.stop))
+            sums_of = functools.partial(_biased_sums, a, w, own_bias, tokens, sources, by_rows)
             for rows in block_spans(n, TILE):
-                total = _biased_sums(a, w, own_bias, tokens, sources, rows)
+                total = sums_of(rows)
                 if activation is not None:
-                    up_rows = slice(n + rows.start, n + rows.stop)
-                    up = _biased_sums(a, w, own_bias, tokens, sources, up_rows)
-                    total = activated(total.float(), up.float(), activation)
+                    up = sums_of(slice(n + rows.start, n + rows.stop))
+                    total = activate(total.float(), up.float(), activation)
                 piece = out[tokens, rows]
                 piece.copy_(total if is_own is None else total.where(is_own[tokens, None], piece))
 
@@ -132,9 +145,10 @@ SPEC = KernelSpec(
     signatures=signatures.EVERY,
     rejects=_rejects,
     build=lambda problem, config, device: functools.partial(
-        multiply_rows, activation=problem.activation
+        multiply_rows, activation=problem.activation, by_rows=problem.batch_invariant
     ),
     priority=REFERENCE,
+    batch_invariant=True,
     _reads_packing=lambda problem, role: role == "b",  # it restores one expert at a time
 )
 RAGGED_K_SPEC = KernelSpec(

@@ -121,7 +121,7 @@ def scaled_by_block(problem: Problem) -> bool:
     Cutting the FP16 operand into BF16 pieces is the cheaper way only while it has few rows.
     """
     a, b = (problem.signature[role] for role in "ab")
-    tokens = ragged.tokens_per_group(problem)
+    tokens = ragged.deciding_tokens(problem)
     dense, other, rows = (a, b, tokens) if a.scale is None else (b, a, problem.n)
     is_mx_along_k = other.scale == NAMED_FORMATS["mxfp8"].scale
     return dense.element == "fp16" and is_mx_along_k and rows > MAX_ROWS_CUT_UP

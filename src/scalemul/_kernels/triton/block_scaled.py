@@ -75,7 +75,7 @@ def instruction_of(problem: Problem, config: PortableConfig) -> Instruction | No
 def choose(problem: Problem) -> BlockScaledConfig:
     target = problem.target
     fewest = 128 if "tcgen05" in target.features else 32  # its scales fill whole tiles of 128
-    tokens = min(max(fewest, 1 << (ragged.tokens_per_group(problem) - 1).bit_length()), 128)
+    tokens = min(max(fewest, 1 << (ragged.deciding_tokens(problem) - 1).bit_length()), 128)
     tiles = ragged.likely_tiles(problem, tokens, ROWS)
     room = min(2 * target.processors // tiles, ragged.splittable_k(problem) // MIN_SPLIT_K)
     splits = max(count for count in SPLITS if count <= max(room, 1))

@@ -96,6 +96,7 @@ SPEC = KernelSpec(
     instruction=tile_choice.instruction_of,
     build=_build,
     priority=PORTABLE,
+    batch_invariant=True,
     _reads_tiles=True,
     _yields_to=lambda problem: "triton_scaled" if block_scaled.is_native(problem) else None,
 )
@@ -124,4 +125,5 @@ SCALED_SPEC = KernelSpec(
     instruction=block_scaled.instruction_of,
     build=_build,
     priority=PORTABLE,
+    batch_invariant=True,
 )

@@ -8,6 +8,8 @@ from scalemul._formats.tensor_format import TensorFormat, block_of, long_axis
 from scalemul._selection.expert_problems import GROUPED, GROUPED_K, GroupedProblem
 from scalemul._selection.problem import Problem
 
+MANY_TOKENS = 1 << 20
+
 
 def is_gated(problem: Problem) -> bool:
     return isinstance(problem, GroupedProblem) and problem.activation is not None
@@ -42,6 +44,11 @@ def tokens_per_group(problem: Problem) -> int:
     return min(problem.m, ceil_div(5 * problem.m, 4 * _busy_groups(problem)))
 
 
+def deciding_tokens(problem: Problem) -> int:
+    """What a choice that changes a sum's bits goes by."""
+    return MANY_TOKENS if problem.batch_invariant else tokens_per_group(problem)
+
+
 def likely_tiles(problem: Problem, tokens: int, rows: int) -> int:
     down = ceil_div(tokens_per_group(problem), tokens)
     return _busy_groups(problem) * down * ceil_div(problem.n, rows)
@@ -57,7 +64,7 @@ def most_tiles(problem: GroupedProblem, tokens: int, rows: int) -> int:
 
 def splittable_k(problem: Problem) -> int:
     """A grouped product is never split: its groups give the card tiles enough."""
-    return 0 if isinstance(problem, GroupedProblem) else problem.k
+    return 0 if isinstance(problem, GroupedProblem) or problem.batch_invariant else problem.k
 
 
 def fewest_rows(problem: Problem) -> int:

@@ -11,6 +11,7 @@ from scalemul._formats.blocks import WHOLE
 from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._formats.tensor_format import ELEMENTS, block_of
 from scalemul._kernels.triton import arithmetic, ragged
+from scalemul._selection.expert_problems import GroupedProblem
 from scalemul._selection.problem import Problem
 from scalemul._targets.instruction import Instruction, infer_instruction
 from scalemul._targets.target import why_too_old
@@ -20,6 +21,7 @@ MIN_SPLIT_K = 512  # a shorter split does not pay for the kernel that adds the s
 MAX_SUMS_PER_THREAD = 64  # a second set of accumulators holds each block's product
 TALLEST_TILE = 256  # the gates and ups of a block of 128 results
 MAX_TOKENS_OF_32_ROWS = 64  # two warps spill with more
+ONE_TILE_TOKENS = 48  # whose tile is neither slow for a few nor for many
 
 
 @dataclass(frozen=True)
@@ -66,11 +68,24 @@ def has_one_scale(problem: Problem, role: str, side: int) -> bool:
 
 
 def choose(problem: Problem) -> PortableConfig:
+    return _invariant(problem) if problem.batch_invariant else _fastest(problem)
+
+
+def _invariant(problem: Problem) -> PortableConfig:
+    """mma and wgmma sum alike in tiles of any size, if their K is the same. Others get one tile."""
+    groups = problem.groups if isinstance(problem, GroupedProblem) else 1
+    if problem.target.backend != "cuda" or "tcgen05" in problem.target.features:
+        return _fastest(replace(problem, m=ONE_TILE_TOKENS * groups))
+    largest = _fastest(replace(problem, m=ragged.MANY_TOKENS * groups))
+    return _fitted(problem, replace(_fastest(problem), tile_k=largest.tile_k))
+
+
+def _fastest(problem: Problem) -> PortableConfig:
     target, tokens, tile_k = problem.target, _most_tokens(problem), _longest_k(problem)
     rows, warps, stages, programs_per_sm = 64, 4, 4 if tokens <= 64 else 3, 2
     if tokens == 16:  # memory-bound, so it wants many small programs with their loads in flight
         is_short = ragged.likely_tiles(problem, 16, 32) <= target.processors
-        is_short &= problem.instruction not in ("wgmma", "tcgen05")
+        is_short &= problem.instruction not in ("wgmma", "tcgen05") and not problem.batch_invariant
         rows, warps, stages, programs_per_sm = (32, 2, 5, 4) if is_short else (64, 4, 4, 8)
     # Where one set of sums will do, a taller tile reads x, and folds it, less often.
     is_wide = (
@@ -120,7 +135,7 @@ def tallest_tile(problem: Problem) -> int:
         return 32
     is_cut_up = any(arithmetic.pieces(problem, role) > 1 for role in "ab")
     features = problem.target.features
-    would_spill = "tcgen05" in features and ragged.tokens_per_group(problem) > 32
+    would_spill = "tcgen05" in features and ragged.deciding_tokens(problem) > 32
     is_crowded = is_cut_up or would_spill or "wmma" in features
     # A block-scaled tile has 128 rows, and a pair of byte-scaled formats may get one.
     return 128 if is_crowded or len(arithmetic.microscaled(problem)) == 2 else TALLEST_TILE

@@ -1,0 +1,75 @@
+"""`batch_invariant`: asking for results in which no row depends on its batch."""
+
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from scalemul._errors import FormatError
+from scalemul._formats.tensor_format import is_microscaled
+from scalemul._ops.matmul_problem import Operand
+from scalemul._qtensor import assemble
+from scalemul._selection.expert_problems import GROUPED, MOE
+from scalemul._selection.problem import Problem, whole_layout
+
+_OPS = ("matmul", GROUPED, MOE)
+
+_is_on = ContextVar("scalemul_batch_invariant", default=False)
+_outer: ContextVar[tuple[bool, ...]] = ContextVar("scalemul_batch_invariant_outer", default=())
+is_invariant = _is_on.get
+
+
+@dataclass(frozen=True)
+class _Scope:
+    enabled: bool
+
+    def __enter__(self) -> None:
+        _outer.set((*_outer.get(), _is_on.get()))
+        _is_on.set(self.enabled)
+
+    def __exit__(self, *error: object) -> None:
+        *outer, was_on = _outer.get()
+        _outer.set(tuple(outer))
+        _is_on.set(was_on)
+
+
+def batch_invariant(enabled: bool = True) -> AbstractContextManager[None]:
+    """Inside it, the bits of a row of `linear` or `moe` depend on neither M nor the other rows.
+
+    It holds for this thread or task, and also for `matmul` and the rows of `grouped_linear`.
+    An `act` whose scales several rows share is refused. `False` restores the free choice.
+    """
+    if not isinstance(enabled, bool):
+        raise FormatError(f"enabled is {enabled!r}; expected True or False")
+    return _Scope(enabled)
+
+
+def in_scope(problem: Problem) -> Problem:
+    """With the demand for invariance, if the caller is inside `batch_invariant`."""
+    is_asked = is_invariant() and problem.op in _OPS
+    return replace(problem, batch_invariant=True) if is_asked else problem
+
+
+def with_plain_rows(problem: Problem) -> Problem:
+    """A row alone is contiguous whatever its batch's strides, so those must not sway the choice.
+
+    Kernels take MX and NVFP4 activations with any strides.
+    """
+    format = problem.signature["a"]
+    if not problem.batch_invariant or is_microscaled(format):
+        return problem
+    a, whole = problem.a, whole_layout(format, problem.m, problem.k)
+    itemsize = format.dtype.itemsize
+    if a.strides[1] == 1 and a.row_alignment(itemsize) >= whole.row_alignment(itemsize):
+        return problem
+    return replace(problem, a=replace(whole, block_offset=a.block_offset))
+
+
+def plain_copy(x: Operand) -> Operand:
+    """As `with_plain_rows` describes it."""
+    if isinstance(x, Tensor):
+        return x.clone(memory_format=torch.contiguous_format)
+    codes = x.data.clone(memory_format=torch.contiguous_format)
+    return assemble(codes, x.scale, x.format, x._offset)
