@@ -18,8 +18,9 @@ from scalemul._tools.verify import ahead, quantizers, schedule
 from scalemul._tools.verify.cases import Case, Depth
 from scalemul._tools.verify.claims import Scope, claims_in, depths_for
 from scalemul._tools.verify.codes import code_values
+from scalemul._tools.verify.faults import KernelFaultError
 from scalemul._tools.verify.inputs import inputs_for
-from scalemul._tools.verify.oracle import KernelFaultError, Oracle
+from scalemul._tools.verify.oracle import Oracle
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
 

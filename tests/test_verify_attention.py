@@ -15,7 +15,7 @@ from scalemul._selection.problem import OP_ROLES
 from scalemul._tools.verify import run, schedule
 from scalemul._tools.verify.cases import Depth
 from scalemul._tools.verify.claims import Scope, claims_in, depths_for
-from scalemul._tools.verify.oracle import KernelFaultError
+from scalemul._tools.verify.faults import KernelFaultError
 from scalemul._tools.verify.suites import SUITES
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")

@@ -17,7 +17,7 @@ from scalemul._tools.verify import run, schedule
 from scalemul._tools.verify.cases import Depth
 from scalemul._tools.verify.claims import Scope, claims_in, depths_for
 from scalemul._tools.verify.experts import grouped, layer
-from scalemul._tools.verify.oracle import KernelFaultError
+from scalemul._tools.verify.faults import KernelFaultError
 from scalemul._tools.verify.suites import SUITES, cases_for
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
@@ -408,7 +408,7 @@ LAYER_FAULTS = {
     ),
     "other bits each time": (BLOCK, "afterwards", unsteady, "one token", "a second call gave"),
 }
-STEERED, WRONG_IDS, WRONG_WEIGHTS = "groups and a bias", "have wrong ids", "weights are wrong"
+STEERED, WRONG_IDS, WRONG_WEIGHTS = "groups and a bias", "have wrong ids", "wrong; weights"
 ROUTE_FAULTS = {
     "wrong tie": ("bf16", "best", highest_first, "softmax, ties", WRONG_IDS),
     "wrong tie under a bias": ("fp32", "best", highest_first, f"{STEERED}, ties", WRONG_IDS),

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -140,6 +141,25 @@ def test_a_broken_device_is_blamed_on_one_problem(verify, monkeypatch):
     assert "problem 0 left the device unusable" in report["faults"]
 
 
+def test_new_processes_take_the_families_that_a_broken_one_leaves(verify, monkeypatch):
+    calls, pools = [], []
+
+    def new_pool(*arguments):
+        pools.append(len(calls))
+        return ThreadPoolExecutor(1)
+
+    def break_the_first(out, config):
+        calls.append(out if calls else out.zero_())
+
+    plant(break_the_first)
+    monkeypatch.setattr(checks, "lasting_fault", lambda device: calls and len(pools) == 1)
+    monkeypatch.setattr(run, "ProcessPoolExecutor", new_pool)
+    monkeypatch.setattr(run, "most_processes", lambda device: 2)
+    monkeypatch.setattr(run, "PROBLEMS_FOR_A_PROCESS", 1)
+    report = verify(*some_of("matmul", 3), "--problem", len(FAMILIES))
+    assert (report["passed"], report["unchecked"], len(pools)) == (2, [len(FAMILIES)], 2)
+
+
 @pytest.mark.exhaustive
 def test_processes_give_the_same_report(verify, monkeypatch):
     options = "--random", 2 * len(FAMILIES), "--op", "route", "--op", "rope"
@@ -176,6 +196,14 @@ def test_bad_options_are_refused(capsys, options, message):
 def test_a_problem_depends_only_on_its_seed_and_number():
     assert problem_at(3, 4321, True) == problem_at(3, 4321, True)
     assert len({problem_at(seed, index, True) for seed in (3, 4) for index in (21, 121)}) == 4
+
+
+def test_what_only_a_gpu_gets_can_be_drawn():
+    pairs = ([problem_at(0, index, on_gpu) for on_gpu in (False, True)] for index in range(500))
+    wild = [gpus for cpus, gpus in pairs if gpus != cpus]
+    assert {"grouped_linear", "moe"} <= {problem.op for problem in wild}
+    for op, formats, case in wild:
+        SUITES[op].trial(formats, case, True)
 
 
 def test_on_an_h100_most_problems_reach_every_tuned_kernel():

@@ -1,12 +1,15 @@
-"""`scalemul verify`: every kernel against float64, on the signatures that it claims."""
+"""`scalemul verify`: every kernel against float64, on the signatures that it claims.
 
-import json
+`claims` picks the signatures, `schedule` offers a kernel their cases, and `run` checks those that
+it takes. An op's entry in `suites` makes a `Trial` of a case: operands in guarded memory, and an
+oracle. `fuzz` draws random cases for the same trials.
+"""
 
-from scalemul._errors import ScalemulError
 from scalemul._targets.instruction import check_family
 from scalemul._tools.bench.chatter import stdout_to_stderr
 from scalemul._tools.device import checked_device
 from scalemul._tools.verify.claims import Scope
+from scalemul._tools.verify.report import conclude
 from scalemul._tools.verify.run import check_all
 from scalemul._tools.verify.text import as_text
 
@@ -17,6 +20,4 @@ def verify(scope: Scope, *, device: str | None = None, as_json: bool = False) ->
     where = checked_device(device)
     with stdout_to_stderr():  # plugins load in here, and may print
         report = check_all(scope, where)
-    print(json.dumps(report, indent=1) if as_json else as_text(report), flush=True)
-    if report["faults"]:
-        raise ScalemulError("; ".join(report["faults"]))
+    conclude(report, as_text(report), as_json)

@@ -29,6 +29,10 @@ def finite_codes(element: str) -> Tensor:
     return code_values(element).isfinite().nonzero().flatten()
 
 
+def largest_value(element: str) -> float:
+    return float(code_values(element).nan_to_num(0).max())
+
+
 def worst_code(element: str) -> int:
     """The one that shows most where it is read by mistake: NaN, INT8's -128 or e2m1's -6."""
     return SIGN if element == "int8" else max(_ELEMENTS[element][2], default=0xF)

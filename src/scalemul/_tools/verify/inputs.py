@@ -9,11 +9,10 @@ from torch import Generator, Tensor
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tensor_format import TensorFormat, block_of, has_global_scale
-from scalemul._ops.quantize import quantize_activations
 from scalemul._tools.verify import scale_bytes
 from scalemul._tools.verify.cases import Case, Values
 from scalemul._tools.verify.codes import code_values, finite_codes, held_as, worst_code
-from scalemul._tools.verify.matrix import Matrix, matrix_of
+from scalemul._tools.verify.matrix import Matrix, after_act
 
 SHARD_MARGIN = 16  # rows or columns of the whole operand that follow a shard
 ACTIVATION_GAIN = 4  # which makes quantized activations about as large as dense ones
@@ -28,8 +27,8 @@ class Inputs:
     bias: Tensor | None
 
     def after(self, act: TensorFormat | None) -> "Inputs":
-        """As they are multiplied. The CPU's quantizer is the definition of `act=`."""
-        return replace(self, a=matrix_of(quantize_activations(self.a.data, act))) if act else self
+        """As they are multiplied."""
+        return replace(self, a=after_act(self.a.data, act)) if act else self
 
 
 def blank_inputs(signature: FormatSignature, case: Case) -> Inputs:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from scalemul._formats.microscaling import scale_values
 from scalemul._formats.tensor_format import DENSE_FORMATS, TensorFormat, block_of
+from scalemul._ops.quantize import quantize_activations
 from scalemul._qtensor import QTensor
 from scalemul._tools.verify.codes import code_of_one, worst_code
 
@@ -79,6 +80,11 @@ def matrix_of(operand: Tensor | QTensor) -> Matrix:
         return Matrix(DENSE_FORMATS[operand.dtype], operand, None)
     codes = operand._codes(*(slice(0, size) for size in operand.shape[-2:])).view(torch.uint8)
     return Matrix(operand.format, codes, scale_values(operand.scale), operand.global_scale)
+
+
+def after_act(x: Tensor, format: TensorFormat) -> Matrix:
+    """The CPU's quantizer is the definition of `act=`."""
+    return matrix_of(quantize_activations(x, format))
 
 
 def _at(part: Tensor | None, index: int) -> Tensor | None:

@@ -18,8 +18,10 @@ from scalemul._targets import Target
 from scalemul._tiled_qtensor import TiledQTensor
 from scalemul._tools.verify.cases import Case, packed_roles, packing_of, usual_dtype
 from scalemul._tools.verify.guarded import guarded
-from scalemul._tools.verify.inputs import Inputs, blank_inputs
+from scalemul._tools.verify.inputs import Inputs, blank_inputs, inputs_for
+from scalemul._tools.verify.oracle import Oracle
 from scalemul._tools.verify.placed import Part, Placed, parts_of
+from scalemul._tools.verify.trial import Trial
 
 
 class Operands(Placed):
@@ -80,6 +82,12 @@ def operands_of(inputs: Inputs, signature: FormatSignature, case: Case) -> Opera
     return Operands(inputs, signature, case).filled()
 
 
+def trial(signature: FormatSignature, case: Case, on_gpu: bool) -> Trial:
+    inputs = inputs_for(signature, case)
+    oracle = Oracle(inputs.after(case.act), case, on_gpu)
+    return Trial(operands_of(inputs, signature, case), oracle, [oracle.finite])
+
+
 def problem_for(
     signature: FormatSignature, case: Case, target: Target, instruction: str | None
 ) -> Problem:
@@ -96,5 +104,9 @@ def _problem_for(
     operands = Operands(blank_inputs(signature, case), signature, standard, is_blank=True)
     out = operands.outs[0].matrix
     asked = problem_of(*operands.arguments(), out, out.dtype, target, instruction)
-    problem = ActChoice(asked, case.act).problem
+    return as_the_kernel_gets(asked, signature, case)
+
+
+def as_the_kernel_gets(standard: Problem, signature: FormatSignature, case: Case) -> Problem:
+    problem = ActChoice(standard, case.act).problem
     return with_packing(problem, case.packing, *packed_roles(case.packing, signature))

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from scalemul._errors import ScalemulError
 from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._formats.tensor_format import TensorFormat, block_of, is_microscaled
 from scalemul._tools.verify.cases import Case
 from scalemul._tools.verify.codes import code_values
+from scalemul._tools.verify.faults import KernelFaultError
 from scalemul._tools.verify.inputs import Inputs
 from scalemul._tools.verify.matrix import Matrix
 
@@ -16,10 +16,6 @@ SPREADS = 3  # errors that just meet the tolerance on average reach this far in 
 # FP8 tensor cores keep about 14 bits within a run of 128 products. One element may lose this share
 # of its products' total magnitude to that. The norm's bound is the same on every device.
 FP8_SUMMING = 2.0**-9
-
-
-class KernelFaultError(ScalemulError):
-    """A kernel broke its contract."""
 
 
 class Bounds:
@@ -117,7 +113,9 @@ def values_of(matrix: Matrix) -> Tensor:
 
 
 def scales_of(matrix: Matrix) -> Tensor:
-    """Each element's, with any global scale."""
+    """Each element's, with any global scale. A dense matrix has ones."""
+    if matrix.scale is None:
+        return torch.ones(matrix.data.shape, dtype=torch.float64)
     return _scales(matrix, (0, 0), *matrix.data.shape)
 
 

@@ -23,19 +23,13 @@ from scalemul._ops.quantize import quantize, quantize_activations
 from scalemul._qtensor import QTensor
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on
-from scalemul._tools.bench.case import describe
 from scalemul._tools.verify.cases import View
 from scalemul._tools.verify.claims import QUANTIZE, Scope
 from scalemul._tools.verify.codes import code_values
+from scalemul._tools.verify.faults import KernelFaultError, reason_for
 from scalemul._tools.verify.guarded import Guarded, guarded
 from scalemul._tools.verify.matrix import matrix_of
-from scalemul._tools.verify.oracle import (
-    KernelFaultError,
-    check_each,
-    first_of,
-    scales_of,
-    values_of,
-)
+from scalemul._tools.verify.oracle import check_each, first_of, scales_of, values_of
 from scalemul._tools.verify.placed import AROUND_INPUTS, UNWRITTEN
 from scalemul._tools.verify.trial import check_guards
 
@@ -90,10 +84,8 @@ def formats_in(scope: Scope, target: Target) -> list[TensorFormat]:
 def fault_in(format: TensorFormat, case: QuantizerCase, device: torch.device) -> str | None:
     try:
         check(format, case, device)
-    except KernelFaultError as fault:
-        return str(fault)
     except Exception as error:
-        return describe(error)
+        return reason_for(error)
     return None
 
 

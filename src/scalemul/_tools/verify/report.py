@@ -1,11 +1,13 @@
 """A run's report, exactly as `--json` prints it."""
 
+import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import torch
 
+from scalemul._errors import ScalemulError
 from scalemul._formats.signature import FormatSignature
 from scalemul._selection import registry
 from scalemul._selection.spec import KernelSpec
@@ -96,6 +98,13 @@ def setting_of(device: torch.device) -> Setting:
         target=as_target(device).name,
         libraries=library_versions(device),
     )
+
+
+def conclude(report: Mapping[str, Any], text: str, as_json: bool) -> None:
+    """Prints it. If the run did not pass, it then raises."""
+    print(json.dumps(report, indent=1) if as_json else text, flush=True)
+    if report["faults"]:
+        raise ScalemulError("; ".join(report["faults"]))
 
 
 def kernel_report(

@@ -20,11 +20,10 @@ from scalemul._selection.plan import build_launch
 from scalemul._selection.problem import Layout, Problem
 from scalemul._selection.traits import unmet_on
 from scalemul._targets import as_target
-from scalemul._tools.bench.case import describe
 from scalemul._tools.verify import ahead, quantizers
 from scalemul._tools.verify.cases import Case
 from scalemul._tools.verify.claims import Scope, claims_in, depths_for, kept_count
-from scalemul._tools.verify.oracle import KernelFaultError
+from scalemul._tools.verify.faults import lasting_fault
 from scalemul._tools.verify.precision import sums_in_fp32
 from scalemul._tools.verify.report import (
     Outcome,
@@ -196,17 +195,6 @@ def _progress(items: Iterable[object], stage: str, total: int) -> tqdm:
 def _outcome(check: Check, trial: Trial, device: torch.device) -> Outcome:
     try:
         error = trial.check(check.spec.name, check.problem.instruction, device)
-    except KernelFaultError as fault:
-        return check.failed(str(fault))
     except Exception as raised:
         return check.failed(raised)
     return Outcome(check.spec, check.problem.signature, check.case, "passed", error=error)
-
-
-def lasting_fault(device: torch.device) -> str | None:
-    """After an illegal access every later call fails, and would be blamed on a sound kernel."""
-    try:
-        torch.ones(1, device=device).item()
-    except RuntimeError as error:
-        return describe(error)
-    return None

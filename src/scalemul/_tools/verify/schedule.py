@@ -12,8 +12,8 @@ from scalemul._selection.plan import Plan, consider
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import KernelSpec, band_of
 from scalemul._targets import Target
-from scalemul._tools.bench.case import describe
 from scalemul._tools.verify.cases import Case, Depth, packed_roles
+from scalemul._tools.verify.faults import reason_for
 from scalemul._tools.verify.report import Outcome
 from scalemul._tools.verify.suites import DESCRIBED, SUITES, cases_for
 
@@ -27,7 +27,7 @@ class Check:
     problem: Problem
 
     def failed(self, error: Exception | str) -> Outcome:
-        reason = error if isinstance(error, str) else describe(error)
+        reason = error if isinstance(error, str) else reason_for(error)
         return Outcome(self.spec, self.problem.signature, self.case, "failed", reason)
 
 

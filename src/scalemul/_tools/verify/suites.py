@@ -23,8 +23,6 @@ from scalemul._tools.verify.experts import grouped, layer, route
 from scalemul._tools.verify.experts.grouped_cases import column_cases, row_cases
 from scalemul._tools.verify.experts.layer_cases import layer_cases
 from scalemul._tools.verify.experts.route_cases import route_cases
-from scalemul._tools.verify.inputs import inputs_for
-from scalemul._tools.verify.oracle import Oracle
 from scalemul._tools.verify.sizes import resized
 from scalemul._tools.verify.trial import Trial
 
@@ -37,14 +35,8 @@ class Suite(NamedTuple):
     variants: Callable[[Any, FormatSignature], Iterator[Case]] = resized
 
 
-def _product_trial(signature: FormatSignature, case: Case, on_gpu: bool) -> Trial:
-    inputs = inputs_for(signature, case)
-    oracle = Oracle(inputs.after(case.act), case, on_gpu)
-    return Trial(operands.operands_of(inputs, signature, case), oracle, [oracle.finite])
-
-
 SUITES = {
-    "matmul": Suite(cases.product_cases, operands.problem_for, _product_trial),
+    "matmul": Suite(cases.product_cases, operands.problem_for, operands.trial),
     GROUPED: Suite(row_cases, grouped.problem_for, grouped.trial),
     GROUPED_K: Suite(column_cases, grouped.problem_for, grouped.trial),
     MOE: Suite(layer_cases, layer.problem_for, layer.trial),

@@ -6,8 +6,9 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
+from scalemul._tools.verify.faults import KernelFaultError
 from scalemul._tools.verify.guarded import Guarded
-from scalemul._tools.verify.oracle import KernelFaultError, first_of
+from scalemul._tools.verify.oracle import first_of
 from scalemul._tools.verify.placed import UNWRITTEN, Placed
 
 

@@ -14,7 +14,7 @@ from scalemul._formats.tensor_format import TensorFormat
 from scalemul._kernels.attention.heads import Cache, has_row_scales
 from scalemul._qtensor import assemble
 from scalemul._tools.verify.cases import Case, View
-from scalemul._tools.verify.codes import code_values, worst_code
+from scalemul._tools.verify.codes import code_values, largest_value, worst_code
 from scalemul._tools.verify.matrix import Matrix
 from scalemul._tools.verify.placed import Part
 
@@ -60,16 +60,12 @@ def drawn(
     if format.scale is None:
         return Matrix(format, values.to(format.dtype), None)
     gains = torch.rand(scale_shape(format, shape, case), generator=generator)
-    largest = largest_code(format)
+    largest = largest_value(format.element)
     codes = (values * largest / 4).clamp(-largest, largest).to(format.dtype).view(torch.uint8)
     return Matrix(format, codes, (octaves * (gains - 0.5)).exp2() * 4 / largest)
 
 
-def largest_code(format: TensorFormat) -> float:
-    return float(code_values(format.element).nan_to_num(0).max())
-
-
-def values_of(heads: Matrix) -> Tensor:
+def values_of_heads(heads: Matrix) -> Tensor:
     if heads.scale is None:
         return heads.data.double()
     return code_values(heads.format.element).take(heads.data.long()) * heads.scale[..., None]

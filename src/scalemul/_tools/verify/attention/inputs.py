@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import FormatSignature
 from scalemul._kernels.attention.heads import has_row_scales
-from scalemul._tools.verify.attention.caches import drawn, nan_of, scale_shape, values_of
+from scalemul._tools.verify.attention.caches import drawn, nan_of, scale_shape, values_of_heads
 from scalemul._tools.verify.attention.cases import AttentionCase
 from scalemul._tools.verify.attention.oracle import visible
 from scalemul._tools.verify.codes import finite_codes
@@ -33,7 +33,7 @@ class Inputs:
 
     def sequences(self) -> list[tuple[Tensor, Tensor]]:
         """Each one's keys and values, which are NaN where their place is out of range."""
-        k, v = (values_of(t).flatten(0, -3) for t in (self.k, self.v))
+        k, v = (values_of_heads(t).flatten(0, -3) for t in (self.k, self.v))
         return [
             (k[at].where(is_in, torch.nan), v[at].where(is_in, torch.nan))
             for at, is_in in ((at, (at >= 0)[:, None, None]) for at in self.places)

@@ -7,14 +7,8 @@ import torch
 from torch import Tensor
 
 from scalemul._tools.verify.attention.cases import AttentionCase
-from scalemul._tools.verify.oracle import (
-    BF16_TOLERANCE,
-    TOLERANCE,
-    Bounds,
-    KernelFaultError,
-    check_each,
-    first_of,
-)
+from scalemul._tools.verify.faults import KernelFaultError
+from scalemul._tools.verify.oracle import BF16_TOLERANCE, TOLERANCE, Bounds, check_each, first_of
 
 # Weights that are rounded to FP16 lose what is below 2^-25 of the largest. Summed over the keys,
 # that may cost this share of the largest value.

@@ -17,13 +17,13 @@ from scalemul._targets import Target
 from scalemul._tools.verify.attention.caches import (
     cache_of,
     folded,
-    largest_code,
     scale_shape,
     spread_out,
     unfolded,
 )
 from scalemul._tools.verify.attention.rope_cases import RopeCase
 from scalemul._tools.verify.attention.rope_oracle import RopeOracle
+from scalemul._tools.verify.codes import largest_value
 from scalemul._tools.verify.guarded import Guarded, guarded
 from scalemul._tools.verify.placed import Launched, Part
 from scalemul._tools.verify.trial import Trial
@@ -85,7 +85,7 @@ def _inputs(signature: FormatSignature, case: RopeCase) -> dict[str, Tensor]:
         if format.scale is not None and not has_row_scales(format):  # so small that some saturate
             for name in ("k_scale", "v_scale"):
                 gains = torch.rand(scale_shape(format, shape, case), generator=generator)
-                inputs[name] = (8 + 8 * gains) / largest_code(format)
+                inputs[name] = (8 + 8 * gains) / largest_value(format.element)
     if case.values == "not finite":
         for offset, name in enumerate(name for name in "qkv" if name in inputs):
             t = inputs[name][offset::3]

@@ -9,15 +9,15 @@ from scalemul._formats.tensor_format import TensorFormat
 from scalemul._kernels.attention.heads import has_row_scales
 from scalemul._ops.quantize import quantize
 from scalemul._tools.verify.attention.caches import (
-    largest_code,
     nan_of,
     unfolded,
 )
 from scalemul._tools.verify.attention.oracle import check_shown
 from scalemul._tools.verify.attention.rope_cases import RopeCase
-from scalemul._tools.verify.codes import code_values
+from scalemul._tools.verify.codes import code_values, largest_value
+from scalemul._tools.verify.faults import KernelFaultError
 from scalemul._tools.verify.guarded import bits_of
-from scalemul._tools.verify.oracle import KernelFaultError, check_each, first_of, rounding_of
+from scalemul._tools.verify.oracle import check_each, first_of, rounding_of
 from scalemul._tools.verify.placed import UNWRITTEN
 
 FP32_ERROR = 2.0**-22  # of two products and their sum, as a share of the products' magnitudes
@@ -82,7 +82,7 @@ class RopeOracle:
             _check_same(label, self._decoded(data[slots]), self._decoded(right_codes))
 
     def _saturated(self, source: Tensor, scales: Tensor) -> Tensor:
-        largest = largest_code(self._format)
+        largest = largest_value(self._format.element)
         quotients = (source.float() / scales[:, None, None]).clamp(-largest, largest)
         codes = quotients.to(self._format.dtype).view(torch.uint8)
         return codes.where(source.isfinite(), nan_of(self._format))

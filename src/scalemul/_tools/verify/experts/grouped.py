@@ -8,14 +8,13 @@ import torch
 from torch import Generator, Tensor
 
 from scalemul._formats.signature import FormatSignature
-from scalemul._ops.act import ActChoice
 from scalemul._ops.grouped import grouped_linear
 from scalemul._ops.grouped_problem import grouped_problem_of
 from scalemul._qtensor import STANDARD
-from scalemul._selection.problem import Problem, with_packing
+from scalemul._selection.problem import Problem
 from scalemul._targets import Target
-from scalemul._tools.verify.cases import packed_roles
 from scalemul._tools.verify.experts.grouped_cases import GroupedCase
+from scalemul._tools.verify.faults import KernelFaultError
 from scalemul._tools.verify.inputs import (
     ACTIVATION_GAIN,
     BIAS_SIZE,
@@ -28,8 +27,8 @@ from scalemul._tools.verify.inputs import (
     inputs_for,
     round_scales,
 )
-from scalemul._tools.verify.operands import Operands
-from scalemul._tools.verify.oracle import KernelFaultError, Oracle, first_of
+from scalemul._tools.verify.operands import Operands, as_the_kernel_gets
+from scalemul._tools.verify.oracle import Oracle, first_of
 from scalemul._tools.verify.trial import Trial
 
 
@@ -56,8 +55,7 @@ def _problem_for(
     (a, b, bias), out = operands.arguments(), operands.outs[0].matrix
     offsets = operands.tensor("offsets")
     asked = grouped_problem_of(a, b, offsets, bias, out, out.dtype, target, instruction)
-    problem = ActChoice(asked, case.act).problem
-    return with_packing(problem, case.packing, *packed_roles(case.packing, signature))
+    return as_the_kernel_gets(asked, signature, case)
 
 
 class _GroupedOperands(Operands):

@@ -5,11 +5,10 @@ from torch import Tensor
 
 from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tensor_format import TensorFormat, is_microscaled, long_axis, transposed
-from scalemul._ops.quantize import quantize_activations
 from scalemul._tools.verify.experts.activations import activated
 from scalemul._tools.verify.experts.layer_cases import LayerCase
 from scalemul._tools.verify.experts.layer_inputs import LayerInputs, inner_dtype, local_ids
-from scalemul._tools.verify.matrix import matrix_of
+from scalemul._tools.verify.matrix import after_act
 from scalemul._tools.verify.oracle import FP8_SUMMING, Bounds, sums_in_fp8, values_of
 
 
@@ -21,13 +20,17 @@ class LayerOracle(Bounds):
     ) -> None:
         dtype, experts = inner_dtype(signature, case), local_ids(inputs.ids, case).flatten()
         slots = [(experts == expert).nonzero().flatten() for expert in range(case.experts)]
-        x = values_of(inputs.x) if case.act is None else _quantized(inputs.x.data, case.act)
+        x = values_of(inputs.x if case.act is None else after_act(inputs.x.data, case.act))
         h = [
             _hidden(x[own // case.top_k], e, inputs, case).to(dtype) for e, own in enumerate(slots)
         ]
         unused = torch.zeros(int((experts < 0).sum()), case.n, dtype=dtype)
         rows, a = torch.cat([*h, unused]), signature["a"]
-        rows = rows.double() if a.scale is None else _quantized(rows, case.act or _along_k(a))
+        rows = (
+            rows.double()
+            if a.scale is None
+            else values_of(after_act(rows, case.act or _along_k(a)))
+        )
 
         sums = torch.zeros(3, case.m, case.k, dtype=torch.float64)
         parts = rows.split([*map(len, h), len(unused)])
@@ -65,8 +68,3 @@ def _bias_of(expert: int, bias: Tensor | None) -> Tensor:
 
 def _along_k(format: TensorFormat) -> TensorFormat:
     return transposed(format) if is_microscaled(format) and long_axis(format) == -2 else format
-
-
-def _quantized(t: Tensor, format: TensorFormat) -> Tensor:
-    """The CPU's quantizer is the definition of `act=`."""
-    return values_of(matrix_of(quantize_activations(t, format)))

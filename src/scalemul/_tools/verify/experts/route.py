@@ -12,8 +12,9 @@ from scalemul._selection.problem import Problem
 from scalemul._selection.route_problem import TINY_SUM
 from scalemul._targets import Target
 from scalemul._tools.verify.experts.route_cases import RouteCase
+from scalemul._tools.verify.faults import KernelFaultError
 from scalemul._tools.verify.guarded import guarded
-from scalemul._tools.verify.oracle import KernelFaultError, first_of
+from scalemul._tools.verify.oracle import check_each, first_of
 from scalemul._tools.verify.placed import Launched, Part
 from scalemul._tools.verify.trial import Trial
 
@@ -127,11 +128,4 @@ class _RouteOracle:
         if lost := int((~weights.isnan() & ~self.finite).sum()):
             raise KernelFaultError(f"{lost} weights are not NaN, though a logit of their token is")
         bound = TOLERANCE * self._weights.abs() + SMALLEST_WEIGHT
-        shares = ((weights - self._weights).abs() / bound).where(self.finite, 0)
-        if (is_wrong := ~(shares <= 1)).any():
-            at = first_of(is_wrong)
-            raise KernelFaultError(
-                f"{int(is_wrong.sum())} of {weights.numel()} weights are wrong; weights{list(at)} "
-                f"is {float(weights[at]):.6g}; expected {float(self._weights[at]):.6g}"
-            )
-        return float(shares.max())
+        return check_each("weights", weights, self._weights, bound, self.finite)

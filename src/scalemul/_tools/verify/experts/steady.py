@@ -9,19 +9,18 @@ until each h rounds the same way for every error that is allowed.
 """
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Generator, Tensor
 
 from scalemul._errors import ScalemulError
 from scalemul._formats.tensor_format import TensorFormat, has_global_scale
-from scalemul._ops.quantize import quantize, quantize_activations
-from scalemul._tools.verify.codes import code_of_one, code_values
+from scalemul._ops.quantize import quantize
+from scalemul._tools.verify.codes import code_values, largest_value
 from scalemul._tools.verify.experts.activations import activated
 from scalemul._tools.verify.experts.layer_cases import LayerCase
-from scalemul._tools.verify.matrix import Matrix, matrix_of
-from scalemul._tools.verify.oracle import values_of
+from scalemul._tools.verify.matrix import Matrix, after_act, matrix_of
+from scalemul._tools.verify.oracle import scales_of, values_of
 
 RUN = 128
 # Every 16th column holds its block's peak, over weights of zero. So quantizing rounds the others.
@@ -38,8 +37,8 @@ def sparse_tokens(
     assert format.scale is not None
     own, columns = _own_columns(case.k), torch.arange(case.k)
     turns = torch.arange(len(own))[:, None] * (format.scale.block[0] == 1)
-    largest = float(code_values(format.element).nan_to_num(0).max())
-    largest *= float(code_values("e4m3").nan_to_num(0).max()) if has_global_scale(format) else 1
+    largest = largest_value(format.element)
+    largest *= largest_value("e4m3") if has_global_scale(format) else 1
     peaks = gain * math.frexp(largest)[0] * 2.0 ** (3 - (turns + columns // RUN) % 3)
     shares = torch.empty(len(own), case.k).uniform_(0.3, 0.9, generator=generator)
     shares *= 1 - 2 * torch.randint(2, shares.shape, generator=generator)
@@ -61,8 +60,8 @@ def settle(
         scale.copy_(scale.double().log2().floor().exp2())
     pool = gate_up.data[0].flatten().clone()
     gate_up.data[..., ::PEAK_STEP] = 0
-    q = quantize(x, format) if case.act is None else quantize_activations(x, case.act)
-    tokens, own = values_of(matrix_of(q)), _own_columns(case.k)[: case.m]
+    q = matrix_of(quantize(x, format)) if case.act is None else after_act(x, case.act)
+    tokens, own = values_of(q), _own_columns(case.k)[: case.m]
     # One entry for each h, of [gate and up, run]. A run that K cuts short counts for nothing.
     expert, row, token = torch.ones(case.experts, case.n, len(own)).nonzero().T[..., None, None]
     rows = (2 * expert + torch.arange(2)[:, None]) * case.n + row
@@ -70,7 +69,8 @@ def settle(
     is_inside = (columns < case.k).expand(-1, 2, -1)
     columns = columns.clamp(max=case.k - 1)
     places = rows * case.k + columns
-    factors = tokens[token, columns] * _scales_of(gate_up).take(places) * is_inside
+    scales = torch.stack([scales_of(matrix) for matrix in gate_up.matrices])
+    factors = tokens[token, columns] * scales.take(places) * is_inside
     added = torch.zeros(rows.shape) if bias is None else bias.take(rows)
     for _ in range(MAX_DRAWS):
         codes = gate_up.data.take(places)
@@ -84,13 +84,6 @@ def settle(
         picks = torch.randint(len(pool), (int(is_inside.sum()),), generator=generator)
         gate_up.data.view(-1)[places[is_inside]] = pool[picks]
     raise ScalemulError(f"verify found no steady inputs for the case {case.name!r}")
-
-
-def _scales_of(stack: Matrix) -> Tensor:
-    """Of each element."""
-    one = 1 if stack.scale is None else code_of_one(stack.format.element)
-    ones = replace(stack, data=torch.full_like(stack.data, one))
-    return torch.stack([values_of(matrix) for matrix in ones.matrices])
 
 
 def _is_steady(terms: Tensor, case: LayerCase, dtype: torch.dtype) -> Tensor:

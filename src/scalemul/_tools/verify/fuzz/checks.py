@@ -13,15 +13,13 @@ from scalemul._selection.overrides import kernel_override
 from scalemul._selection.plan import plan_for
 from scalemul._selection.spec import TUNED, KernelSpec
 from scalemul._targets import as_target
-from scalemul._tools.bench.case import describe
 from scalemul._tools.verify import quantizers
 from scalemul._tools.verify.claims import QUANTIZE
+from scalemul._tools.verify.faults import lasting_fault, reason_for
 from scalemul._tools.verify.fuzz.dice import Die
 from scalemul._tools.verify.fuzz.problems import dice_for, family_of, op_of, problem_at
-from scalemul._tools.verify.oracle import KernelFaultError
 from scalemul._tools.verify.precision import sums_in_fp32
 from scalemul._tools.verify.retiled import retiled
-from scalemul._tools.verify.run import lasting_fault
 from scalemul._tools.verify.suites import SUITES
 
 PROCESSORS = (None, None, 2, 5, 14, 32)  # of the card that a kernel is told of; None is its own
@@ -50,8 +48,7 @@ def check_problems(seed: int, indices: Sequence[int], device: torch.device) -> l
             try:
                 _check(seed, result, device)
             except Exception as error:
-                reason = str(error) if isinstance(error, KernelFaultError) else describe(error)
-                result.fault = ": ".join([*result.configs[-1:], reason])
+                result.fault = ": ".join([*result.configs[-1:], reason_for(error)])
                 if lasting_fault(device):
                     result.broke_the_device = True
                     break

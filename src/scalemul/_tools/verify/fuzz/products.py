@@ -187,10 +187,8 @@ def grouped(pairing: Pairing, rows_per_group: tuple[int, int], dice: Dice) -> Dr
     layout = packing(dice, signature, act)
     rows = own.size(*rows_per_group)
     groups = own.size(1, min(40, 900 // rows))
-    m, k = (
-        own.between(rows * groups - groups + 1, rows * groups),
-        own.size(32, 1100, k_step(signature)),
-    )
+    m = own.between(rows * groups - groups + 1, rows * groups)
+    k = own.size(32, 1100, k_step(signature))
     n = own.size(16, max(16, min(MOST_WEIGHTS // k // groups, MOST_RESULTS // m, 1100)), 8)
     has_bias, is_standard = family.chance(0.5), layout == STANDARD
     a_view, b_view = (own.aligned_view() if is_standard else "whole" for _ in "ab")

@@ -1,6 +1,5 @@
 """Deals the families out to processes, and reports what they found."""
 
-import json
 import multiprocessing
 import sys
 from collections import defaultdict
@@ -10,7 +9,6 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 import torch
 from tqdm import tqdm
 
-from scalemul._errors import ScalemulError
 from scalemul._tools.bench.chatter import stdout_to_stderr
 from scalemul._tools.device import checked_device
 from scalemul._tools.verify.ahead import most_processes
@@ -18,7 +16,7 @@ from scalemul._tools.verify.claims import check_ops
 from scalemul._tools.verify.fuzz import report
 from scalemul._tools.verify.fuzz.checks import Result, check_problems
 from scalemul._tools.verify.fuzz.problems import family_of, op_of
-from scalemul._tools.verify.report import setting_of
+from scalemul._tools.verify.report import conclude, setting_of
 
 PROBLEMS_FOR_A_PROCESS = 100  # on a CPU, where fewer take less time than starting one
 
@@ -41,18 +39,15 @@ def verify_random(
             for some in _checked(seed, chosen, where):
                 results += some
                 progress.update(len(some))
-                for failure in [each for each in some if each.fault][
-                    :1
-                ]:  # in case a later one hangs
+                if failure := next((each for each in some if each.fault), None):
+                    # At once, in case a later family hangs.
                     progress.write(f"problem {failure.index} failed: {failure.fault}", sys.stderr)
         except KeyboardInterrupt:
             stopped = "it was interrupted"
         except BrokenExecutor:
             stopped = "a process ended abruptly"
     found = report.report_of(setting, seed, chosen, results, where.type != "cpu", stopped)
-    print(json.dumps(found, indent=1) if as_json else report.as_text(found), flush=True)
-    if found["faults"]:
-        raise ScalemulError("; ".join(found["faults"]))
+    conclude(found, report.as_text(found), as_json)
 
 
 def _checked(seed: int, indices: Sequence[int], device: torch.device) -> Iterator[list[Result]]:
@@ -67,7 +62,8 @@ def _checked(seed: int, indices: Sequence[int], device: torch.device) -> Iterato
         return
     context = multiprocessing.get_context("spawn")
     while families:
-        pool, before = ProcessPoolExecutor(processes, context, _start), len(families)
+        pool = ProcessPoolExecutor(processes, context, torch.set_num_threads, (1,))
+        before = len(families)
         try:
             futures = [
                 pool.submit(check_problems, seed, each, device) for each in families.values()
@@ -80,7 +76,3 @@ def _checked(seed: int, indices: Sequence[int], device: torch.device) -> Iterato
             pool.shutdown(wait=not families, cancel_futures=True)
         if len(families) == before:
             return
-
-
-def _start() -> None:
-    torch.set_num_threads(1)
