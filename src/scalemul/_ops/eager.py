@@ -89,7 +89,7 @@ def build_with_act(
     device: torch.device,
     quantizing: Quantizing = quantizing_x,
 ) -> tuple[Problem, Launch]:
-    """The problem that the kernel gets, and a launch that first quantizes or copies x if it should."""
+    """The problem that the kernel gets, and a launch that may first quantize or copy x."""
     asked = in_scope(asked)
     choice = choose_act(asked, act, kernel)
     problem, format = choice.problem, choice.format

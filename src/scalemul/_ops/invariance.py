@@ -57,8 +57,7 @@ def with_plain_rows(problem: Problem) -> Problem:
 
     Kernels take MX and NVFP4 activations with any strides.
     """
-    format = problem.signature["a"]
-    if not problem.batch_invariant or is_microscaled(format):
+    if not problem.batch_invariant or is_microscaled(format := problem.signature["a"]):
         return problem
     a, whole = problem.a, whole_layout(format, problem.m, problem.k)
     itemsize = format.dtype.itemsize
