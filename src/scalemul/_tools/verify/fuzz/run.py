@@ -1,9 +1,11 @@
 """Deals the families out to processes, and reports what they found."""
 
+import contextlib
 import multiprocessing
+import signal
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 
 import torch
@@ -34,9 +36,13 @@ def verify_random(
     where, chosen = checked_device(device), [i for i in indices if not ops or op_of(i) in ops]
     setting, results = setting_of(where), []
     stopped = None
-    with stdout_to_stderr(), tqdm(total=len(chosen), leave=False, disable=None) as progress:
+    with (
+        stdout_to_stderr(),
+        tqdm(total=len(chosen), leave=False, disable=None) as progress,
+        contextlib.closing(_checked(seed, chosen, where)) as batches,
+    ):
         try:
-            for some in _checked(seed, chosen, where):
+            for some in batches:
                 results += some
                 progress.update(len(some))
                 if failure := next((each for each in some if each.fault), None):
@@ -50,7 +56,9 @@ def verify_random(
     conclude(found, report.as_text(found), as_json)
 
 
-def _checked(seed: int, indices: Sequence[int], device: torch.device) -> Iterator[list[Result]]:
+def _checked(
+    seed: int, indices: Sequence[int], device: torch.device
+) -> Generator[list[Result], None, None]:
     """A fault that leaves the device unusable ends its family. New processes take the others."""
     families = defaultdict(list)
     for index in indices:
@@ -60,19 +68,32 @@ def _checked(seed: int, indices: Sequence[int], device: torch.device) -> Iterato
     if processes <= 1:
         yield from (check_problems(seed, each, device) for each in families.values())
         return
-    context = multiprocessing.get_context("spawn")
-    while families:
-        pool = ProcessPoolExecutor(processes, context, torch.set_num_threads, (1,))
-        before = len(families)
-        try:
-            futures = [
-                pool.submit(check_problems, seed, each, device) for each in families.values()
-            ]
-            for future in as_completed(futures):
-                if results := future.result():
+    while before := len(families):
+        with _pool_of(processes) as pool:
+            jobs = [pool.submit(check_problems, seed, each, device) for each in families.values()]
+            for job in as_completed(jobs):
+                if results := job.result():
                     del families[family_of(results[0].index)]
                     yield results
-        finally:
-            pool.shutdown(wait=not families, cancel_futures=True)
         if len(families) == before:
             return
+
+
+@contextlib.contextmanager
+def _pool_of(processes: int) -> Iterator[ProcessPoolExecutor]:
+    """An interrupt kills its processes, since one may be waiting for a kernel that hangs."""
+    others, context = multiprocessing.active_children(), multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(processes, context, _start)
+    try:
+        yield pool
+    except BaseException:
+        for child in set(multiprocessing.active_children()).difference(others):
+            child.kill()
+        raise
+    finally:
+        pool.shutdown()
+
+
+def _start() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # which a terminal sends to them all
+    torch.set_num_threads(1)
