@@ -225,6 +225,7 @@ def test_a_device_fault_keeps_the_cases_so_far(run, monkeypatch):
         ("--tokens 1000000000000", "needs about"),
         ("--act fp7", "act is 'fp7'"),
         ("--act bf16", "act is bf16, which has no scales"),
+        ("--act fp8_tensor --invariant", "whose rows share a scale"),
         ("--act auto --product-only", "expected a format"),
         ("--suite fastest", "suite is 'fastest'; expected one of block"),
         ("--suite all --kernel cuda_tiled", "cuda_tiled"),

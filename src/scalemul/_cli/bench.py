@@ -127,6 +127,11 @@ def add_to(commands: argparse._SubParsersAction) -> None:
         help="also time each product with a small ordinary kernel before every call",
     )
     add(
+        "--invariant",
+        action="store_true",
+        help="also time a product or the experts inside batch_invariant(), and give its cost",
+    )
+    add(
         "--quantizer-shape",
         type=shape,
         metavar="NxK",

@@ -75,6 +75,7 @@ def _run_products(parser: argparse.ArgumentParser, arguments: argparse.Namespace
     cases = arguments.shape or shapes, arguments.tokens or tokens
     options = {
         "spaced": arguments.spaced,
+        "invariant": arguments.invariant,
         "kernels": arguments.kernel or (),
         "device": arguments.device,
         "jobs": arguments.jobs,
@@ -112,6 +113,7 @@ def _run_experts(parser: argparse.ArgumentParser, arguments: argparse.Namespace)
         against=arguments.against or (),
         with_peers=not arguments.no_peers,
         device=arguments.device,
+        invariant=arguments.invariant,
     )
     bench_experts(settings, jobs=arguments.jobs, as_json=arguments.json, save=arguments.save)
 
@@ -119,9 +121,10 @@ def _run_experts(parser: argparse.ArgumentParser, arguments: argparse.Namespace)
 def _run_model(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
     if set(arguments.suite) != {MODEL_SUITE}:
         parser.error(f"{MODEL_SUITE} runs alone; leave out the other suites")
-    _refuse(parser, arguments, "shape", "against", "kernel", "layer", "routing", "no_peers", "jobs")
-    tokens, *others = arguments.tokens or [PROMPT_TOKENS]
-    if others:
+    others = "layer", "routing", "no_peers", "jobs", "invariant"
+    _refuse(parser, arguments, "shape", "against", "kernel", *others)
+    tokens, *more = arguments.tokens or [PROMPT_TOKENS]
+    if more:
         parser.error(f"--suite {MODEL_SUITE} takes one --tokens, the length of the prompt")
     options = {"device": arguments.device, "as_json": arguments.json, "save": arguments.save}
     bench_model(arguments.model, arguments.format, arguments.act, tokens, **options)
@@ -130,7 +133,7 @@ def _run_model(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -
 def _run_training(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
     if not set(arguments.suite) <= set(TRAINING_SUITES):
         parser.error("the training suites run alone; leave out the other suites")
-    _refuse(parser, arguments, "act", "against", "kernel", "model", "routing")
+    _refuse(parser, arguments, "act", "against", "kernel", "model", "routing", "invariant")
     settings = checked_training_settings(
         arguments.suite,
         shapes=arguments.shape or (),
@@ -145,7 +148,7 @@ def _run_training(parser: argparse.ArgumentParser, arguments: argparse.Namespace
 
 
 def _run_attention(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
-    others = "model", "layer", "routing", "recipe", "no_peers"
+    others = "model", "layer", "routing", "recipe", "no_peers", "invariant"
     _refuse(parser, arguments, "act", "against", "kernel", "shape", "tokens", *others)
     settings = checked_attention_settings(arguments.case or (), arguments.format, arguments.device)
     bench_attention(settings, jobs=arguments.jobs, as_json=arguments.json, save=arguments.save)

@@ -1,5 +1,7 @@
 """A time as rates, and as a share of the card's limit."""
 
+import math
+
 from scalemul._tools.bench.report import Result
 
 # The best bytes, BF16 FLOP and 8-bit FLOP a second that were measured on a card: the H100 SXM.
@@ -16,3 +18,10 @@ def add_share(result: Result, moved: int, flop: int, device: str, is_8_bit: bool
         memory, wide, narrow = peak
         arithmetic = narrow if is_8_bit else wide
         result["share_of_limit"] = max(byte_rate / memory, flop_rate / arithmetic)
+
+
+BANDS = {"decode": 16, "batch": 1023, "prefill": math.inf}  # the most tokens in each
+
+
+def band_of(m: int) -> str:
+    return next(band for band, most in BANDS.items() if m <= most)

@@ -10,11 +10,12 @@ CLOCKS = {"cuda_graph": "CUDA graphs over rotating weights", "wall": "the wall c
 
 
 def band_mean(band: Band | None) -> str:
+    return "-" if band is None else f"{band['ratio']:.2f}{band_part(band)}"
+
+
+def band_part(band: Band) -> str:
     """A mean over only part of its band says so."""
-    if band is None:
-        return "-"
-    part = f" ({band['cases']} of {band['of']})" if band["cases"] < band["of"] else ""
-    return f"{band['ratio']:.2f}{part}"
+    return f" ({band['cases']} of {band['of']})" if band["cases"] < band["of"] else ""
 
 
 def figure(value: float | None, spec: str, otherwise: str = "-") -> str:

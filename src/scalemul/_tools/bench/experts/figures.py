@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from scalemul._selection.expert_problems import GROUPED, GROUPED_K, MOE
 from scalemul._tools.bench.experts.report import (
@@ -15,7 +16,8 @@ from scalemul._tools.bench.experts.report import (
     peers_of,
 )
 from scalemul._tools.bench.experts.workload import Workload
-from scalemul._tools.bench.figures import PEAK_RATES, add_share
+from scalemul._tools.bench.figures import PEAK_RATES, add_share, band_of
+from scalemul._tools.bench.invariance import INVARIANT
 from scalemul._tools.bench.report import Result
 
 FEW_TOKENS = 256
@@ -104,16 +106,35 @@ def memory_shares(cases: Sequence[ExpertCase]) -> list[ExpertMean]:
     return [mean for mean in means if mean["bands"]]
 
 
+def invariance_costs(cases: Sequence[ExpertCase]) -> list[ExpertMean]:
+    """In the bands of the products."""
+    figures: dict[str, Figures] = defaultdict(list)
+    for case in cases:
+        for name, plain in case["results"].items():
+            if (invariant := case["results"].get(name + INVARIANT)) is not None:
+                cost = (
+                    invariant["us"] / plain["us"] if "us" in invariant and "us" in plain else None
+                )
+                figures[case["contenders"][name]["label"]].append((case, cost))
+    means = [
+        ExpertMean(ours=ours, bands=_bands(found, lambda case: band_of(case["tokens"]), max))
+        for ours, found in figures.items()
+    ]
+    return [mean for mean in means if mean["bands"]]
+
+
 def _band_of(case: ExpertCase) -> str:
     return FEW if case["tokens"] <= FEW_TOKENS else MANY
 
 
-def _bands(figures: Figures, band_of: Callable[[ExpertCase], str]) -> dict[str, ExpertBand]:
+def _bands(
+    figures: Figures, band_for: Callable[[ExpertCase], str], worst_of: Callable[..., Any] = min
+) -> dict[str, ExpertBand]:
     bands = {}
-    for band in dict.fromkeys(band_of(case) for case, _ in figures):
-        members = [(case, figure) for case, figure in figures if band_of(case) == band]
+    for band in dict.fromkeys(band_for(case) for case, _ in figures):
+        members = [(case, figure) for case, figure in figures if band_for(case) == band]
         if found := [(figure, case_name(case)) for case, figure in members if figure is not None]:
-            worst, where = min(found)
+            worst, where = worst_of(found)
             mean = statistics.geometric_mean(figure for figure, _ in found)
             bands[band] = ExpertBand(
                 ratio=mean, cases=len(found), of=len(members), worst=worst, worst_case=where

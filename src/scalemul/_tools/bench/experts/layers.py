@@ -19,6 +19,7 @@ from scalemul._tools.bench.experts.contender import BF16, ExpertContender, Role,
 from scalemul._tools.bench.experts.oracles import Oracles
 from scalemul._tools.bench.experts.settings import Layer
 from scalemul._tools.bench.experts.workload import Stack, Stacks, Workload
+from scalemul._tools.bench.invariance import INVARIANT, invariantly
 
 TWO_PRODUCTS = 2 * CONTRACT
 REQUANTIZED = 2e-2  # the least error in h may tip an 8-bit code, which then moves by a 16th
@@ -63,6 +64,19 @@ class Moe(ExpertContender):
             "moe", a=x, b=gate_up, down=down, ids=work.turns[0].ids, act=act, kernel=kernel
         )
         return {plan.kernel: Way(call, check)}
+
+
+class InvariantMoe(Moe):
+    def __init__(self, act: TensorFormat | None) -> None:
+        super().__init__(None, act)
+        self.name, self.label = self.name + INVARIANT, "moe, invariant" + ", act" * bool(act)
+
+    def load(self, stacks: Stacks) -> Any:
+        return invariantly(super().load)(stacks)
+
+    def ways(self, form: str, copies: Sequence[Any], work: Workload) -> dict[str, Way]:
+        ways = invariantly(super().ways)(form, copies, work)
+        return {kernel: Way(invariantly(way.call), way.check) for kernel, way in ways.items()}
 
 
 class MoeInOtherFormat(Moe):

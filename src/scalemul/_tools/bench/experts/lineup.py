@@ -8,7 +8,7 @@ from scalemul._tools.bench.experts.contender import ExpertContender
 from scalemul._tools.bench.experts.deep_gemm_products import DeepGemmProducts
 from scalemul._tools.bench.experts.grouped import Gradient, Rows, TorchGradient, TorchRows
 from scalemul._tools.bench.experts.humming_products import HummingProducts
-from scalemul._tools.bench.experts.layers import EagerLayer, Moe, MoeInOtherFormat
+from scalemul._tools.bench.experts.layers import EagerLayer, InvariantMoe, Moe, MoeInOtherFormat
 from scalemul._tools.bench.experts.peer import ProductPeer
 from scalemul._tools.bench.experts.routers import EAGER, EagerRouter, Route
 from scalemul._tools.bench.experts.settings import LAYER_SUITE, ExpertSettings, Layer, matrix_bytes
@@ -68,6 +68,7 @@ def _built_in(settings: ExpertSettings) -> list[ExpertContender]:
     if settings.suite == LAYER_SUITE:
         acts = None, format_on_device(ACT, settings.device)
         ours = [Moe(kernel, act) for kernel in kernels for act in acts]
+        ours += map(InvariantMoe, acts if settings.invariant else ())
         return [*ours, *map(MoeInOtherFormat, settings.against), EagerLayer()]
     return [
         *(each for kernel in kernels for each in (Rows(kernel), Rows(kernel, None))),

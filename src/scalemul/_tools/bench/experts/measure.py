@@ -40,6 +40,8 @@ def measure_experts(lineup: ExpertLineup, report: ExpertReport) -> Iterator[Expe
                     report["cases"].append(case)
                     report["summary"] = figures.summarize(report["cases"])
                     report["shares"] = figures.memory_shares(report["cases"])
+                    if lineup.settings.invariant:
+                        report["invariance"] = figures.invariance_costs(report["cases"])
                     yield report
     except Exception as error:
         # After a fault on the device no later call can work, but the cases so far stand.

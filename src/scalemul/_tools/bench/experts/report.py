@@ -42,6 +42,9 @@ class ExpertReport(Header):
     cases: list[ExpertCase]
     summary: list[ExpertMean]  # of ratios, by band
     shares: list[ExpertMean]  # by the number of tokens
+    invariance: NotRequired[
+        list[ExpertMean]
+    ]  # its time over the plain call's; `worst` is the highest
     stopped: str | None
 
 

@@ -57,6 +57,7 @@ class ExpertSettings:
     against: list[TensorFormat]  # formats in which scalemul is its own rival
     with_peers: bool
     device: torch.device
+    invariant: bool = False  # the layer is also timed inside `batch_invariant()`
 
 
 def checked_expert_settings(
@@ -69,10 +70,12 @@ def checked_expert_settings(
     against: Sequence[str] = (),
     with_peers: bool = True,
     device: str | None = None,
+    invariant: bool = False,
 ) -> ExpertSettings:
     """A layer has its own format, or else `format`, or else its standard one."""
-    if against and suite != LAYER_SUITE:
-        raise ScalemulError(f"--against is given with {suite}; expected --suite {LAYER_SUITE}")
+    if (against or invariant) and suite != LAYER_SUITE:
+        option = "--against" if against else "--invariant"
+        raise ScalemulError(f"{option} is given with {suite}; expected --suite {LAYER_SUITE}")
     for kernel in kernels:
         kernel_override(kernel)  # which refuses an unknown name
     where = timed_device(device)
@@ -99,6 +102,7 @@ def checked_expert_settings(
         list(dict.fromkeys(rivals)),
         with_peers,
         where,
+        invariant,
     )
 
 

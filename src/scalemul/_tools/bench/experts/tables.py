@@ -7,10 +7,12 @@ from scalemul._tools.bench.experts.report import (
     FASTER_PEER,
     ExpertBand,
     ExpertCase,
+    ExpertMean,
     ExpertReport,
     named,
     peers_of,
 )
+from scalemul._tools.bench.invariance import cost_cells, cost_table
 from scalemul._tools.bench.tables import (
     CLOCKS,
     aligned,
@@ -94,7 +96,14 @@ def summary_lines(report: ExpertReport) -> list[str]:
         rows = [[mean["ours"], *(_share(mean["bands"].get(b)) for b in bands)] for mean in shares]
         title = "Share of the memory limit on the active experts' bytes: geometric mean (worst)"
         lines += ["", title, aligned([["", *bands], *rows], left=(0,))]
+    if costs := report.get("invariance"):
+        lines += ["", cost_table([_cost_row(mean) for mean in costs])]
     return lines + stop_lines(report, "")
+
+
+def _cost_row(mean: ExpertMean) -> list[str]:
+    dearest = max(mean["bands"].values(), key=lambda band: band["worst"])
+    return [mean["ours"], *cost_cells(mean["bands"], dearest["worst"], dearest["worst_case"])]
 
 
 def _share(band: ExpertBand | None) -> str:

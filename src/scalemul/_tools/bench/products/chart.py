@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from scalemul._errors import ScalemulError
 from scalemul._tools.bench.chart import COLOURS, GREY, save_figure
+from scalemul._tools.bench.invariance import INVARIANT
 from scalemul._tools.bench.products.figures import ratios
 from scalemul._tools.bench.products.report import Comparison, Report, operands_name, spaced_cases
 from scalemul._tools.bench.products.tables import SPACED
@@ -129,5 +130,6 @@ def _draw_forced(axes: Any, report: Report, comparison: Comparison, dash: str) -
     tokens = sorted(by_tokens)
     means = [statistics.geometric_mean(by_tokens[m]) for m in tokens]
     kernel = name.partition(":")[2]
-    label = f"mean, {kernel} forced" if kernel else "mean, as stored"
+    how = "invariant" if name.endswith(INVARIANT) else "as stored"
+    label = f"mean, {kernel} forced" if kernel else f"mean, {how}"
     axes.plot(tokens, means, color=GREY, linestyle=dash, marker=".", label=label)

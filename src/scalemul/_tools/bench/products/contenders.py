@@ -15,6 +15,7 @@ from scalemul._ops.prepare import is_prepared, prepare
 from scalemul._ops.quantize import quantize
 from scalemul._ops.queries import select_kernel
 from scalemul._qtensor import PREPARED, QTensor
+from scalemul._tools.bench.invariance import INVARIANT, invariantly
 from scalemul._tools.bench.timing import Call
 
 
@@ -121,6 +122,28 @@ class AsStored(Scalemul):
     ) -> None:
         super().__init__(None, act, given, prepares=False)
         self.name, self.label = "scalemul/stored", "scalemul as stored"
+
+
+class Invariant(Scalemul):
+    """The plain call inside `batch_invariant()`."""
+
+    is_baseline = True
+
+    def __init__(
+        self, act: TensorFormat | Literal["auto"] | None, given: TensorFormat | None, prepares: bool
+    ) -> None:
+        super().__init__(None, act, given, prepares)
+        self.name, self.label = f"scalemul{INVARIANT}", "scalemul, invariant"
+
+    def load(self, w: QTensor, tokens: Sequence[int]) -> QTensor:
+        return invariantly(super().load)(w, tokens)
+
+    def calls(self, weight: QTensor, x: Tensor) -> dict[str, Call]:
+        calls = invariantly(super().calls)(weight, x)
+        return {kernel: invariantly(call) for kernel, call in calls.items()}
+
+    def multiplies(self, w: QTensor, x: Tensor) -> TensorFormat | None:
+        return invariantly(super().multiplies)(w, x)
 
 
 class OtherFormat(Scalemul):

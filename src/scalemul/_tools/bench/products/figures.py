@@ -1,11 +1,12 @@
 """What follows from the times: ratios and their means."""
 
-import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from scalemul._formats.tensor_format import as_format, is_microscaled
-from scalemul._tools.bench.figures import add_share
+from scalemul._tools.bench.figures import BANDS, add_share, band_of
+from scalemul._tools.bench.invariance import INVARIANT
 from scalemul._tools.bench.products.report import (
     Case,
     Comparison,
@@ -15,12 +16,6 @@ from scalemul._tools.bench.products.report import (
     subjects,
 )
 from scalemul._tools.bench.report import Band
-
-BANDS = {"decode": 16, "batch": 1023, "prefill": math.inf}  # the most tokens in each
-
-
-def band_of(m: int) -> str:
-    return next(band for band, most in BANDS.items() if m <= most)
 
 
 def add_rates(case: Case, name: str, moved_bytes: int, device: str) -> None:
@@ -54,13 +49,20 @@ def summarize(
     ]
 
 
-def _compare(cases: Sequence[Case], name: str, rival: str) -> Comparison:
+def invariance_cost(cases: Sequence[Case]) -> Comparison | None:
+    sides = "scalemul", f"scalemul{INVARIANT}"
+    return _compare(cases, *sides, worst_of=max) if ratios(cases, *sides) else None
+
+
+def _compare(
+    cases: Sequence[Case], name: str, rival: str, worst_of: Callable[..., Any] = min
+) -> Comparison:
     bands = {}
     for band in BANDS:
         members = [case for case in cases if band_of(case["m"]) == band]
         if found := [ratio for _, ratio in ratios(members, name, rival)]:
             mean = statistics.geometric_mean(found)
             bands[band] = Band(ratio=mean, cases=len(found), of=len(members))
-    case, ratio = min(ratios(cases, name, rival), key=lambda pair: pair[1])
+    case, ratio = worst_of(ratios(cases, name, rival), key=lambda pair: pair[1])
     worst = Worst(ratio=ratio, m=case["m"], n=case["n"], k=case["k"])
     return Comparison(contender=name, against=rival, bands=bands, worst=worst)

@@ -9,6 +9,7 @@ from scalemul._tools.bench.products.contenders import (
     AsStored,
     Contender,
     Dense,
+    Invariant,
     OtherFormat,
     Scalemul,
 )
@@ -64,6 +65,8 @@ def _built_in(settings: Settings) -> list[Contender]:
         act, given = None, act
     prepares = settings.layout != STORED
     ours = [Scalemul(kernel, act, given, prepares) for kernel in (None, *settings.kernels)]
+    if settings.invariant:
+        ours.append(Invariant(act, given, prepares))
     if settings.layout == BOTH:
         ours.append(AsStored(act, given))
     ours += [OtherFormat(format, act, given, prepares) for format in settings.against]

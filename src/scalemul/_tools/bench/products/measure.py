@@ -83,6 +83,8 @@ def _findings(lineup: Lineup, cases: Sequence[Case]) -> Findings:
         ]
         findings["standard_summary"] = figures.summarize(standard, *sides)
     findings["losses"] = losses(cases, entries, is_weight_only=settings.act is None)
+    if cost := figures.invariance_cost(cases):
+        findings["invariance"] = cost
     return findings
 
 

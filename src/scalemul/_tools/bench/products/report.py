@@ -56,6 +56,7 @@ class Findings(TypedDict):
     summary: list[Comparison]
     standard_summary: NotRequired[list[Comparison]]  # where the run has those cases and more
     losses: NotRequired[Losses]
+    invariance: NotRequired[Comparison]  # its time over the plain call's; `worst` is the highest
 
 
 class Entry(TypedDict):

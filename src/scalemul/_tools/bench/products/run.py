@@ -27,6 +27,7 @@ def bench(
     layout: str = PREPARED,
     against: Sequence[str] = (),
     spaced: bool = False,
+    invariant: bool = False,
     kernels: Sequence[str] = (),
     device: str | None = None,
     jobs: int | None = None,
@@ -48,6 +49,7 @@ def bench(
         layout=layout,
         against=against,
         spaced=spaced,
+        invariant=invariant,
     )
     with stdout_to_stderr():
         lineup = line_up(settings)

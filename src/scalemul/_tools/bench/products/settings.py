@@ -8,6 +8,7 @@ import torch
 
 from scalemul._errors import NoKernelFoundError, ScalemulError
 from scalemul._formats.tensor_format import TensorFormat, as_format, as_scaled_format, check_even
+from scalemul._kernels.experts.layer import rows_share_a_scale
 from scalemul._ops.queries import select_kernel
 from scalemul._targets.fp8_types import format_on_device
 from scalemul._tools.bench.settings import STANDARD_SHAPES, STANDARD_TOKENS, timed_device
@@ -35,6 +36,7 @@ class Settings:
     against: tuple[TensorFormat, ...] = ()  # formats in which scalemul is its own rival
     with_peers: bool = True
     spaced: bool = False  # each is also timed with a small kernel before every call
+    invariant: bool = False  # ours is also timed inside `batch_invariant()`
 
     @property
     def widens_the_standard_cases(self) -> bool:
@@ -54,6 +56,7 @@ def checked_settings(
     layout: str = PREPARED,
     against: Sequence[str] = (),
     spaced: bool = False,
+    invariant: bool = False,
 ) -> Settings:
     for name in (format, *against):
         as_scaled_format(name)
@@ -65,6 +68,11 @@ def checked_settings(
     if product_only and not is_named:
         raise ScalemulError(
             "--product-only has nothing to quantize X to; expected a format as --act"
+        )
+    if invariant and act and is_named and not product_only and rows_share_a_scale(as_format(act)):
+        raise ScalemulError(
+            f"--invariant is given with act={act}, whose rows share a scale; expected "
+            "a format such as fp8_row or fp8_group"
         )
     where = timed_device(device)
     settings = Settings(
@@ -78,6 +86,7 @@ def checked_settings(
         layout=layout,
         against=tuple(dict.fromkeys(format_on_device(name, where) for name in against)),
         spaced=spaced,
+        invariant=invariant,
     )
     for shape in settings.shapes:
         for each in (settings.format, *settings.against, settings.act):

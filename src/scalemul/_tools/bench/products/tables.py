@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from scalemul._tools.bench.products.figures import BANDS, band_of
+from scalemul._tools.bench.figures import BANDS, band_of
+from scalemul._tools.bench.invariance import cost_cells, cost_table
 from scalemul._tools.bench.products.losses import CLOSE_TO_PEER, FEW_TOKENS
 from scalemul._tools.bench.products.report import (
     Case,
@@ -39,6 +40,7 @@ def tables(report: Report) -> str:
         *(_cases(report, name) for name in subjects(report["contenders"])),
         *(_losses(report, found, how) for how, found in findings_of(report).items()),
         *(_summary(report, *each) for each in summaries_of(report).items()),
+        cost_table(cost_rows(report)),
         _memory(report),
         _host_times(report),
         notes(report),
@@ -162,6 +164,17 @@ def _summary(report: Report, which: str, summary: list[Comparison]) -> str:
             ]
         )
     return f"Geometric means of the ratios{which}\n" + aligned(rows, left=(0, 1, len(spans) + 2))
+
+
+def cost_rows(report: Report) -> list[list[str]]:
+    return [
+        [
+            operands_name(report) + ", spaced" * bool(how),
+            *cost_cells(cost["bands"], cost["worst"]["ratio"], case_name(cost["worst"])),
+        ]
+        for how, findings in findings_of(report).items()
+        if (cost := findings.get("invariance"))
+    ]
 
 
 def _memory(report: Report) -> str:

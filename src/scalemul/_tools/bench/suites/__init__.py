@@ -72,6 +72,7 @@ def suite_settings(
     device: str | None,
     layout: str | None = None,
     spaced: bool = False,
+    invariant: bool = False,
 ) -> dict[str, Settings]:
     """By the name of each run: its suite's, with the formats if the suite has several."""
     runs = {}
@@ -90,6 +91,7 @@ def suite_settings(
                 layout=layout or own_layout,
                 against=against,
                 spaced=spaced,
+                invariant=invariant,
             )
             runs[name] = replace(settings, through_aiter=suite == AITER, with_peers=with_peers)
     forcible = {name: run for name, run in runs.items() if not run.through_aiter}

@@ -6,8 +6,8 @@ from typing import Any
 from scalemul._errors import ScalemulError
 from scalemul._formats.tensor_format import as_format, is_microscaled
 from scalemul._tools.bench.chart import COLOURS, GREY, save_figure
+from scalemul._tools.bench.figures import BANDS
 from scalemul._tools.bench.products.chart import save_runs_chart
-from scalemul._tools.bench.products.figures import BANDS
 from scalemul._tools.bench.quantizers import QuantizerResult
 from scalemul._tools.bench.report import Band
 from scalemul._tools.bench.suites.report import SuiteReport

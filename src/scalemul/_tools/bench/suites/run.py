@@ -37,6 +37,7 @@ def bench_suites(
     quantizer_shape: tuple[int, int] = STANDARD_SHAPE,
     layout: str | None = None,
     spaced: bool = False,
+    invariant: bool = False,
     kernels: Sequence[str] = (),
     device: str | None = None,
     jobs: int | None = None,
@@ -48,7 +49,7 @@ def bench_suites(
     check_report_file(save)
     check_chart_file(plot)
     suites, where = checked_suites(names), timed_device(device)
-    runs = suite_settings(suites, shapes, tokens, kernels, device, layout, spaced)
+    runs = suite_settings(suites, shapes, tokens, kernels, device, layout, spaced, invariant)
     if matrix := quantizer_shape if QUANTIZERS in suites else None:
         check_quantizer_memory(matrix, where)
     attention = checked_attention_settings(device=device) if ATTENTION in suites else None

@@ -4,7 +4,8 @@ import textwrap
 from collections import defaultdict
 
 from scalemul._tools.bench.attention.tables import attention_tables
-from scalemul._tools.bench.products.figures import BANDS
+from scalemul._tools.bench.figures import BANDS
+from scalemul._tools.bench.invariance import cost_table
 from scalemul._tools.bench.products.report import (
     Case,
     Comparison,
@@ -14,6 +15,7 @@ from scalemul._tools.bench.products.report import (
     subjects,
 )
 from scalemul._tools.bench.products.tables import (
+    cost_rows,
     findings_of,
     memory_rows,
     memory_table,
@@ -45,6 +47,7 @@ def suite_tables(report: SuiteReport) -> str:
             _means(runs, which)
             for which in dict.fromkeys(w for r in runs.values() for w in summaries_of(r))
         ),
+        cost_table([row for run in runs.values() for row in cost_rows(run)]),
         *stop_lines(report),
     ]
     return "\n\n".join(filter(None, sections))
