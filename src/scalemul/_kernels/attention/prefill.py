@@ -133,7 +133,7 @@ def _ragged_map(problem: AttentionProblem, operand: str, rows: int) -> tuple[Any
     shape = tokens + 1, heads, problem.k // SLAB, tokens, SLAB
     box = 1, 1, problem.k // SLAB, rows, SLAB
     return product.load_driver().TensorMap(
-        shape, (token, head, SLAB, token), 2, box
+        shape, (token, head, SLAB, token), 2, box, fetched_bytes=256
     ), 2 * tokens * token
 
 

@@ -69,7 +69,7 @@ def _function(source: Source, device: int) -> Any:
 class TensorMap:
     """TMA's description of a tensor that is contiguous along its last dimension.
 
-    `strides` are the others', in elements.
+    `strides` are the others', in elements. A miss brings `fetched_bytes` into L2.
 
     It is encoded once and pointed at each call's tensor, so it keeps no tensor alive.
     """
@@ -81,6 +81,7 @@ class TensorMap:
         itemsize: int,
         box: Sequence[int],
         is_swizzled: bool = True,
+        fetched_bytes: int = 128,
     ) -> None:
         swizzle = f"{box[-1] * itemsize}B" if is_swizzled else "NONE"
         self._address = 1024  # any aligned address will do until the first call
@@ -94,7 +95,9 @@ class TensorMap:
             [driver.cuuint32_t(1)] * len(shape),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            getattr(
+                driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetched_bytes}B"
+            ),
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         # The driver asks for 64-byte alignment, which the bindings' own storage does not have.

@@ -37,6 +37,7 @@ def _constants(problem: GroupedProblem, tile: Any, grain: int) -> dict[str, int]
         "GRAIN": grain,
         "SHARERS": tile.sharers,
         "LEADS_SECOND": problem.leads_second,
+        "MOST_TEAMS": 1,
         "TRADE_REGISTERS": True,
     }
 

@@ -17,14 +17,15 @@ AnyTile = TypeVar("AnyTile", Tile, Tile8)
 @dataclass(frozen=True)
 class TiledConfig(Generic[AnyTile]):
     tile: AnyTile
-    splits: int  # blocks that divide a tile's K
+    splits: int  # teams that divide a tile's K
     sharers: int  # blocks that share one load of x
     resident: int  # blocks that fit on an SM together
     streamed: bool  # the output leaves by TMA
+    teams: int = 1  # in a block; see tile_kernel.cuh
 
     @property
     def cluster(self) -> int:
-        return self.splits * self.sharers
+        return self.splits // self.teams * self.sharers
 
     def tile_counts(self, problem: Problem) -> tuple[int, int]:
         """A cluster's tiles along the tokens and along the rows."""
@@ -33,6 +34,7 @@ class TiledConfig(Generic[AnyTile]):
 
     def __str__(self) -> str:
         split = f", K split {self.splits} ways" * (self.splits > 1)
+        split += f" ({self.teams} in a block)" * (self.teams > 1)
         shared = ", x shared by pairs" * (self.sharers > 1)
         return f"tiles of {self.tile.tokens} tokens x {self.tile.rows} rows{split}{shared}"
 

@@ -11,6 +11,7 @@ from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._kernels.cuda.ragged_product import StackArgument
 from scalemul._kernels.cuda.tile_config import TiledConfig
+from scalemul._kernels.cuda.tile_memory import RING_ALIGNMENT
 from scalemul._selection.expert_problems import GroupedProblem
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import Launch
@@ -39,13 +40,17 @@ class Tiling(NamedTuple):
     split_blocks: int
     long_splits: int
     last_token: int
+    team_shift: int = 0
+    team_bytes: int = 0
 
 
 def tiling_for(problem: Problem, config: TiledConfig[Any]) -> Tiling:
     # A sharer's half of x must start where the swizzle does, every 8 rows.
     tokens = problem.m if config.sharers == 1 else ceil_div(problem.m, 16) * 16
+    memory = config.tile.memory(problem)
+    stages = memory.stages(problem.target, config.resident, config.streamed, config.teams)
     return Tiling(
-        config.tile.memory(problem).stages(problem.target, config.resident, config.streamed),
+        stages,
         config.splits,
         config.sharers,
         config.streamed,
@@ -54,6 +59,8 @@ def tiling_for(problem: Problem, config: TiledConfig[Any]) -> Tiling:
         *config.tile_counts(problem),
         *divmod(product.k_blocks(problem), config.splits),
         max(0, problem.m - config.tile.tokens),
+        config.teams.bit_length() - 1,
+        ceil_div(memory.total(stages, config.streamed), RING_ALIGNMENT) * RING_ALIGNMENT,
     )
 
 
@@ -107,6 +114,15 @@ def _weight_map(driver: Any, problem: Problem, rows: int, columns: int) -> Any:
     return driver.TensorMap(shape, [side**2, side * row_stride], 1, box, is_swizzled=False)
 
 
+def _prefetch_k(problem: Problem, config: TiledConfig[Any]) -> int:
+    """Only short tiles wait on memory, and of 4-bit ones only those that can start early."""
+    is_short = config.tile.tokens <= PREFETCH_TOKENS
+    long = product.PREFETCH_BYTES // (problem.n * config.splits) * is_short
+    if product.codes_per_byte(problem) == 2:
+        return long // 32 * 16 * (config.resident > 1)
+    return max(long // 16 * 16, MIN_PREFETCH_K)
+
+
 def build(
     source: Source,
     problem: Problem,
@@ -118,16 +134,12 @@ def build(
     driver = product.load_driver()
     tile, tiling = config.tile, tiling_for(problem, config)
     m, n, k, x_bytes = problem.m, problem.n, problem.k, problem.signature["a"].dtype.itemsize
-    # Only short tiles wait on memory, so only they gain from a long prefetch.
-    prefetch_k = (
-        product.PREFETCH_BYTES // (n * config.splits) if tile.tokens <= PREFETCH_TOKENS else 0
-    )
     operands: product.ProductArgument | StackArgument
     if isinstance(problem, GroupedProblem):  # whose groups cut K
         operands, groups = StackArgument(problem), problem.groups
     else:
-        prefetch_k, groups = max(prefetch_k, MIN_PREFETCH_K), 1
-        operands = product.ProductArgument(problem, prefetch_k, w_read_once=m <= 256)
+        prefetch_k, is_one_band = _prefetch_k(problem, config), tiling.token_tiles <= BAND
+        operands, groups = product.ProductArgument(problem, prefetch_k, is_one_band), 1
     with driver.on_device(device.index):
         x_box = tiling.loaded_tokens // config.sharers, SLAB_BYTES // x_bytes
         x_map = driver.TensorMap((m, k), problem.a.strides[:1], x_bytes, x_box)
@@ -158,7 +170,7 @@ def build(
         ],
         fill,
         grid=(clusters, config.cluster),
-        threads=tile.threads,
-        shared_bytes=tile.memory(problem).total(tiling.stages, config.streamed),
+        threads=tile.threads * config.teams,
+        shared_bytes=tiling.team_bytes * config.teams,
         cluster=config.cluster,
     )

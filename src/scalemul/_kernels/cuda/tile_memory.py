@@ -7,6 +7,7 @@ from scalemul._targets import Target
 MAX_STAGES = 16
 RESERVED_SHARED_BYTES = 1024  # what the driver keeps of each block's shared memory
 BARRIER_BYTES = 8
+RING_ALIGNMENT = 1024  # where TMA's swizzle starts again
 
 
 class Memory(NamedTuple):
@@ -20,6 +21,7 @@ class Memory(NamedTuple):
 
     def constants(self) -> dict[str, int]:
         return {
+            "MAX_STAGES": MAX_STAGES,
             "SCALE_BYTES": self.scales,
             "STAGING_BYTES": self.staging,
             "FACTOR_BYTES": self.factors,
@@ -31,8 +33,9 @@ class Memory(NamedTuple):
             stages * stage + self.staging * streamed + self.factors + 3 * BARRIER_BYTES + self.queue
         )
 
-    def stages(self, target: Target, resident: int, streamed: bool) -> int:
+    def stages(self, target: Target, resident: int, streamed: bool, teams: int = 1) -> int:
         """The deepest ring with which `resident` blocks fit on an SM."""
         room = (target.shared_memory + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
+        room = room // teams // RING_ALIGNMENT * RING_ALIGNMENT
         fixed = self.total(0, streamed)
         return min(MAX_STAGES, (room - fixed) // (self.total(1, streamed) - fixed))

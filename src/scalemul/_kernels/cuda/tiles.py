@@ -1,5 +1,6 @@
 """The tile shapes that tiled.cu is compiled for, and what each asks of an SM."""
 
+import math
 from dataclasses import dataclass
 
 from scalemul._formats.tensor_format import block_of, is_microscaled
@@ -54,7 +55,7 @@ class Tile:
     @property
     def store_tokens(self) -> int:
         """Tokens in one TMA store of the output."""
-        return 64 if self.tokens in (64, 128) else 32
+        return 64 if self.tokens in (64, 128) else math.gcd(self.tokens, 32)
 
     @property
     def store_buffers(self) -> int:
@@ -78,6 +79,7 @@ class Tile:
             "STORE_BUFFERS": self.store_buffers,
             "THREADS": self.threads,
             "BLOCKS_PER_SM": self.blocks_per_sm,
+            "MOST_TEAMS": self.blocks_per_sm,
             "TRADE_REGISTERS": self.trades_registers,
             # Three or four warpgroups hide each other's waits, and have no registers to spare.
             "READ_AHEAD": self.stage_k == 128 and not is_crowded,

@@ -83,6 +83,7 @@ class Tile8:
             "STORE_ROWS": self.store_box[1],
             "THREADS": self.threads,
             "BLOCKS_PER_SM": self.blocks_per_sm,
+            "MOST_TEAMS": 1,
             "TRADE_REGISTERS": True,
             "X_SCALES": x_scales,
             "W_SCALES": w_scales,

@@ -73,18 +73,20 @@ DEVICE u32 address_in(u32 rank, u32 address) {
   return address;
 }
 
-// Stores to another block, and counts the bytes on that block's barrier when they land.
-DEVICE void send(u32 rank, u32 to, float4 v, u32 barrier) {
-  to = address_in(rank, to), barrier = address_in(rank, barrier);
+// Stores to another block, and counts the bytes on that block's barrier when they land. With no
+// barrier it is an ordinary store to this block.
+DEVICE void send(u32 to, float4 v, u32 barrier) {
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, [%5];"
+      "{ .reg .pred far; setp.ne.u32 far, %5, 0; @!far st.shared.v4.f32 [%0], {%1,%2,%3,%4};\n"
+      "@far st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [%0], {%1,%2,%3,%4}, [%5]; }"
       ::"r"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier) : "memory");
 }
 
 // Waits for every thread of the cluster that has not exited. It publishes no writes.
-DEVICE void meet() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
+DEVICE void arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+DEVICE void meet() { arrive(), wait(); }
 
 }  // namespace cluster
 

@@ -94,14 +94,16 @@ struct DirectEpilogue {
   DEVICE void gather(const Sums& own) const {
     const int tokens = p.m - tile.token - first_token(self, 0);
     const int wanted = min(ceil_div(max(tokens, 0), 64), STRIPS) * Sums::STRIP_FOURS;
-    SplitSums{self, wanted}.gather(own, [&](const float4 (&sums)[SplitSums::BATCH], int first) {
-#pragma unroll
-      for (int i = 0; i < SplitSums::BATCH; i++) {
-        const int four = first + i * self.schedule.tiling.splits;
-        if (four >= wanted) break;
-        if (has_whole_pairs) write<true>(sums[i], four);
-        else write<false>(sums[i], four);
-      }
+    SplitSums{self, wanted}.gather(own, [&](const SplitSums::Batch& sums, int first, int count) {
+      if (has_whole_pairs) write<true>(sums, first, count);
+      else write<false>(sums, first, count);
     });
+  }
+
+  template <bool WHOLE_PAIRS>
+  DEVICE void write(const SplitSums::Batch& sums, int first, int count) const {
+#pragma unroll
+    for (int i = 0; i < SplitSums::BATCH; i++)
+      if (i < count) write<WHOLE_PAIRS>(sums.four[i], first + i);
   }
 };

@@ -22,6 +22,10 @@ using Either = typename Choice<FIRST, A, B>::Type;
 
 DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// For numbers under SMALL, in a fifth of the instructions that `/` takes.
+constexpr u32 SMALL = 1 << 16;
+DEVICE int small_quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
+
 // Unlike fminf and fmaxf, these pass a NaN on.
 DEVICE float smaller_or_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -75,10 +79,11 @@ DEVICE void prefetch_bytes(const void* address, u32 count) {
 }
 
 // An L2 policy. Data that is read once should leave first, and not push out what was prefetched.
+// Other data gets a plain load's, not evict_normal, with which a shared weight loads far slower.
 DEVICE u64 eviction_policy(bool read_once) {
   u64 first, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(normal));
   return read_once ? first : normal;
 }
 

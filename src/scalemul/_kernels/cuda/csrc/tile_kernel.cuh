@@ -2,6 +2,9 @@
 //
 // `Parts` gives SCALE_LOADERS, multiply(), and assist() for each warp after the tile loader. In a
 // grouped product it also says how many of those ASSISTANTS follow the queue of tiles.
+//
+// A team is the warps around one ring. Where an SM has the registers for several, a block may have
+// as many, which divide its K. That fills the SM even if the cluster could not have more blocks.
 #pragma once
 #include "tile_loaders.cuh"
 #if IS_GROUPED
@@ -14,28 +17,51 @@ constexpr int REGISTERS = STARTING_REGISTERS * (GROUPS + 1);
 constexpr int MOST_REGISTERS = (REGISTERS - (IS_GROUPED ? 48 : 40)) / GROUPS / 8 * 8;
 constexpr int FEW_REGISTERS = IS_GROUPED ? REGISTERS - MOST_REGISTERS * GROUPS : 40;
 
+// wgmma needs whole warpgroups, so the multipliers of all teams come before any loader.
+struct Role {
+  static constexpr int LOADING_WARPS = THREADS / 32 - MULTIPLIER_WARPS;
+
+  int team = 0, warp = warp_index();  // the warp counts within its team
+
+  DEVICE Role(const Tiling& tiling) {
+    if (MOST_TEAMS == 1) return;
+    const int loader = warp - tiling.teams() * MULTIPLIER_WARPS;
+    team = loader < 0 ? u32(warp) / MULTIPLIER_WARPS : u32(loader) / LOADING_WARPS;
+    warp = loader < 0 ? u32(warp) % MULTIPLIER_WARPS : MULTIPLIER_WARPS + u32(loader) % LOADING_WARPS;
+  }
+};
+
 template <class Parts>
 DEVICE void run_tiles(const Product& p, const Tiling& tiling, const TensorMap& x_map,
                       const TensorMap& w_map, const TensorMap& y_map) {
   extern __shared__ __align__(1024) u8 shared[];
-  const Ring ring(__cvta_generic_to_shared(shared), tiling);
-  const Schedule schedule(p, tiling, ring.queue());
-  const int warp = warp_index();
+  const auto [team, warp] = Role(tiling);
+  const Ring ring(__cvta_generic_to_shared(shared) + team * tiling.team_bytes, tiling);
+  const auto meet = [&] {
+    sync_threads(0, THREADS * tiling.teams());
+    if (tiling.sharers > 1) cluster::meet();
+  };
 
-  if (threadIdx.x == MULTIPLIER_THREADS) tma::prefetch_map(x_map), tma::prefetch_map(w_map);
-  if (threadIdx.x == 32 && tiling.streamed) tma::prefetch_map(y_map);
-  if constexpr (IS_GROUPED) schedule.queue.init_barriers(MULTIPLIER_WARPS + Parts::ASSISTANTS);
-  ring.init_barriers(tiling.sharers, Parts::SCALE_LOADERS);
-  __syncthreads();
-  if (tiling.sharers > 1) cluster::meet();
-
+  // The first load waits for all this, so the loaders find their tile while the others set barriers.
   if (warp < MULTIPLIER_WARPS) {
+    if constexpr (IS_GROUPED) ring.queue().init_barriers(MULTIPLIER_WARPS + Parts::ASSISTANTS);
+    if (elect_one_lane()) ring.init_barriers(warp, tiling.sharers, Parts::SCALE_LOADERS);
+    __syncwarp();
+    meet();
+    const Schedule schedule(p, tiling, ring.queue(), team);
     if constexpr (TRADE_REGISTERS)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MOST_REGISTERS));
     const Consumer self(schedule, ring, warp);
     p.wait_for_routing();
     Parts::multiply(p, self, y_map);
   } else {
+    if (warp == MULTIPLIER_WARPS && elect_one_lane()) {
+      tma::prefetch_map(w_map), tma::prefetch_map(x_map);
+      if (tiling.streamed) tma::prefetch_map(y_map);
+    }
+    const Schedule schedule(p, tiling, ring.queue(), team);
+    __syncwarp();
+    meet();
     if constexpr (TRADE_REGISTERS)
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEW_REGISTERS));
     if (const int nth = warp - MULTIPLIER_WARPS - 1; nth >= 0)
@@ -51,9 +77,10 @@ DEVICE void run_tiles(const Product& p, const Tiling& tiling, const TensorMap& x
 }
 
 #define TILED_KERNEL(Parts)                                                                       \
-  extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL_NAME(               \
-      const __grid_constant__ Product p, const __grid_constant__ Tiling tiling,                   \
-      const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap w_map,           \
-      const __grid_constant__ TensorMap y_map) {                                                  \
+  extern "C" __global__ void __launch_bounds__(THREADS * MOST_TEAMS, BLOCKS_PER_SM / MOST_TEAMS)  \
+      KERNEL_NAME(const __grid_constant__ Product p, const __grid_constant__ Tiling tiling,       \
+                  const __grid_constant__ TensorMap x_map,                                        \
+                  const __grid_constant__ TensorMap w_map,                                        \
+                  const __grid_constant__ TensorMap y_map) {                                      \
     run_tiles<Parts>(p, tiling, x_map, w_map, y_map);                                             \
   }

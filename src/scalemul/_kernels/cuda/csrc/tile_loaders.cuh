@@ -18,16 +18,17 @@ DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
   const u16 sharing_ranks = 0b11 << schedule.rank(schedule.split, 0);
   const u64 w_policy = eviction_policy(p.w_read_once);
 
-  wait_for_previous_kernel();
+  bool has_waited = IS_RAGGED_K;  // otherwise as late as can be, with the first loads worked out
+  if (has_waited) wait_for_previous_kernel();
   schedule.for_each_tile([&](Tile tile) {
     const int k_begin = schedule.first_block * SCALE_BLOCK - p.k_offset;
     const int k_end = k_begin + schedule.blocks * SCALE_BLOCK;
 #pragma unroll 1
     for (int k = k_begin; k < k_end; k += STAGE_K, ring.advance()) {
-      if (k >= k_end - HANDOVER_K) let_next_kernel_start();
       ring.wait_until_empty();
       barrier::arrive_expecting(ring.full(), stage_bytes);
       const int byte = k >> W_PER_BYTE - 1;
+      if (!has_waited) wait_for_previous_kernel(), has_waited = true;
       if (W_IS_TILED) tma::load_tiled(ring.w(), w_map, byte, tile.row, ring.full(), w_policy);
       else tma::load(ring.w(), w_map, byte, tile.row, ring.full(), w_policy);
 #pragma unroll
@@ -37,6 +38,7 @@ DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
         if (SHARED_X) tma::multicast(to, x_map, column, token, ring.full(), sharing_ranks);
         else tma::load(to, x_map, column, token, ring.full());
       }
+      if (k >= k_end - HANDOVER_K) let_next_kernel_start();
     }
   });
   if (SHARED_X) ring.wait_for_releases();

@@ -2,7 +2,7 @@
 //
 //   | stage 0: x, w | stage 1: x, w | ... | output staging | factors | stages' scales | barriers |
 //
-// A grouped product's queue of tiles comes after that.
+// A grouped product's queue of tiles comes after that. Each team of a block has all of it.
 //
 // A stage is full once its bytes and scales have landed, and empty once every multiplying warp that
 // the same loads feed has finished with it. config.cuh gives the sizes; see tile_memory.py.
@@ -32,14 +32,19 @@ struct Ring {
     barriers = first_scales + stages * SCALE_BYTES;
   }
 
-  // `scale_loaders` is how many threads arrive with a stage's scales.
-  DEVICE void init_barriers(int sharers, int scale_loaders) const {
-    if (threadIdx.x >= stages) return;
-    if (threadIdx.x == 0) barrier::init(delivered(), MULTIPLIER_WARPS);
-    if (threadIdx.x == 1 && FACTOR_BYTES)
-      barrier::init(ready(), 32), barrier::init(done(), MULTIPLIER_WARPS);
-    barrier::init(barriers + threadIdx.x * 16, 1 + scale_loaders);
-    barrier::init(barriers + threadIdx.x * 16 + 8, MULTIPLIER_WARPS * sharers);
+  // Run by one lane of each multiplying warp. Shared among a warp's lanes, the barriers would be
+  // set one after another. `scale_loaders` is how many threads arrive with a stage's scales.
+  DEVICE void init_barriers(int warp, int sharers, int scale_loaders) const {
+#pragma unroll
+    for (int first = 0; first < MAX_STAGES; first += MULTIPLIER_WARPS) {
+      if (first + warp >= stages) break;
+      barrier::init(barriers + (first + warp) * 16, 1 + scale_loaders);
+      barrier::init(barriers + (first + warp) * 16 + 8, MULTIPLIER_WARPS * sharers);
+    }
+    if (warp == MULTIPLIER_WARPS - 1) {
+      barrier::init(delivered(), MULTIPLIER_WARPS);
+      if (FACTOR_BYTES) barrier::init(ready(), 32), barrier::init(done(), MULTIPLIER_WARPS);
+    }
     barrier::publish_init();
   }
 
@@ -69,15 +74,15 @@ struct Ring {
   }
 };
 
-// A multiplying thread's place in its block, and its end of the ring.
+// A multiplying thread's place in its team, and its end of the ring.
 struct Consumer {
   const Schedule& schedule;
   Ring ring;
   int group, warp, lane;  // the warp counts within its group
   u32 to_sharer;          // from this block's shared memory to that of sharer `lane`
 
-  DEVICE Consumer(const Schedule& schedule, Ring ring, int block_warp)
-      : schedule(schedule), ring(ring), group(block_warp / 4), warp(block_warp % 4),
+  DEVICE Consumer(const Schedule& schedule, Ring ring, int team_warp)
+      : schedule(schedule), ring(ring), group(team_warp / 4), warp(team_warp % 4),
         lane(lane_index()) {
     const int sharer = schedule.rank(schedule.split, min(lane, schedule.tiling.sharers - 1));
     to_sharer = cluster::address_in(sharer, ring.base) - ring.base;

@@ -1,4 +1,4 @@
-// Which tiles, and which part of K, a block of a tiled kernel computes.
+// Which tiles, and which part of K, a team of a tiled kernel computes.
 #pragma once
 #include "product.cuh"
 #include "tile_queue.cuh"
@@ -6,7 +6,7 @@
 // Packed by tile_launch.py, which also does the divisions: here each would delay the first load.
 struct Tiling {
   int stages;         // slots in the ring
-  int splits;         // blocks of a cluster that share a tile and divide K
+  int splits;         // teams of a cluster that share a tile and divide K
   int sharers;        // 1, or 2 blocks that take neighbouring rows and share one load of x
   int streamed;       // the output leaves by TMA
   int loaded_tokens;  // TOKENS, or fewer if M is: TMA is slow to fill rows that do not exist
@@ -14,10 +14,19 @@ struct Tiling {
   int token_tiles, row_groups;    // a row group is a tile for each sharer
   int split_blocks, long_splits;  // scale blocks to a split, and how many splits have one more
   int last_token;                 // where the last token tile starts
+  int team_shift, team_bytes;     // log2 of a block's teams, and from one's ring to the next's
+
+  DEVICE int teams() const { return MOST_TEAMS > 1 ? 1 << team_shift : 1; }
+  DEVICE int block_of(int split) const { return MOST_TEAMS > 1 ? split >> team_shift : split; }
 
   // Which token tile, of `count`, and which row group come `index`th.
   DEVICE int2 place_of(u32 index, int count) const {
-    const u32 per_band = band * row_groups, within = index % per_band;
+    const u32 per_band = band * row_groups;
+    if (index < min(per_band, SMALL)) {  // as a block's first tile nearly always is
+      const int height = min(band, count), row_group = small_quotient(index, height);
+      return make_int2(index - row_group * height, row_group);
+    }
+    const u32 within = index % per_band;
     const int band_start = index / per_band * band;
     const u32 height = min(band, count - band_start);
     return make_int2(band_start + within % height, within / height);
@@ -43,25 +52,28 @@ struct Tiling {
 struct Schedule {
   const Product& p;
   const Tiling& tiling;
-  int split, sharer;                // this block's place in its cluster
+  int split, sharer;                // this team's place in its cluster
   mutable int first_block, blocks;  // its scale blocks along K: at least one, unless K is ragged
   mutable int begin, end;           // with a ragged K, the columns of the present tile's group
   Tile first_tile;
   TileQueue queue;
 
-  DEVICE Schedule(const Product& p, const Tiling& tiling, TileQueue queue)
+  DEVICE Schedule(const Product& p, const Tiling& tiling, TileQueue queue, int team)
       : p(p), tiling(tiling), queue(queue) {
     if constexpr (IS_GROUPED) {
       split = sharer = first_block = 0, blocks = tiling.split_blocks;
       return;
     }
-    split = blockIdx.y >> tiling.sharers - 1, sharer = blockIdx.y & tiling.sharers - 1;
+    split = (blockIdx.y >> tiling.sharers - 1) * tiling.teams() + team;
+    sharer = blockIdx.y & tiling.sharers - 1;
     first_block = split * tiling.split_blocks + min(split, tiling.long_splits);
     blocks = tiling.split_blocks + (split < tiling.long_splits);
     first_tile = tile(blockIdx.x);
   }
 
-  DEVICE int rank(int split, int sharer) const { return split * tiling.sharers + sharer; }
+  DEVICE int rank(int split, int sharer) const {
+    return tiling.block_of(split) * tiling.sharers + sharer;
+  }
 
   DEVICE int tiles_of_group() const { return tiling.token_tiles * tiling.row_groups; }
   DEVICE int tile_count() const { return tiles_of_group() * (IS_RAGGED_K ? p.stack.groups : 1); }

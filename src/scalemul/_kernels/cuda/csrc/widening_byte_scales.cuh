@@ -1,8 +1,8 @@
 // MX and NVFP4 scales in the widening kernel. Lane t of a quad makes the factors for the t-th 32 of
 // a stage's K, and the quad shares them.
 //
-// Each row's window of MX scales lies around those of its first stage. A stray block gives wgmma
-// zeros, and its warp multiplies it apart, with mma.sync, into sums that are set aside.
+// Each row's window of MX scales lies around its first two, whatever the tile. A stray block gives
+// wgmma zeros, and its warp multiplies it apart, with mma.sync, into sums that are set aside.
 #pragma once
 #include "byte_scale_reader.cuh"
 #include "widening_scales.cuh"
@@ -67,10 +67,8 @@ struct ByBytes {
     }
     if constexpr (Scale::HAS_STRAYS) {
       if (W_IS_PREPARED) self.ring.wait_until_full();
-      u32 largest = permute_bytes(own_bytes(), 0x4140);
-#pragma unroll
-      for (int i = 1; i < SPANS; i *= 2)
-        largest = __vmaxu2(largest, __shfl_xor_sync(~0u, largest, i));
+      const u32 own = permute_bytes(own_bytes(), 0x4140);
+      const u32 largest = __vmaxu2(__shfl_sync(~0u, own, 0, 4), __shfl_sync(~0u, own, 1, 4));
       offsets = Scale::offset_around(largest & 255) + Scale::offset_around(largest >> 16) * 0x10000;
     }
   }

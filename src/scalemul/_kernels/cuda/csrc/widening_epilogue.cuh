@@ -32,7 +32,7 @@ struct StreamedEpilogue {
         for (int i = 0; i < 4; i++) {
           const float* v = acc.value + (first + token) / 2 + i * 2;
           const float unit = acc.unit[i % 2];
-          pairs[i] = Output::pack(v[0] * unit + bias[i % 2], v[1] * unit + bias[i % 2]);
+          pairs[i] = Output::pack(fmaf(v[0], unit, bias[i % 2]), fmaf(v[1], unit, bias[i % 2]));
         }
         store_transposed(staging + token * 128 + own, pairs);
       }
@@ -53,7 +53,19 @@ struct StreamedEpilogue {
 
 // For split K and for any output.
 struct GatheredEpilogue {
-  using Batch = float4[SplitSums::BATCH];
+  using Batch = SplitSums::Batch;
+
+  // Rounded once, as the streamed ones are.
+  struct Biased {
+    static constexpr int FOURS = TOKENS / 8;
+    const Accumulators<TOKENS>& acc;
+    float bias[2];
+
+    DEVICE float4 worth(int four) const {
+      const auto of = [&](int i) { return fmaf(acc.value[four * 4 + i], acc.unit[i / 2], bias[i / 2]); };
+      return make_float4(of(0), of(1), of(2), of(3));
+    }
+  };
 
   const Product& p;
   const Consumer& self;
@@ -63,16 +75,19 @@ struct GatheredEpilogue {
   // A thread holds rows 8 apart. Before storing it trades one with the next quad, for a pair that
   // are neighbours in y.
   const bool odd_quad = self.lane / 4 % 2;
-  const int row = tile.row + own_row(self) + odd_quad * 7;
+  const int lower_row = tile.row + own_row(self), row = lower_row + odd_quad * 7;
 
+  // Of a split K, only the first part gets the bias.
   DEVICE void store(const Accumulators<TOKENS>& acc) const {
-    const float2 bias = p.bias_pair(row);
-    SplitSums{self, ceil_div(tokens, 8)}.gather(acc, [&](Batch& sums, int four) {
+    Biased own{acc};
+    if (self.schedule.split == 0)
+      own.bias[0] = p.bias_of(lower_row), own.bias[1] = p.bias_of(lower_row + 8);
+    SplitSums{self, ceil_div(tokens, 8)}.gather(own, [&](Batch& sums, int four, int count) {
 #pragma unroll
-      for (float4& v : sums) v = trade_rows(v) + make_float4(bias.x, bias.x, bias.y, bias.y);
-      const int token = four * 8 + self.lane % 4 * 2;
-      if (p.has_whole_pair(row)) write<true>(sums, token);
-      else write<false>(sums, token);
+      for (int i = 0; i < SplitSums::BATCH; i++) sums.four[i] = trade_rows(sums.four[i]);
+      const int token = four * 8 + self.lane % 4 * 2, left = min(tokens, (four + count) * 8) - token;
+      if (p.has_whole_pair(row)) write<true>(sums, tile.token + token, left);
+      else write<false>(sums, tile.token + token, left);
     });
   }
 
@@ -83,17 +98,18 @@ struct GatheredEpilogue {
     return odd_quad ? make_float4(a, b, v.z, v.w) : make_float4(v.x, v.y, a, b);
   }
 
-  // `first` is this thread's first token within the tile.
+  // This thread's tokens among the `left` from `first` on.
   template <bool WHOLE_PAIRS>
-  DEVICE void write(const Batch& sums, int first) const {
+  DEVICE void write(const Batch& sums, int first, int left) const {
+    auto* const start = p.at<Output>(first, row);
 #pragma unroll
     for (int i = 0; i < SplitSums::BATCH * 2; i++) {
-      const int token = first + i / 2 * self.schedule.tiling.splits * 8 + i % 2;
-      const float4 v = sums[i / 2];
+      const int token = i / 2 * 8 + i % 2;
+      const float4 v = sums.four[i / 2];
       const float lower = i % 2 ? v.y : v.x, higher = i % 2 ? v.w : v.z;
-      if (token >= tokens) continue;
-      if (WHOLE_PAIRS) Output::store_pair(p.at<Output>(tile.token + token, row), lower, higher);
-      else p.store_singly<Output>(tile.token + token, row, lower, higher);
+      if (token >= left) continue;
+      if (WHOLE_PAIRS) Output::store_pair(start + token * p.y_stride, lower, higher);
+      else p.store_singly<Output>(first + token, row, lower, higher);
     }
   }
 };
