@@ -1,17 +1,18 @@
 """Shapes files: reading them however they were saved, and capturing them from a run."""
 
-import contextlib
 import multiprocessing
+import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import scalemul as sm
+from damaging import damaged_bytes
 from scalemul._selection import capture, registry, shapes_file
 from scalemul._selection.problem import described_problem, layout_name
 from scalemul._selection.shapes_file import read_shapes
@@ -99,6 +100,7 @@ def test_the_result_is_the_same_however_it_was_saved(read, content):
         ("m,n,k,layout\n1,24,32,preshuffled", "line 2: .*N = 24.*multiples of 16"),
         ("m,n,k,layout\n1,2,3,TN", "line 2: layout is 'tn'.*input_gradient"),
         ("m,n,k,dtype\n1,2,3,fp16", "line 2: .*column 'dtype'; expected some of version, op, a"),
+        ("m,n,k" + ",note" * 62 + "\n1,2,3", "line 2: its header has 65 columns"),
         ("m,n,k,n\n1,2,3,4", "'n' twice"),
         ("version,m,n,k,experts\n2,1,2,3,8", "line 2: version is 2; expected 1. Upgrade"),
         (HEADER + "1,matmul,bf16,bf16,1,4096,40", "line 2: .* has 7 cells"),
@@ -128,13 +130,34 @@ def test_what_is_no_shapes_file_is_refused(tmp_path):
             read_shapes(tmp_path / name, H100)
 
 
+ODD_CELLS = ["", "0", "-1", "9" * 19, "9" * 5000, "nan", "٣", '"', "[" * 9000, "mxfp4", "prepared"]
+
+
+def with_cell(index, cell):
+    pieces = re.split("([,\n])", FIXTURE.read_text())
+    pieces[2 * index] = cell
+    return "".join(pieces)
+
+
+@settings(max_examples=300)
 @given(
-    st.integers(0, 200), st.binary(max_size=4) | st.text(',;"\n\r#. 0', max_size=4).map(str.encode)
+    damaged_bytes(FIXTURE.read_bytes())
+    | st.builds(
+        with_cell,
+        st.integers(0, 39),
+        st.sampled_from(ODD_CELLS) | st.text(',;"\n\r#. 0', max_size=4),
+    )
 )
-def test_damage_gives_no_other_error(read, position, junk):
-    data = FIXTURE.read_bytes()
-    with contextlib.suppress(sm.FormatError):
-        read(data[:position] + junk + data[position + 1 :])
+def test_damage_gives_problems_or_a_short_error_that_names_the_file(read, content):
+    try:
+        problems = read(content)
+    except sm.FormatError as error:
+        message = str(error)
+    else:
+        assert min(min(each.m, each.n, each.k) for each in problems) > 0
+        return
+    assert "shapes.csv" in message
+    assert len(message) < 1500
 
 
 @pytest.fixture

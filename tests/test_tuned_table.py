@@ -13,9 +13,9 @@ from unittest import mock
 import pytest
 import torch
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import scalemul as sm
+from damaging import damaged_bytes, damaged_json, with_value
 from scalemul._selection import tuned_table
 from scalemul._selection.tuned_table import Timing
 
@@ -157,12 +157,6 @@ def test_a_plugins_config_comes_back_as_it_was(tuned_folder, scratch_registry, c
     assert choice(16) == ("new", config, True)
 
 
-def with_value(stored, path, value):
-    for step in path[:-1]:
-        stored = stored[step]
-    stored[path[-1]] = value
-
-
 def assert_ignored_with_one_warning(message):
     with pytest.warns(RuntimeWarning, match=r"HBM3-132\.json.*" + message) as caught:
         assert [choice(m) for m in TOKENS] == [heuristic(m) for m in TOKENS]
@@ -186,9 +180,8 @@ def assert_ignored_with_one_warning(message):
     ],
     ids=lambda value: repr(value)[:20],
 )
-def test_an_unsound_table_is_ignored(install, stored, path, value, message):
-    with_value(stored, path, value)
-    install(stored)
+def test_an_unsound_table_is_ignored(install, path, value, message):
+    install(with_value(FIXTURE.read_bytes(), path, value))
     assert_ignored_with_one_warning(message)
 
 
@@ -200,24 +193,18 @@ def test_a_damaged_file_is_ignored(install, data):
     assert_ignored_with_one_warning("cannot be used")
 
 
-def paths_in(value, path=()):
-    steps = value if isinstance(value, dict) else range(len(value) if type(value) is list else 0)
-    return [found for s in steps for found in [(*path, s), *paths_in(value[s], (*path, s))]]
+def test_the_limits_on_size_and_nesting(install, tuned_folder):
+    install(b"[" * 65 + b"]" * 65)
+    assert_ignored_with_one_warning("nests over 64 deep")
+    os.truncate(next(tuned_folder.iterdir()), 1 << 36)
+    tuned_table.forget_tables()
+    assert_ignored_with_one_warning("over 64 MiB")
 
 
-JSON_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "triton"]),
-    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["tile", "us", "m"]), inner),
-    max_leaves=4,
-)
-
-
-@settings(max_examples=200)
-@given(st.sampled_from(paths_in(json.loads(FIXTURE.read_text()))), JSON_VALUES)
-def test_any_damage_gives_a_warning_at_most_and_an_offered_config(install, path, value):
-    stored = json.loads(FIXTURE.read_text())
-    with_value(stored, path, value)
-    install(stored)
+@settings(max_examples=300)
+@given(damaged_json(FIXTURE.read_bytes()) | damaged_bytes(FIXTURE.read_bytes()))
+def test_any_damage_gives_a_warning_at_most_and_an_offered_config(install, data):
+    install(data)
     with warnings.catch_warnings(record=True, action="always") as caught:
         for m in TOKENS:
             problem = explain(m).problem
@@ -225,7 +212,7 @@ def test_any_damage_gives_a_warning_at_most_and_an_offered_config(install, path,
                 "matmul", target=H100, a="bf16", b="fp8_block", m=m, n=4096, k=4096
             )
             assert plan.config in [plan.spec.configure(problem), *plan.spec.candidates(problem)]
-    assert len(caught) <= 1
+    assert ["HBM3-132.json" in str(warning.message) for warning in caught] in ([], [True])
 
 
 def test_a_failed_write_leaves_the_old_table_and_nothing_else(install, tuned_folder):

@@ -24,6 +24,7 @@ from scalemul._qtensor import scale_shape
 
 EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
 NIBBLE_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+MAX_EXPERTS = 65_536
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ def shape_of(parts: Parts, format: TensorFormat) -> tuple[int, ...]:
         shape[-2:] = [shape[-2] * shape[-1]]
     if len(shape) not in (2, 3):
         raise parts.data.error(f"has shape {list(parts.data.shape)}", "a matrix or a stack of them")
+    if len(shape) == 3 and shape[0] > MAX_EXPERTS:  # each gets a scale, even if it is empty
+        raise parts.data.error(f"has {shape[0]} matrices", f"at most {MAX_EXPERTS}")
     if parts.data.dtype == torch.int32 and parts.naming.shape:
         return _unpadded(parts, [*shape[:-1], 4 * shape[-1]])
     if format.element == "e2m1":
@@ -92,7 +95,7 @@ def _unpadded(parts: Parts, padded: list[int]) -> tuple[int, ...]:
     if part.shape != (len(padded),) or part.dtype not in (torch.int64, torch.int32):
         raise part.error(f"is {part.dtype} {list(part.shape)}", f"{len(padded)} integers")
     shape = part.read().tolist()
-    if shape[:-1] != padded[:-1] or not 0 <= padded[-1] - shape[-1] < 4:
+    if shape[:-1] != padded[:-1] or not max(padded[-1] - 3, 0) <= shape[-1] <= padded[-1]:
         raise part.error(f"is {shape}", f"{padded}, less any padding, for 8-bit codes")
     return tuple(shape)
 

@@ -1,14 +1,17 @@
 """A checkpoint's JSON, read key by key, so that each error can name its file and key."""
 
+import contextlib
 import json
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from scalemul._errors import CheckpointError
+from scalemul._formats.json_text import parse_json, read_json
 
 T = TypeVar("T")
+MAX_BYTES = 128 << 20  # an index takes about 100 bytes a tensor
 # Those of config.json that describe the files of weights, and not the model.
 STORAGE_KEYS = ("quantization_config", "compression_config", "transformers_weights")
 _KINDS = {
@@ -86,26 +89,30 @@ class Settings:
 
     def error(self, key: str, expected: str) -> CheckpointError:
         found = _shown(self.values[key]) if key in self.values else "missing"
-        return CheckpointError(f"{self.file}: {self.path}{key} is {found}; expected {expected}")
+        where, expected = _clipped(self.path + key, 300), _clipped(expected, 400)
+        return CheckpointError(f"{self.file}: {where} is {found}; expected {expected}")
 
 
 def read_settings(file: Path) -> Settings:
     """Empty if there is no such file."""
-    if not file.exists() and not file.is_symlink():
-        return Settings(file, {})
-    try:
-        return parse_settings(file.read_bytes(), file)
-    except OSError as error:
-        raise CheckpointError(f"{file} cannot be read ({error.strerror}); expected JSON") from None
+    with contextlib.suppress(OSError):  # reading gives it again
+        if not file.exists() and not file.is_symlink():
+            return Settings(file, {})
+    return _settings_from(lambda: read_json(file, MAX_BYTES), file, "")
 
 
-def parse_settings(text: bytes | str, file: Path, key: str = "") -> Settings:
-    """`key` says where in `file` the text lies, if it is not the whole of it."""
+def parse_settings(text: bytes | str, file: Path, key: str) -> Settings:
+    """`key` says where in `file` the text lies."""
+    return _settings_from(lambda: parse_json(text), file, key)
+
+
+def _settings_from(read: Callable[[], Any], file: Path, key: str) -> Settings:
     source = f"{file}: {key}" if key else file
     try:
-        values = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{source} cannot be read ({error}); expected JSON") from None
+        values = read()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise CheckpointError(f"{source} cannot be read ({reason}); expected JSON") from None
     if not isinstance(values, dict):
         raise CheckpointError(f"{source} holds {_shown(values)}; expected a JSON object")
     return Settings(file, values, key and f"{key}.")
@@ -126,5 +133,8 @@ def _whole(value: object) -> object:
 
 
 def _shown(value: object) -> str:
-    text = json.dumps(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."
+    return _clipped(json.dumps(value), 80)
+
+
+def _clipped(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 3]}..."

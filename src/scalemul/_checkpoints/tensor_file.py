@@ -8,6 +8,7 @@ keeps all that was read resident. No descriptor stays open between reads.
 import ctypes
 import math
 import os
+import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,6 +40,7 @@ _DTYPES = {
     "C64": torch.complex64,
 }
 _LFS_POINTER = b"version https://git-lfs"
+MAX_NAME, MAX_DIMENSIONS, MAX_ELEMENTS = 1024, 16, 2**40
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +90,8 @@ def read_header(path: Path) -> dict[str, Stored]:
 
     try:
         status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # a pipe would block
+            raise OSError("it is not a file")
         with path.open("rb") as stream:
             head = stream.read(len(_LFS_POINTER))
         if head == _LFS_POINTER:
@@ -100,22 +104,35 @@ def read_header(path: Path) -> dict[str, Stored]:
             listed = [(name, view.get_dtype(), view.get_shape()) for name, view in views]
     except (OSError, SafetensorError) as error:
         raise CheckpointError(
-            f"{path} is cut off, damaged or unreadable ({error}); expected a whole safetensors file"
+            f"{path} is cut off, damaged or unreadable ({error!s:.300}); expected a whole "
+            "safetensors file"
         ) from None
     # The format allows no gaps, so each tensor starts where the one before it ends.
     tensors, start = {}, 8 + int.from_bytes(head[:8], "little")
     for name, dtype, shape in listed:
-        if dtype not in _DTYPES:
-            raise CheckpointError(f"{path}: {name} has dtype {dtype}; expected one that torch has")
+        if fault := _fault_of(name, dtype, shape):
+            raise CheckpointError(f"{path}: {name:.200} {fault}")
         if dtype == "F4":  # the header counts nibbles, and torch pairs of them
-            if shape[-1] % 2:
-                raise CheckpointError(
-                    f"{path}: {name} has shape {shape}; expected whole bytes a row"
-                )
             shape[-1] //= 2
         tensors[name] = Stored(name, file, _DTYPES[dtype], tuple(shape), start)
         start += tensors[name].nbytes
     return tensors
+
+
+def _fault_of(name: str, dtype: str, shape: list[int]) -> str | None:
+    """What safetensors allows, and torch or the readers cannot take."""
+    if len(name) > MAX_NAME:
+        return f"has a name of {len(name)} characters; expected at most {MAX_NAME}"
+    if dtype not in _DTYPES:
+        return f"has dtype {dtype}; expected one that torch has"
+    if len(shape) > MAX_DIMENSIONS:
+        return f"has {len(shape)} dimensions; expected at most {MAX_DIMENSIONS}"
+    # The size of the file puts no bound on the other sides of an empty tensor.
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        return f"has shape {shape}; expected sides that multiply to at most 2^40"
+    if dtype == "F4" and shape[-1] % 2:
+        return f"has shape {shape}; expected whole bytes a row"
+    return None
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:

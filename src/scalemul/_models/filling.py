@@ -12,6 +12,7 @@ from torch.nn import Parameter
 from scalemul._formats.tensor_format import FormatLike
 from scalemul._models import glue
 from scalemul._models.experts import quantized_expert
+from scalemul._models.library import BUILDABLE, blaming
 from scalemul._models.quantizing import Choice, replaceable_linears
 from scalemul._models.source import Source
 from scalemul._models.sources import Sources
@@ -38,7 +39,8 @@ class Filler:
         stored = {key for keys in groups if self._stored(keys) for key in keys}
         buffers = (name for name, _ in model.named_buffers(remove_duplicate=False))
         names = {*buffers, *(key for keys in groups for key in keys)}
-        glue.compute_constants(model, names - stored, self.device)
+        with blaming(model.config.name_or_path, BUILDABLE):
+            glue.compute_constants(model, names - stored, self.device)
 
         layers = {f"{name}.weight": names for names in replaceable_linears(model) for name in names}
         chosen = {f"{name}.weight" for names in self.choice.linears for name in names}

@@ -48,7 +48,8 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> list[str]:
 def may_be_unused(model: Any, key: str) -> bool:
     patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), r"(inv_freq|position_ids)$"]
     config = model.config.get_text_config()
-    if count := getattr(config, "num_nextn_predict_layers", 0):  # multi-token prediction
+    count = getattr(config, "num_nextn_predict_layers", None)  # multi-token prediction
+    if isinstance(count, int) and count > 0:
         layers = range(config.num_hidden_layers, config.num_hidden_layers + count)
         patterns += [rf"(^|\.)layers\.{layer}\." for layer in layers]
     return any(re.search(pattern, key) for pattern in patterns)

@@ -20,6 +20,7 @@ from scalemul._models import glue
 from scalemul._models.filling import Filler
 from scalemul._models.heap import HeapTrimmer
 from scalemul._models.library import (
+    BUILDABLE,
     architecture,
     blaming,
     generation_config,
@@ -133,9 +134,10 @@ def empty_model(
     config = model_config(checkpoint)
     if dtype in (None, "auto"):
         stored = (entry.dtype for entry in checkpoint.entries.values() if entry.format is None)
-        dtype = next((each for each in (config.dtype, *stored) if each in DENSE_FORMATS), None)
+        dense = list(DENSE_FORMATS)  # the config's may be any value, and so have no hash
+        dtype = next((each for each in (config.dtype, *stored) if each in dense), None)
     options = {"attn_implementation": attn_implementation} if attn_implementation else {}
-    with blaming(checkpoint.name, "a config.json that this release of transformers can build"):
+    with blaming(checkpoint.name, BUILDABLE):
         model_class, dtype = model_class or architecture(config), dtype or torch.bfloat16
         model = glue.meta_model(model_class, config, dtype=dtype, **options)
     if patterns := glue.kept_in_fp32(model, dtype):

@@ -20,7 +20,7 @@ from scalemul._targets import Target
 VERSION = 1
 COLUMNS = ("version", "op", "a", "b", "m", "n", "k", "out", "bias", "layout")
 NOTE_COLUMNS = ("name", "note", "notes", "comment", "remarks")  # any other may be a slip
-MAX_BYTES, MAX_LINES, MAX_TITLE_LINES = 16 << 20, 100_000, 20
+MAX_BYTES, MAX_LINES, MAX_TITLE_LINES, MAX_COLUMNS = 16 << 20, 100_000, 20, 64
 
 _DELIMITERS = ",;\t| "
 # A spreadsheet's #N/A or #REF! is a fault in a row, and no comment.
@@ -168,6 +168,9 @@ def _problem(header: Cells, cells: Cells, target: Target) -> Problem:
         raise FormatError(
             f"op is {reprlib.repr(op)}; expected matmul, the only op of a shapes file"
         )
+    for column in ("a", "b", "layout"):  # their errors quote them whole
+        if len(name := row.get(column, "")) > 100:
+            raise FormatError(f"{column} is {reprlib.repr(name)}; expected a name")
     return described_problem(
         op,
         target,
@@ -188,6 +191,8 @@ def _check_version(row: dict[str, str]) -> None:
 
 
 def _check_columns(header: Cells, cells: Cells) -> None:
+    if len(header) > MAX_COLUMNS:
+        raise FormatError(f"its header has {len(header)} columns; expected at most {MAX_COLUMNS}")
     # A margin or a data frame's index has no name.
     names = list(itertools.dropwhile(lambda name: not name, header))
     for name in names:

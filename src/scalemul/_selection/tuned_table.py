@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from scalemul._errors import ScalemulError
 from scalemul._formats.blocks import ceil_div
+from scalemul._formats.json_text import read_json
 from scalemul._formats.tensor_format import DENSE_FORMATS, spelled_out
 from scalemul._selection import registry
 from scalemul._selection.problem import Problem, layout_name
@@ -115,14 +116,10 @@ def read(target: Target) -> Table:
     """The card's table, which is empty if it has none. One that cannot be used raises."""
     path = path_for(target)
     try:
-        with path.open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
-        if len(text) > MAX_BYTES:
-            raise ValueError(f"it is over {MAX_BYTES >> 20} MiB")
-        return _parse(json.loads(text), target)
+        return _parse(read_json(path, MAX_BYTES), target)
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError) as error:
         raise ScalemulError(f"the tuned table {path} cannot be used: {error}") from None
 
 

@@ -24,7 +24,7 @@ from scalemul._ops.op_arguments import arguments_of
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor, check_tensor
 from scalemul._targets.fp8_types import format_on_device
-from scalemul.nn._stored_weight import read_tensor
+from scalemul.nn._stored_weight import read_tensor, read_text
 
 INPUT_SCALE, INPUT_FORMAT = "input_scale_bits", "input_format"
 
@@ -62,8 +62,7 @@ def read(
     if prefix + INPUT_SCALE not in state and prefix + INPUT_FORMAT not in state:
         return None
     bits = read_tensor(state, prefix + INPUT_SCALE, stack, torch.int32)
-    name = read_tensor(state, prefix + INPUT_FORMAT, None, torch.uint8)
-    act = bytes(name.flatten().tolist()).decode(errors="replace")
+    act = read_text(state, prefix + INPUT_FORMAT)
     try:
         return act, checked(bits.view(torch.float32), act_name(act), stack)
     except FormatError as error:

@@ -254,6 +254,9 @@ class QuantWeight(torch.nn.Module):
         static = _input_scale.read(state_dict, prefix, self._stack)
         is_assigned, is_relaid = local_metadata.get("assign_to_params_buffers", False), False
         is_kept = False
+        if not self.weight_data.is_meta:  # what is copied needs values
+            copied = (INPUT_SCALE,) if is_assigned else (*_INTEGER_BUFFERS, "bias")
+            stored.refuse_meta(state_dict, (prefix + name for name in copied))
         if any(prefix + name in state_dict for name in self._held_parts()):
             weight = stored.read_weight(state_dict, prefix, self.weight, self._takes_either_e4m3)
             stored.check_bias(state_dict, prefix + "bias", self.bias)

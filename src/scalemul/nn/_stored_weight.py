@@ -5,7 +5,7 @@ nor any value that is not a tensor.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from scalemul._errors import CheckpointError, FormatError
 from scalemul._formats.blocks import WHOLE
+from scalemul._formats.json_text import parse_json
 from scalemul._formats.tensor_format import (
     TensorFormat,
     block_of,
@@ -32,6 +33,7 @@ DATA, SCALE, HEADER = "weight_data", "weight_scale", "weight_format"
 GLOBAL_SCALE = "weight_global_scale"
 PARTS = (DATA, SCALE, GLOBAL_SCALE)
 INTEGERS = {1: torch.uint8, 4: torch.int32}
+MAX_TEXT_BYTES = 4096
 _SOURCE = "_prepared_source"
 
 Offset = tuple[int, int]
@@ -115,6 +117,15 @@ def text_as_tensor(text: str) -> Tensor:
     return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
 
+def read_text(state: Mapping[str, Any], key: str) -> str:
+    codes = read_tensor(state, key, None, torch.uint8)
+    if codes.numel() > MAX_TEXT_BYTES:
+        raise CheckpointError(f"{key} has {codes.numel()} bytes; expected at most {MAX_TEXT_BYTES}")
+    if codes.is_meta:
+        raise CheckpointError(f"{key} cannot be read on the meta device; expected its text")
+    return bytes(codes.flatten().tolist()).decode(errors="replace")
+
+
 def read_weight(state: Mapping[str, Any], prefix: str, like: QTensor, or_twin: bool) -> QTensor:
     """The weight stored under `prefix`, which must have the format and shape of `like`.
 
@@ -147,9 +158,16 @@ def read_weight(state: Mapping[str, Any], prefix: str, like: QTensor, or_twin: b
 
 def check_bias(state: Mapping[str, Any], key: str, bias: Tensor | None) -> None:
     if bias is not None:
-        read_tensor(state, key, bias.shape, None)
+        if not (found := read_tensor(state, key, bias.shape, None)).is_floating_point():
+            raise CheckpointError(f"{key} has dtype {found.dtype}; expected floats")
     elif key in state:
         raise CheckpointError(f"{key} is given; expected none, as the layer has none")
+
+
+def refuse_meta(state: Mapping[str, Any], keys: Iterable[str]) -> None:
+    for key in keys:
+        if getattr(state.get(key), "is_meta", False):
+            raise CheckpointError(f"{key} is on the meta device; expected a tensor with values")
 
 
 def as_twin(weight: QTensor, prefix: str) -> QTensor:
@@ -171,6 +189,8 @@ def read_tensor(
     value = plain(state[key])
     if not isinstance(value, Tensor):
         raise CheckpointError(f"{key} is a {type(value).__name__}; expected a torch.Tensor")
+    if value.layout != torch.strided or value.is_nested:
+        raise CheckpointError(f"{key} is sparse or nested; expected an ordinary tensor")
     if dtype not in (None, value.dtype):
         raise CheckpointError(f"{key} has dtype {value.dtype}; expected {dtype}")
     if shape is not None and value.shape != shape:
@@ -193,31 +213,31 @@ def _layout_of(weight: QTensor) -> dict[str, Any]:
 def read_header(
     state: Mapping[str, Any], key: str, like: QTensor, or_twin: bool
 ) -> tuple[TensorFormat, Offset]:
-    header = read_tensor(state, key, None, torch.uint8)
     try:
-        fields = dict(json.loads(bytes(header.flatten().tolist())))
-    except (ValueError, TypeError, RuntimeError) as error:
+        fields = dict(parse_json(read_text(state, key)))
+    except (ValueError, TypeError) as error:
         raise CheckpointError(f"{key} cannot be read ({error}); expected a JSON object") from None
 
     version = fields.pop("version", None)
     if version != VERSION:
         hint = ". Upgrade scalemul to load it" * (isinstance(version, int) and version > VERSION)
-        raise CheckpointError(f"{key} has version {version!r}; expected {VERSION}{hint}")
+        raise CheckpointError(f"{key} has version {version!r:.80}; expected {VERSION}{hint}")
     is_twin = or_twin and fields.get("element") == twin_of(like.format).element
     format = twin_of(like.format) if is_twin else like.format
     for name, expected in (_layout_of(like) | {"element": format.element}).items():
         if (found := fields.pop(name, None)) != expected:
             raise CheckpointError(
-                f"{key} has {name} {found!r}; expected {expected!r} for this {like.format} layer"
+                f"{key} has {name} {found!r:.80}; expected {expected!r} for this "
+                f"{like.format} layer"
             )
     offset = fields.pop("offset", None)
     # A block that spans an axis starts where the weight does.
     rows, columns = (1 if side == WHOLE else side for side in block_of(like.format))
     if fields:  # a field that is not understood may change what the bytes mean
-        raise CheckpointError(f"{key} has {sorted(fields)}; expected no such field")
+        raise CheckpointError(f"{key} has {sorted(map(str, fields))!r:.80}; expected no such field")
     match offset:
         case [int(row), int(column)] if 0 <= row < rows and 0 <= column < columns:
             if format.element == "e2m1" and (row + column) % 2:
                 raise CheckpointError(f"{key} has offset {offset!r}; expected a byte's start")
             return format, (row, column)
-    raise CheckpointError(f"{key} has offset {offset!r}; expected one within {rows}x{columns}")
+    raise CheckpointError(f"{key} has offset {offset!r:.80}; expected one within {rows}x{columns}")

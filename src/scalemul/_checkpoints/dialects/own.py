@@ -68,6 +68,8 @@ def _viewed(part: Stored, dtype: torch.dtype) -> Stored:
 
 def _text(parts: Parts, suffix: str) -> Stored | None:
     found = next((part for part in parts.texts if f".{part.name}".endswith(suffix)), None)
+    if found and found.nbytes > stored.MAX_TEXT_BYTES:
+        raise found.error(f"has {found.nbytes} bytes", f"at most {stored.MAX_TEXT_BYTES}")
     return found and _viewed(found, torch.uint8)
 
 
