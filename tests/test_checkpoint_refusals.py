@@ -19,7 +19,7 @@ from checkpointing import (
 )
 from oracle import FP8_DTYPES, finite_codes
 from scalemul._checkpoints.reading import open_checkpoint
-from scalemul.nn._stored_weight import text_as_tensor
+from scalemul.nn._state_entries import text_as_tensor
 
 ROW = {"type": "float", "strategy": "channel"}
 NVFP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}

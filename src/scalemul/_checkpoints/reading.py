@@ -56,24 +56,9 @@ def load_weights(
     return weights
 
 
-def open_checkpoint(
-    name: str | os.PathLike[str],
-    *,
-    revision: str | None = None,
-    token: str | bool | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
-    local_files_only: bool = False,
-) -> "Checkpoint":
+def open_checkpoint(name: str | os.PathLike[str], **hub_options: Any) -> "Checkpoint":
     """Reads only JSON and headers, and makes every check that they allow."""
-    return Checkpoint(
-        locate(
-            name,
-            revision=revision,
-            token=token,
-            cache_dir=cache_dir,
-            local_files_only=local_files_only,
-        )
-    )
+    return Checkpoint(locate(name, **hub_options))
 
 
 class Checkpoint:

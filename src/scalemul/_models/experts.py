@@ -21,6 +21,7 @@ from scalemul._selection.expert_problems import ACTIVATIONS, Activation
 from scalemul.nn._expert_stacking import Expert, halves
 from scalemul.nn._quant_experts import QuantExperts
 from scalemul.nn._quant_stack import Projection
+from scalemul.nn._routed_tokens import routed_copies
 
 
 class DenseExperts(NamedTuple):
@@ -80,11 +81,7 @@ class QuantExpertsOfCopies(QuantExperts):
     _takes_padding = True
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
-        rows = hidden_states.reshape(self.num_experts, -1, hidden_states.shape[-1])
-        every = torch.arange(self.num_experts, device=rows.device)[:, None, None]
-        # With no bias, the zeros of an expert that was not chosen need no product.
-        ids = torch.where(rows.ne(0).any(-1, keepdim=True), every, -1).flatten(0, 1)
-        return self._sum(rows.flatten(0, 1), ids, torch.ones_like(ids, dtype=torch.float32), None)
+        return self._sum(*routed_copies(hidden_states, self.num_experts), None)
 
 
 def as_expert(projections: Mapping[str, Projection], layout: ExpertsLayout) -> Expert:

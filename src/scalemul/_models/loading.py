@@ -17,6 +17,7 @@ from scalemul._formats.tensor_format import (
     dense_format,
 )
 from scalemul._models import glue
+from scalemul._models.choosing import as_list
 from scalemul._models.filling import Filler
 from scalemul._models.heap import HeapTrimmer
 from scalemul._models.library import (
@@ -59,7 +60,7 @@ def from_pretrained(
     """
     import_transformers()
     where = checked_device(device)
-    skip = [skip] if isinstance(skip, str) else list(skip)
+    skip = as_list(skip)
     if not (isinstance(act, str) and act == AS_STORED):
         act_name(act)
     if format is not None:

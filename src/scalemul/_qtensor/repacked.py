@@ -28,10 +28,16 @@ from scalemul._qtensor.checks import (
     check_scale_shape,
     narrowed_start,
 )
-from scalemul._qtensor.grid import row_slices, scale_shape, with_fixed_sides
+from scalemul._qtensor.grid import scale_shape, with_fixed_sides
 from scalemul._qtensor.origins import inheriting
 from scalemul._qtensor.scales import swizzled_scale_shape
 from scalemul._qtensor.tensor import QTensor, assemble
+from scalemul._qtensor.tile_packing import (
+    pack_codes_into,
+    packed_scales,
+    unpacked_codes,
+    unpacked_scales,
+)
 from scalemul._qtensor.write_through import WriteThrough, plain, writing_through
 
 STANDARD, SWIZZLED, PREPARED = "standard", "swizzled", "prepared"
@@ -109,7 +115,7 @@ class PreparedQTensor(_RepackedQTensor):
         tiles, format = self._tiles.detach(), self.format
         data = writing_through(
             lambda: unpacked_codes(tiles.to(device), format),
-            lambda data: _pack_codes(data, format, tiles),
+            lambda data: pack_codes_into(data, format, tiles),
         )
         return data.mT if self._is_transposed else data
 
@@ -117,7 +123,7 @@ class PreparedQTensor(_RepackedQTensor):
         held, format = self._scale_tiles.detach(), self._format_of_tiles
         scale = writing_through(
             lambda: unpacked_scales(held.to(device), format),
-            lambda scale: held.copy_(_packed_scales(scale, format)),
+            lambda scale: held.copy_(packed_scales(scale, format)),
         )
         return scale.mT if self._is_transposed else scale
 
@@ -227,39 +233,6 @@ def _as_shard(q: QTensor) -> QTensor:
     return shard
 
 
-def _bands(rows: slice) -> slice:
-    return slice(rows.start // TILE_SIDE, rows.stop // TILE_SIDE)
-
-
-def unpacked_codes(tiles: Tensor, format: TensorFormat) -> Tensor:
-    *stack, bands, across = tiles.shape[:-2]
-    tiles = tiles.flatten(0, -4)
-    data = tiles.new_empty((tiles.shape[0] * TILE_SIDE, across * TILE_SIDE))
-    for rows in row_slices(data.shape, TILE_SIDE):
-        data[rows] = fragments.unpack_codes(tiles[_bands(rows)], format).view(torch.uint8)
-    return data.view(*stack, bands * TILE_SIDE, across * TILE_SIDE).view(format.dtype)
-
-
-def _pack_codes(data: Tensor, format: TensorFormat, tiles: Tensor) -> None:
-    if data.ndim > 2:  # its strides may not let it be seen as one matrix
-        for g in range(len(data)):
-            _pack_codes(data[g], format, tiles[g])
-        return
-    for rows in row_slices(data.shape, TILE_SIDE):
-        tiles[_bands(rows)] = fragments.pack_codes(data[rows], format)
-
-
-def unpacked_scales(held: Tensor, format: TensorFormat) -> Tensor:
-    return fragments.unpack_scales(held, format) if is_microscaled(format) else held.contiguous()
-
-
-def _packed_scales(scale: Tensor, format: TensorFormat) -> Tensor:
-    if is_microscaled(format):
-        return fragments.pack_scales(scale, format)
-    # Rows next to each other, so that a tile's scales are one copy.
-    return scale.mT.clone(memory_format=torch.contiguous_format).mT
-
-
 def from_held(
     packing: str,
     data: Tensor,
@@ -305,7 +278,7 @@ def prepared(q: QTensor) -> QTensor:
     *stack, n, width = q.data.shape
     shape = *stack, n // TILE_SIDE, width // TILE_SIDE, TILE_SIDE, TILE_SIDE
     tiles = q.data.new_empty(shape, dtype=torch.uint8)
-    _pack_codes(q.data, q.format, tiles)
-    scale = _packed_scales(q.scale, q.format)
+    pack_codes_into(q.data, q.format, tiles)
+    scale = packed_scales(q.scale, q.format)
     global_scale = None if q.global_scale is None else q.global_scale.clone()
     return from_held(PREPARED, tiles, scale, q.format, global_scale)

@@ -24,7 +24,7 @@ from scalemul._ops.op_arguments import arguments_of
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor, check_tensor
 from scalemul._targets.fp8_types import format_on_device
-from scalemul.nn._stored_weight import read_tensor, read_text
+from scalemul.nn._state_entries import read_tensor, read_text
 
 INPUT_SCALE, INPUT_FORMAT = "input_scale_bits", "input_format"
 

@@ -14,8 +14,6 @@ from scalemul._ops.autocast import autocast
 from scalemul._ops.expert_steps import Gating
 from scalemul._ops.moe import moe
 from scalemul._ops.moe_problem import (
-    check_id_values,
-    check_routing,
     check_stacks,
     checked_activation,
 )
@@ -24,7 +22,8 @@ from scalemul._selection.expert_problems import Activation
 from scalemul.nn._expert_stacking import Expert, stacked, unstacked
 from scalemul.nn._expert_steps import sum_by_steps
 from scalemul.nn._quant_stack import QuantStack
-from scalemul.nn._stored_weight import read_tensor
+from scalemul.nn._routed_tokens import check_routed
+from scalemul.nn._state_entries import read_tensor
 
 
 class QuantExperts(Module):
@@ -163,15 +162,11 @@ class QuantExperts(Module):
     ) -> Tensor:
         stacks = {name: stack.whole for name, stack in self._stacks.items()}
         down = stacks["down"].weight
-        for name, tensor in (("x", x), ("ids", ids), ("weights", weights)):
-            check_tensor(tensor, name)
+        check_routed(
+            x, ids, weights, down.shape[1], self.num_experts if self._start is None else None
+        )
         (x, _), _ = autocast((x, down), None, None)
         dense_format(x.dtype, "x")
-        if x.shape[-1:] != down.shape[1:2]:
-            raise FormatError(f"x has shape {list(x.shape)}; expected [..., {down.shape[1]}]")
-        check_routing(x, weights, ids)
-        if self._start is None and ids.is_cpu and not torch.compiler.is_compiling():
-            check_id_values(ids, self.num_experts)
         y = sum_by_steps(x, ids, weights, stacks, self._gating, self._first or 0)
         return y.to(out_dtype or x.dtype)
 

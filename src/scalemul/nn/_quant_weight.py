@@ -26,7 +26,9 @@ from scalemul._targets.fp8_types import format_on_device
 from scalemul.nn import _input_scale
 from scalemul.nn import _stored_weight as stored
 from scalemul.nn._input_scale import INPUT_FORMAT, INPUT_SCALE
+from scalemul.nn._state_entries import check_bias, refuse_meta, text_as_tensor
 from scalemul.nn._stored_weight import DATA, GLOBAL_SCALE, HEADER, PARTS, SCALE
+from scalemul.nn._weight_header import header_of
 
 PREPARE_VARIABLE = "SCALEMUL_PREPARE"
 _INTEGER_BUFFERS = (*PARTS, INPUT_SCALE)
@@ -236,9 +238,9 @@ class QuantWeight(torch.nn.Module):
             if prefix + name in destination:
                 destination[prefix + name] = part
         # Not a buffer, which a move to the meta device or `to_empty` would wipe.
-        destination[prefix + HEADER] = stored.header_of(weight)
+        destination[prefix + HEADER] = header_of(weight)
         if INPUT_SCALE in self._buffers:
-            destination[prefix + INPUT_FORMAT] = stored.text_as_tensor(str(act_name(self.act)))
+            destination[prefix + INPUT_FORMAT] = text_as_tensor(str(act_name(self.act)))
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any
@@ -255,11 +257,11 @@ class QuantWeight(torch.nn.Module):
         is_assigned, is_relaid = local_metadata.get("assign_to_params_buffers", False), False
         is_kept = False
         if not self.weight_data.is_meta:  # what is copied needs values
-            copied = (INPUT_SCALE,) if is_assigned else (*_INTEGER_BUFFERS, "bias")
-            stored.refuse_meta(state_dict, (prefix + name for name in copied))
+            copied = (INPUT_SCALE,) if is_assigned else (INPUT_SCALE, DATA, "bias")
+            refuse_meta(state_dict, (prefix + name for name in copied))
         if any(prefix + name in state_dict for name in self._held_parts()):
             weight = stored.read_weight(state_dict, prefix, self.weight, self._takes_either_e4m3)
-            stored.check_bias(state_dict, prefix + "bias", self.bias)
+            check_bias(state_dict, prefix + "bias", self.bias)
             if weight.format != self._format and not is_assigned:
                 # Earlier views and captured graphs go on reading the buffers as the old element.
                 weight = stored.as_twin(weight, prefix)

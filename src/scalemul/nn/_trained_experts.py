@@ -6,15 +6,12 @@ its activation, and the model's initializer and any wrapping policy still know i
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
-from scalemul._errors import FormatError
 from scalemul._ops.autocast import autocast_dtype
 from scalemul._ops.expert_steps import Groups, run_steps
-from scalemul._ops.moe_problem import check_id_values, check_routing
-from scalemul._qtensor import check_tensor
+from scalemul.nn._routed_tokens import check_routed, routed_copies
 from scalemul.nn._trained import Trained
 
 
@@ -31,14 +28,8 @@ class TrainedExperts(Trained):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Sends tokens [..., H] through the experts [..., top_k] and sums them by weight."""
         x, ids, weights = hidden_states, top_k_index, top_k_weights
-        for name, tensor in (("x", x), ("ids", ids), ("weights", weights)):
-            check_tensor(tensor, name)
         count, hidden, _ = self._stack("down")[0].shape
-        if x.shape[-1:] != (hidden,):
-            raise FormatError(f"x has shape {list(x.shape)}; expected [..., {hidden}]")
-        check_routing(x, weights, ids)
-        if ids.is_cpu and not torch.compiler.is_compiling():
-            check_id_values(ids, count)
+        check_routed(x, ids, weights, hidden, count)
         return self._sum(x, ids, weights)
 
     def _sum(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -75,12 +66,7 @@ class TrainedExpertsOfCopies(TrainedExperts):
     """Llama 4's: rows [E * T, H] hold each token once for each expert, times its weight there."""
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
-        count, hidden, _ = self._stack("down")[0].shape
-        rows = hidden_states.reshape(count, hidden_states.shape[:-1].numel() // count, hidden)
-        every = torch.arange(count, device=rows.device)[:, None, None]
-        # With no bias, the zeros of an expert that was not chosen need no product.
-        ids = torch.where(rows.ne(0).any(-1, keepdim=True), every, -1).flatten(0, 1)
-        return self._sum(rows.flatten(0, 1), ids, torch.ones_like(ids, dtype=torch.float32))
+        return self._sum(*routed_copies(hidden_states, self._stack("down")[0].shape[0]))
 
     def _stack(self, name: str) -> tuple[Tensor, Tensor | None]:
         return getattr(self, "gate_up_proj" if name == "up" else "down_proj").mT, None

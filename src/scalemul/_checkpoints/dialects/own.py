@@ -17,6 +17,8 @@ from scalemul._formats.tensor_format import ScaleFormat, TensorFormat
 from scalemul._ops.act import act_name
 from scalemul.nn import _input_scale
 from scalemul.nn import _stored_weight as stored
+from scalemul.nn._state_entries import MAX_TEXT_BYTES
+from scalemul.nn._weight_header import VERSION, read_header
 
 OWN_NAMING = Naming(
     f".{stored.DATA}",
@@ -40,7 +42,7 @@ class Own(Dialect):
         format = _format(header)
         like = stored.zeros(shape_of(parts, format), format, torch.device("meta"))
         try:
-            _, offset = stored.read_header({header.name: header.read()}, header.name, like, False)
+            _, offset = read_header({header.name: header.read()}, header.name, like, False)
         except CheckpointError as error:
             raise CheckpointError(f"{header.file.path}: {error}") from None
         act = None if input_format is None else _act(input_format)
@@ -68,14 +70,14 @@ def _viewed(part: Stored, dtype: torch.dtype) -> Stored:
 
 def _text(parts: Parts, suffix: str) -> Stored | None:
     found = next((part for part in parts.texts if f".{part.name}".endswith(suffix)), None)
-    if found and found.nbytes > stored.MAX_TEXT_BYTES:
-        raise found.error(f"has {found.nbytes} bytes", f"at most {stored.MAX_TEXT_BYTES}")
+    if found and found.nbytes > MAX_TEXT_BYTES:
+        raise found.error(f"has {found.nbytes} bytes", f"at most {MAX_TEXT_BYTES}")
     return found and _viewed(found, torch.uint8)
 
 
 def _format(header: Stored) -> TensorFormat:
     fields = parse_settings(header.read().numpy().tobytes(), header.file.path, header.name)
-    fields.check_version(stored.VERSION)
+    fields.check_version(VERSION)
     try:
         scale = ScaleFormat(tuple(fields.get("block", list, [])), fields.get("scale", str, ""))
         return TensorFormat(fields.get("element", str, ""), scale)

@@ -9,15 +9,12 @@
 import contextlib
 import os
 import shutil
-import signal
-import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from scalemul._checkpoints.writing.destination import check_destination, check_room, resolved
+from scalemul._checkpoints.writing.signals import unwinding_on_signals
 from scalemul._errors import CheckpointError, FormatError
-
-_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 @contextlib.contextmanager
@@ -32,7 +29,7 @@ def staged(
     if not isinstance(overwrite, bool):
         raise FormatError(f"overwrite is {overwrite!r}; expected True or False")
     folder, sources = resolved(destination), list(sources)
-    with reporting_failures(folder), _unwinding_on_signals():
+    with reporting_failures(folder), unwinding_on_signals():
         check_destination(folder, overwrite, sources)
         with _workplace(folder) as (new, old):
             check_destination(folder, overwrite, sources)  # a killed run's may just have come back
@@ -103,30 +100,3 @@ def _tidy(folder: Path, new: Path, old: Path) -> None:
         if leftover.exists():
             (leftover / "config.json").unlink(missing_ok=True)  # first, so that nothing loads it
             shutil.rmtree(leftover)
-
-
-class _Signalled(BaseException):
-    pass
-
-
-@contextlib.contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
-    """A signal that would end the process at once still ends it, but after the cleaning up."""
-    is_main = threading.current_thread() is threading.main_thread()
-    taken = [s for s in _ENDING_SIGNALS if is_main and signal.getsignal(s) == signal.SIG_DFL]
-    received: list[int] = []
-
-    def unwind(number: int, frame: object) -> None:
-        received.append(number)
-        if len(received) == 1:
-            raise _Signalled
-
-    try:
-        for number in taken:
-            signal.signal(number, unwind)
-        yield
-    finally:
-        for number in taken:
-            signal.signal(number, signal.SIG_DFL)
-        if received:
-            signal.raise_signal(received[0])
