@@ -14,6 +14,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 TRITON_TESTS := tests/test_compiles_triton.py tests/test_compiles_quantizers.py
 TRITON_TESTS += tests/test_compiles_expert_passes.py
 TRITON_TESTS += tests/test_compiles_rope.py tests/test_compiles_attention.py
+TRITON_TESTS += tests/test_unwritable_folders.py
 TRANSFORMERS_TESTS := tests/test_from_pretrained.py tests/test_stepping.py
 TRANSFORMERS_TESTS += tests/test_paged_stepping.py
 TRANSFORMERS_TESTS += tests/test_stored_formats.py::test_a_saved_model_loads

@@ -56,11 +56,19 @@ def large(configs):
 
 
 def split(configs):
-    return min((c for c in configs if c.splits > 1), key=lambda c: (c.splits, _size(c)))
+    return min((c for c in configs if c.cluster > c.sharers), key=lambda c: (c.splits, _size(c)))
 
 
 def split_widely(configs):
     return max((c for c in configs if c.splits > 2), key=lambda c: (c.splits, _size(c)))
+
+
+def teamed(configs):
+    return max(configs, key=lambda config: (config.teams, config.cluster == 2, _size(config)))
+
+
+def within_a_block(configs):
+    return max((c for c in configs if c.splits == c.teams == 2), key=_size)
 
 
 def paired(configs):
@@ -146,6 +154,8 @@ RUNS = [
         ("bf16 fp8_block", _TALL, large),
         ("bf16 fp8_block", prepared(_TALL), paired, 2),
         ("bf16 fp8_block", _DEEP, split, None),
+        ("bf16 fp8_block", _WIDE, within_a_block),
+        ("bf16 mxfp4", prepared(_DEEP), teamed, None),
         ("bf16 fp8_block", _PRESHUFFLED, small),
         ("fp16 int8_group", _UNSTREAMED, middling),
         ("bf16 fp8_row", _TALL, middling),

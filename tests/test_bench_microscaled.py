@@ -14,6 +14,7 @@ from scalemul._cli import main
 from scalemul._tools.bench import redraw, timing
 from scalemul._tools.bench.products import figures, lineup, measure
 from scalemul._tools.bench.products.peers import Humming
+from scalemul._tools.bench.products.rival_operands import padded_weight
 from scalemul._tools.bench.weight_bytes import held_bytes
 
 M, N, K = 3, 128, 256
@@ -205,3 +206,10 @@ def test_prepared_and_stored_weights_are_checked_and_timed_on_a_gpu(run):
         ours = case["results"]["scalemul"]
         assert ours["kernel"] != "reference"
         assert ours["held_bytes"] <= 1.01 * ours["packed_bytes"]
+
+
+@pytest.mark.parametrize("name", ["fp8_block", "mxfp4", "nvfp4"])
+def test_a_weight_that_is_padded_for_a_rival_keeps_its_values(name):
+    w = sm.quantize(torch.randn(72, 160), name)
+    expected = torch.nn.functional.pad(w.dequantize(torch.float32), (0, 96, 0, 56))
+    assert torch.equal(padded_weight(w, 128).dequantize(torch.float32), expected)

@@ -40,7 +40,7 @@ def problem_on(target, a, b, m, out_dtype=None, is_tiled=False):
 def shared_bytes(problem, config):
     if isinstance(config, decode_choice.DecodeConfig):
         return problem.m * decode_choice.pipeline_of(problem, config).token_bytes
-    return config.tile.memory(problem).total(tiling_for(problem, config).stages, config.streamed)
+    return tiling_for(problem, config).team_bytes * config.teams
 
 
 def assert_compiles_well(kernel, problem, config, most_spilled=0):
@@ -140,8 +140,9 @@ BYTE_SCALED = [("bf16", "mxfp4"), ("fp16", "nvfp4"), ("fp16", "mxfp8"), ("bf16",
 BYTE_SCALED += [("bf16", "nvfp4"), ("fp16", "mxfp4")]
 
 
-def planned(target, a, b, m, n=4096, layout="forward"):
-    return sm.select_kernel("matmul", target=target, a=a, b=b, m=m, n=n, k=4096, layout=layout)
+def planned(target, a, b, m, n=4096, layout="forward", kernel=None):
+    call = {"a": a, "b": b, "m": m, "n": n, "k": 4096, "layout": layout, "kernel": kernel}
+    return sm.select_kernel("matmul", target=target, **call)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +158,7 @@ def test_decode_kernel_with_byte_scales(nth, target, turn):
     a, b = BYTE_SCALED[nth % 2 * 3 + turn]
     m, n = [(1, 4096), (16, 28672), (1 + nth % 2 * 15, 4096)][turn]
     for layout in ["forward", "prepared"][: 1 + (target == "sm_90")]:
-        plan = planned(target, a, b, m, n, layout)
+        plan = planned(target, a, b, m, n, layout, "cuda_decode")
         assert (plan.kernel, plan.restored) == ("cuda_decode", ())
         assert_compiles_well(decode, plan.problem, plan.config, STRAYS_SPILL)
 

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import scalemul as sm
 from configured import CARDS, H100, multiply_with, poisoned_output, ragged_weight
-from oracle import assert_product, make_tensor
+from expert_oracle import make_matrix
+from oracle import assert_product, assert_same_bits, make_tensor
 from preshuffling import preshuffled
 from routes import amid_nan, assert_only_nan_around
 from scalemul._formats.blocks import ceil_div
@@ -38,13 +39,15 @@ def plan(m, n, k, target=H100, **options):
 )
 def test_every_candidate_fits_the_card_and_the_kernel(m, n, k, card, out_dtype):
     problem = plan(m, n, k, card, out_dtype=out_dtype, kernel="cuda_tiled").problem
-    for config in {*tile_choice.candidates(problem), *tile_choice.candidates_to_time(problem)}:
+    for config in {tile_choice.choose(problem), *tile_choice.candidates_to_time(problem)}:
         tile, tiling = config.tile, tiling_for(problem, config)
-        needed = tile.memory(problem).total(tiling.stages, config.streamed) + RESERVED_SHARED_BYTES
+        assert tile.memory(problem).total(tiling.stages, config.streamed) <= tiling.team_bytes
+        needed = tiling.team_bytes * config.teams + RESERVED_SHARED_BYTES
         assert needed * config.resident <= 228 * 1024
         assert tiling.stages * tile.stage_k >= 256  # two scale blocks, or reading ahead would hang
         assert tiling.split_blocks >= 1
         assert config.cluster <= 8
+        assert tile.threads * config.teams <= 1024
         assert not config.streamed or (config.splits == 1 and out_dtype == torch.bfloat16)
         inbox_tokens = ceil_div(tile.tokens // 8, config.splits) * config.splits * 8
         ring = tiling.stages * (2 * tile.tokens + tile.rows) * tile.stage_k
@@ -104,6 +107,28 @@ def test_every_tile_with_every_kind_of_weight(tile, granularity, element, is_til
         multiply_with(tiled.SPEC, lambda _, config=config: config, x, stored, bias, y, processors=2)
         assert_product(y, x, w, bias)
         assert_only_nan_around(y)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8_block", "int8_group", "fp8_row", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("tile", [t for t in EVERY_TILE if t.blocks_per_sm > 1], ids=repr)
+def test_teams_give_the_bits_of_separate_blocks(tile, name):
+    w, bias = make_matrix(336, 3232, name, "cuda"), make_tensor((336,), "cuda", seed=2)
+    held = sm.prepare(w) if name in ("fp8_block", "mxfp4") else w
+    for m in (3, 2 * tile.tokens + 9):
+        x = amid_nan(make_tensor((m, 3232), "cuda"))
+        problem = problem_of(x, held, bias, None, torch.float32, as_target(x.device))
+        offers = tile_choice.offers_for(problem, streams=False)
+        configs = [offer.config for offer in offers if offer.config.tile == tile]
+        if not any(config.teams > 1 for config in configs):
+            pytest.skip("this tile has no teams for the format")
+        first_of_split = {}
+        for config in configs:
+            y = poisoned_output(m, 336, torch.float32)
+            multiply_with(tiled.SPEC, lambda _, config=config: config, x, held, bias, y)
+            assert_product(y, x, w, bias)
+            assert_only_nan_around(y)
+            assert_same_bits(y, first_of_split.setdefault(config.splits, y))
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ from oracle import (
 from preshuffling import preshuffled
 from routes import assert_only_nan_around
 from scalemul._formats.blocks import ceil_div
-from scalemul._kernels.cuda import decode, tile8_choice, tiled8
+from scalemul._kernels.cuda import decode, tile_choice, tiled8
 from scalemul._kernels.cuda.tile_config import TiledConfig
 from scalemul._kernels.cuda.tile_launch import tiling_for
 from scalemul._kernels.cuda.tile_memory import RESERVED_SHARED_BYTES
@@ -43,8 +43,8 @@ def plan(m, n, k, target=H100, a="fp8_group", b="fp8_block", **options):
 )
 def test_every_candidate_fits_the_card_and_the_kernel(m, n, k, card, b, out_dtype):
     problem = plan(m, n, k, card, b=b, out_dtype=out_dtype, kernel="cuda_tiled8").problem
-    offered = set(tile8_choice.candidates_to_time(problem))
-    for config in {tile8_choice.choose(problem), *offered}:
+    offered = set(tile_choice.candidates_to_time(problem))
+    for config in {tile_choice.choose(problem), *offered}:
         tile, tiling = config.tile, tiling_for(problem, config)
         memory = tile.memory(problem)
         needed = memory.total(tiling.stages, config.streamed) + RESERVED_SHARED_BYTES
@@ -99,7 +99,7 @@ def check(spec, config, x, w, dtype=torch.bfloat16, is_tiled=False, has_bias=Tru
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("splits", "sharers", "streamed"),
-    [(1, 1, True), (1, 2, True), (1, 2, False), (2, 1, False), (4, 1, False)],
+    [(1, 1, True), (1, 2, True), (1, 2, False), *((s, 1, False) for s in (2, 3, 4))],
 )
 @pytest.mark.parametrize("tile", EVERY_TILE, ids=repr)
 def test_every_tile_on_every_path(tile, splits, sharers, streamed):

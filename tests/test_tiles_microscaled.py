@@ -44,7 +44,7 @@ def plan(name, m, n, k, target=H100, **options):
 )
 def test_every_candidate_fits_the_card_and_the_kernel(name, layout, m, n, k, card):
     problem = plan(name, m, n, k, card, layout=layout, kernel="cuda_tiled").problem
-    for config in {*tile_choice.candidates(problem), *tile_choice.candidates_to_time(problem)}:
+    for config in {tile_choice.choose(problem), *tile_choice.candidates_to_time(problem)}:
         tile, tiling = config.tile, tiling_for(problem, config)
         memory = tile.memory(problem)
         needed = memory.total(tiling.stages, config.streamed) + RESERVED_SHARED_BYTES

@@ -59,7 +59,11 @@ def test_version_1_opens_whole_and_changes_the_plans(install, stored):
         for timing in entry["timings"]:
             _, config, is_tuned = choice(m, kernel=timing["kernel"])
             assert is_tuned
-            assert dataclasses.asdict(config).items() >= timing["config"].items()
+            stored_config = timing["config"]
+            if "tile" in stored_config:  # fields that the table lacks keep their defaults
+                tile = stored_config["tile"] | {"short_stages": False}
+                stored_config = stored_config | {"tile": tile, "teams": 1}
+            assert dataclasses.asdict(config).items() >= stored_config.items()
         assert choice(m) == choice(m, kernel=entry["timings"][0]["kernel"])
         assert choice(m)[:2] != heuristic(m)[:2]
 

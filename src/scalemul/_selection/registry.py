@@ -60,6 +60,12 @@ def register_kernel(spec: KernelSpec | None = None, **fields: Any) -> Any:
     return spec
 
 
+def unregister_kernel(spec: KernelSpec) -> None:
+    with _lock:
+        del _state.kernels[spec._key]
+    forget_choices()
+
+
 def _register_launch(launch: Launch, fields: dict[str, Any]) -> Launch:
     if not callable(launch):
         raise FormatError(f"launch is {launch!r}; expected a function")

@@ -88,7 +88,18 @@ def offered_config(spec: KernelSpec, problem: Problem, stored: Any) -> list[Any]
             return [config]
         if _extends(form, stored):
             extended.append(config)
-    return extended[:1]
+    # A field that was added later meant its default.
+    meant = [config for config in extended if _has_defaults_beyond(config, stored)]
+    return (meant or extended)[:1]
+
+
+def _has_defaults_beyond(config: Any, stored: Any) -> bool:
+    return not dataclasses.is_dataclass(config) or all(
+        _has_defaults_beyond(getattr(config, field.name), stored[field.name])
+        if field.name in stored
+        else getattr(config, field.name) == field.default
+        for field in dataclasses.fields(config)
+    )
 
 
 def _extends(form: Any, stored: Any) -> bool:

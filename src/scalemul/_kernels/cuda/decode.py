@@ -14,6 +14,7 @@ from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._targets.instruction import Instruction, infer_instruction
 
 MAX_TOKENS = 16
+MIN_TILED_CODES = 1 << 22  # a smaller weight does not repay the tiled kernel's start
 
 
 def _instruction(problem: Problem, config: DecodeConfig) -> Instruction | None:
@@ -76,8 +77,13 @@ def source_for(
 
 
 def _yields_to(problem: Problem) -> str | None:
-    """With 9 to 16 tokens of 8 bits, that one is up to 12% faster on an H100."""
-    return "cuda_tiled8" if problem.signature["a"].scale and problem.m > 8 else None
+    """With 9 to 16 tokens, those are up to 15% faster on an H100."""
+    if problem.m <= 8:
+        return None
+    if problem.signature["a"].scale:
+        return "cuda_tiled8"
+    is_prepared_fp4 = product.is_prepared(problem) and product.codes_per_byte(problem) == 2
+    return "cuda_tiled" if is_prepared_fp4 and problem.n * problem.k >= MIN_TILED_CODES else None
 
 
 def _build(problem: Problem, config: DecodeConfig, device: torch.device) -> Launch:

@@ -1,7 +1,7 @@
 """Chooses the decode kernel's shape: a pure function of the problem and the card.
 
 It spreads the weight over as many warps as the card holds at once, each with its loads out. The
-rules come from H100 timings of nine weights.
+rules come from H100 timings of fourteen weights.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from scalemul._formats.tensor_format import block_of, is_microscaled
 from scalemul._kernels.cuda import product
 from scalemul._selection.problem import Problem
 
-LONG_K = 8192
+SHORT_K, LONG_K = 512, 8192
 
 Shape = tuple[int, int, int, int]  # rows, warps, slice_k, blocks_per_sm
 
@@ -91,6 +91,11 @@ def _for_8_tokens(problem: Problem, tiles_per_sm: float) -> Shape:
     piece = 64 * product.codes_per_byte(problem)
     if tiles_per_sm <= 2:
         return 16, 16, piece, 2
+    if piece == 64 and "wgmma" in problem.target.features:
+        if problem.k <= SHORT_K:
+            return 32, 4, 64, 4
+        if problem.signature["a"].scale or tiles_per_sm > 12:
+            return 16, 4, 128, 4
     if piece == 64 or 3 < tiles_per_sm <= 4:
         return 16, 8, piece, 4
     return (16, 8, piece, 3) if tiles_per_sm <= 6 else (32, 4, piece, 4)
@@ -103,6 +108,8 @@ def _for_16_tokens(problem: Problem, tiles_per_sm: float) -> Shape:
         return 32, 4, piece, 4
     if tiles_per_sm > 2:
         return (32, 8, 128, 2) if stages_x else (16, 4, 128, 4)
+    if 2 / 3 < tiles_per_sm <= 1 and stages_x and not is_microscaled(problem.signature["b"]):
+        return 16, 16, 128, 1
     is_long = stages_x and tiles_per_sm > 1 and problem.k >= LONG_K
     return (32, 16, piece, 1) if is_long else (16, 8, 128, 2)
 

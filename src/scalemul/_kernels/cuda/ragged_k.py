@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import SignatureGrids
-from scalemul._kernels.cuda import product, tile8_choice, tile_launch, tiled8
-from scalemul._kernels.cuda.tile_config import TiledConfig
+from scalemul._kernels.cuda import product, tile_choice, tile_launch, tiled8
+from scalemul._kernels.cuda.tile_choice import Offer
+from scalemul._kernels.cuda.tile_config import TiledConfig, can_stream
+from scalemul._kernels.cuda.tile_costs import estimator
 from scalemul._kernels.cuda.tiles8 import Tile8
 from scalemul._selection.expert_problems import GROUPED_K, GroupedProblem
 
@@ -27,18 +29,27 @@ def _as_one_product(problem: GroupedProblem, tokens: int) -> GroupedProblem:
     return replace(problem, m=m, k=problem.k // problem.groups + product.SCALE_BLOCK)
 
 
-def _candidates(problem: GroupedProblem) -> Iterator[TiledConfig[Tile8]]:
+def _offers(problem: GroupedProblem) -> Iterator[Offer]:
     """A tile that is taller than a group's result cannot be streamed: it would reach the next."""
-    for config in tile8_choice.candidates(_as_one_product(problem, 1)):
+    for config, ring in tile_choice.offers_for(problem, can_stream(problem)):
         if config.splits == 1 and config.tile.tokens <= max(problem.m, 64):
-            yield replace(config, streamed=config.streamed and config.tile.tokens <= problem.m)
+            streamed = config.streamed and config.tile.tokens <= problem.m
+            yield Offer(replace(config, streamed=streamed), ring)
+
+
+def _candidates(problem: GroupedProblem) -> Iterator[TiledConfig[Tile8]]:
+    return (offer.config for offer in _offers(problem))
 
 
 def _choose(problem: GroupedProblem) -> TiledConfig[Tile8]:
-    def cycles(config: TiledConfig[Tile8]) -> float:
-        return tile8_choice.cycles(_as_one_product(problem, config.tile.tokens), config)
+    def best_with(tokens: int) -> tuple[float, TiledConfig[Tile8]]:
+        whole = _as_one_product(problem, tokens)
+        own = (offer for offer in offers if offer.config.tile.tokens == tokens)
+        return tile_choice.best_of(own, estimator(whole), whole)
 
-    return min(_candidates(problem), key=cycles)
+    offers = list(_offers(problem))
+    heights = sorted({offer.config.tile.tokens for offer in offers})
+    return min(map(best_with, heights), key=lambda pair: pair[0])[1]
 
 
 SPEC = replace(

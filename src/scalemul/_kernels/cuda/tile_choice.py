@@ -1,116 +1,145 @@
-"""Chooses the tiled kernel's tile and split: a pure function of the shape and the card.
+"""Chooses a tiled kernel's tile and split: a pure function of the shape and the card.
 
-Each candidate gets an estimate of its time, in SM cycles, and the least wins. The constants were
-fitted to H100 timings at M from 17 to 2048: of 16 weight shapes with FP32 scales, and of 12 with
-byte scales.
+Each configuration gets an estimate of its time, and the least wins. A weight is first given a few
+compiled variants, those that win at some usual M, and every M chooses among their configurations.
 """
 
-from collections.abc import Iterator
+import functools
+import itertools
+import operator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from scalemul._formats.blocks import ceil_div
-from scalemul._formats.tensor_format import is_microscaled
-from scalemul._kernels.cuda.product import SCALE_BLOCK, codes_per_byte, k_blocks
+from scalemul._kernels.cuda import tiles, tiles8
+from scalemul._kernels.cuda.product import SCALE_BLOCK, k_blocks
 from scalemul._kernels.cuda.tile_config import TiledConfig, can_stream, usable_sms
-from scalemul._kernels.cuda.tiles import EVERY_TILE, Tile, tiles_for
-from scalemul._selection.problem import Problem
+from scalemul._kernels.cuda.tile_costs import Estimate, estimator
+from scalemul._selection.problem import Layout, Problem
 
-SPLITS = (1, 2, 3, 4, 6)
-
-DRAM_BYTES_PER_CYCLE = 1700
-CYCLES_TO_MEET = 1300
-STACKING_SLOWDOWN = 1.25  # large clusters get placed two to an SM while other SMs idle
-
-
-class _Costs(NamedTuple):
-    """In cycles. The first four are for one warpgroup's scale block."""
-
-    per_token: float  # its wgmma
-    to_widen: float  # what wgmma does not hide
-    least_per_token: float  # once it hides all
-    idle_alone: float  # waits that only another warpgroup can fill
-    to_stream_token: float
-    to_gather_token: float
-    to_start_late: float  # a block that fills its SM cannot start under the previous kernel
-    l2_bytes_per_cycle_and_sm: float
+CLUSTERS, TEAMS = (1, 2, 3, 4, 6), (1, 2, 4)
+# With the decode kernel's, a weight needs at most 10 kernels, or 12 for 8-bit activations.
+MOST_VARIANTS, MOST_8_BIT_VARIANTS = 8, 11
+USUAL_TOKENS = (4096, 64, 256, 32, 128, 1024, 512, 16, 2048, 96, 48, 192, 384, 768, 1536)
+ONE_FROM_EACH_BAND = (16, 64, 256, 4096)
+WAVES_TO_SHARE_X = 3  # sharing slows the start of a short product
+DECODE_KERNEL_FACTOR = 0.85  # its time for a few tokens, over the best tile's
+MAX_CACHED_WEIGHTS = 256
 
 
-_WITH_FP32_SCALES = _Costs(3.3, 260, 0, 100, 9.3, 20, 560, 56)
-_WITH_BYTE_SCALES = _Costs(2.0, 300, 4.1, 82, 8.1, 16, 400, 72)
+class Offer(NamedTuple):
+    config: TiledConfig[Any]
+    ring: float  # the scale blocks that it holds
 
 
-def choose(problem: Problem) -> TiledConfig[Tile]:
-    return min(
-        (c for c in candidates(problem) if c.splits == 1 or not problem.batch_invariant),
-        key=lambda config: _cycles(problem, config),
-    )
+def choose(problem: Problem) -> TiledConfig[Any]:
+    offers, estimate = _shortlist(_weight_of(problem), can_stream(problem))
+    return best_of(offers, estimate, problem)[1]
 
 
-def candidates_to_time(problem: Problem) -> Iterator[TiledConfig[Tile]]:
-    """Every tile, not only the weight's eight, and both sides of what `candidates` rules on."""
-    for config in candidates(problem, EVERY_TILE):
-        if config.tile.tokens >= max(2 * problem.m, 64):  # half of it would be padding
+def best_of(
+    offers: Iterable[Offer], estimate: Estimate, problem: Problem
+) -> tuple[float, TiledConfig[Any]]:
+    suited = [offer for offer in offers if _suits(problem, offer.config)]
+    likely = [offer for offer in suited if _is_in_proportion(problem, offer.config.tile.tokens)]
+    timed = ((estimate(config, ring, problem.m), config) for config, ring in likely or suited)
+    return min(timed, key=lambda pair: pair[0])
+
+
+def candidates_to_time(problem: Problem) -> Iterator[TiledConfig[Any]]:
+    """Every tile, not only the weight's few, and both sides of what `_suits` rules on."""
+    for config, _ in offers_for(problem, can_stream(problem)):
+        if _is_half_padding(problem, config.tile.tokens):
             continue
-        can_share = (
-            config.splits == 1 and config.tile.tokens >= 128 and problem.target.processors > 1
-        )
-        for sharers in (1, 2) if can_share else (1,):
-            for resident in range(1, config.tile.blocks_per_sm + 1):
-                yield replace(config, sharers=sharers, resident=resident)
+        if config.splits == config.teams or _is_one_wave(problem, config):
+            yield config
 
 
-def candidates(
-    problem: Problem, tiles_to_try: tuple[Tile, ...] = ()
-) -> Iterator[TiledConfig[Tile]]:
-    target = problem.target
-    for tile in tiles_to_try or tiles_for(problem.n, target):
-        token_tiles = ceil_div(problem.m, tile.tokens)
-        tiles = token_tiles * ceil_div(problem.n, tile.rows)
-        for splits in SPLITS:
-            sms, depth = usable_sms(target, splits), k_blocks(problem) / splits
-            if splits > 1 and (depth < 2 or not sms):
+def _is_half_padding(problem: Problem, tokens: int) -> bool:
+    return tokens >= 2 * max(problem.m, 48 if problem.signature["a"].scale else 32)
+
+
+def _is_in_proportion(problem: Problem, tokens: int) -> bool:
+    """The estimates were fitted to no other tiles."""
+    return not _is_half_padding(problem, tokens) and (tokens >= 64 or 3 * tokens >= problem.m)
+
+
+def offers_for(problem: Problem, streams: bool) -> Iterator[Offer]:
+    """Every configuration that can run, whatever M."""
+    target, length = problem.target, k_blocks(problem)
+    for tile in (tiles8 if problem.signature["a"].scale else tiles).EVERY_TILE:
+        memory = tile.memory(problem)
+        for teams, cluster, resident in itertools.product(TEAMS, CLUSTERS, (1, 2)):
+            splits = teams * cluster
+            if splits > length or not tile.takes(problem, splits, teams, resident):
                 continue
-            # Half an SM's shared memory is too shallow a ring for a long or heavy tile.
-            is_long = depth > 32 and codes_per_byte(problem) == 1
-            needs_deep_ring = tile.tokens > 64 or (tile.tokens == 64 and is_long)
-            can_pair = tile.blocks_per_sm == 2 and (tile.tokens <= 64 or token_tiles <= 2)
-            streamed = splits == 1 and can_stream(problem)
-            if tile.overlaps(problem):
-                stages = tile.memory(problem).stages(target, 2, streamed)
-                can_pair, needs_deep_ring = can_pair and stages > 2, needs_deep_ring or stages < 4
-                if tile.groups * tile.blocks_per_sm > 2 and stages <= 2 and not tiles_to_try:
-                    continue  # it is short of registers for the sake of a pair that does not fit
-            resident = 2 if can_pair and not (needs_deep_ring and tiles * splits <= sms) else 1
-            if splits == 1:
-                sharers = 2 if tile.tokens >= 128 and tiles > sms > 1 else 1
-                yield TiledConfig(tile, 1, sharers, resident, streamed)
-            elif tiles * splits <= sms * resident:  # a split pays only within one wave
-                yield TiledConfig(tile, splits, 1, resident, streamed)
+            streamed = streams and splits == 1
+            stages = memory.stages(target, resident, streamed, teams)
+            ring = stages * tile.stage_k / SCALE_BLOCK
+            # The sums come in fours, of 16 bytes a thread; see tile_split_sums.cuh.
+            fours = ceil_div(tile.tokens * tile.rows // (512 * tile.groups), splits) * splits
+            has_inbox = streamed or fours * 2048 * tile.groups <= stages * memory.operands
+            if ring < tile.shortest_ring or not has_inbox:
+                continue
+            for sharers in (1, 2) if splits == 1 and tile.tokens >= 128 else (1,):
+                if usable_sms(target, cluster * sharers):
+                    yield Offer(TiledConfig(tile, splits, sharers, resident, streamed, teams), ring)
 
 
-def _cycles(problem: Problem, config: TiledConfig[Tile]) -> float:
-    tile, sms = config.tile, problem.target.processors
-    token_tiles, row_groups = config.tile_counts(problem)
-    blocks = token_tiles * row_groups * config.cluster
-    per_sm = ceil_div(blocks, usable_sms(problem.target, config.cluster))
-    depth = ceil_div(k_blocks(problem), config.splits)
+def _tiles(problem: Problem, config: TiledConfig[Any]) -> int:
+    return ceil_div(problem.m, config.tile.tokens) * ceil_div(problem.n, config.tile.rows)
 
-    w = problem.signature["b"]
-    costs = _WITH_BYTE_SCALES if is_microscaled(w) else _WITH_FP32_SCALES
-    weight_bytes = 1 / codes_per_byte(problem) + is_microscaled(w) / 32
 
-    busy = max(costs.per_token * tile.tokens + costs.to_widen, costs.least_per_token * tile.tokens)
-    rounds = ceil_div(per_sm, config.resident)
-    math = depth * max(per_sm * tile.groups * busy, rounds * (busy + costs.idle_alone))
-    if config.cluster > 2 and config.resident > per_sm and blocks > sms / 2:
-        math *= STACKING_SLOWDOWN
-    column_bytes = 2 * min(tile.tokens, problem.m) / config.sharers + tile.rows * weight_bytes
-    l2 = blocks * depth * SCALE_BLOCK * column_bytes / (costs.l2_bytes_per_cycle_and_sm * sms)
-    dram = problem.n * problem.k * weight_bytes / DRAM_BYTES_PER_CYCLE
-    main_loop = (math**4 + l2**4 + dram**4) ** 0.25  # they overlap, but not perfectly
+def _is_one_wave(problem: Problem, config: TiledConfig[Any]) -> bool:
+    room = usable_sms(problem.target, config.cluster) * config.resident
+    return _tiles(problem, config) * config.cluster <= room
 
-    is_split = config.splits > 1
-    per_token = costs.to_gather_token if is_split else costs.to_stream_token
-    leaving = per_sm * tile.groups * tile.tokens * per_token + CYCLES_TO_MEET * is_split
-    return main_loop + leaving + costs.to_start_late * (config.resident == 1)
+
+def _suits(problem: Problem, config: TiledConfig[Any]) -> bool:
+    if config.sharers > 1:
+        return _tiles(problem, config) > WAVES_TO_SHARE_X * problem.target.processors
+    return config.cluster == 1 or problem.batch_invariant or _is_one_wave(problem, config)
+
+
+def _weight_of(problem: Problem) -> Problem:
+    """Without what differs among the calls on one weight."""
+    a = Layout((problem.k, 1), block_offset=(0, problem.a.block_offset[1]))
+    return replace(problem, m=1, a=a, out=Layout((problem.n, 1)), bias_dtype=None)
+
+
+@functools.lru_cache(maxsize=MAX_CACHED_WEIGHTS)
+def _shortlist(weight: Problem, streams: bool) -> tuple[Sequence[Offer], Estimate]:
+    offers, estimate = list(offers_for(weight, streams)), estimator(weight)
+    if weight.batch_invariant:
+        splits = _splits_for_every_m(weight)
+        offers = [offer for offer in offers if offer.config.splits == splits]
+    is_8_bit = weight.signature["a"].scale is not None
+
+    def variant(config: TiledConfig[Any]) -> Hashable:
+        return config.tile, is_8_bit and config.splits > 1
+
+    # The first serves the longest prompts, which no usual M may stand for on a narrow weight.
+    variants = set()
+    for m in (1 << 24, *USUAL_TOKENS):
+        variants.add(variant(best_of(offers, estimate, replace(weight, m=m))[1]))
+        if len(variants) == (MOST_8_BIT_VARIANTS if is_8_bit else MOST_VARIANTS):
+            break
+    return [offer for offer in offers if variant(offer.config) in variants], estimate
+
+
+def _splits_for_every_m(weight: Problem) -> int:
+    """Only the split changes a sum's bits. This one costs the least in its worst band."""
+    offers, estimate = list(offers_for(weight, can_stream(weight))), estimator(weight)
+    bands = [replace(weight, m=m) for m in ONE_FROM_EACH_BAND]
+    by_splits = {
+        splits: [offer for offer in offers if offer.config.splits == splits]
+        for splits in sorted({offer.config.splits for offer in offers})
+    }
+    times = {
+        splits: [best_of(own, estimate, band)[0] for band in bands]
+        for splits, own in by_splits.items()
+    }
+    least = [min(each) for each in zip(*times.values(), strict=True)]
+    least[0] *= DECODE_KERNEL_FACTOR
+    return min(times, key=lambda splits: max(map(operator.truediv, times[splits], least)))

@@ -4,7 +4,7 @@ import torch
 
 from scalemul._formats.signature import SignatureGrids
 from scalemul._kernels import signatures
-from scalemul._kernels.cuda import tile8_choice, tile_launch
+from scalemul._kernels.cuda import tile_choice, tile_launch
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._kernels.cuda.tile_config import TiledConfig
 from scalemul._kernels.cuda.tiles8 import Tile8
@@ -48,8 +48,8 @@ SPEC = KernelSpec(
     signatures=SignatureGrids((FP8, FP8), (_INT8, _INT8)),
     traits=tile_launch.TRAITS,
     rejects=tile_launch.rejects,
-    configure=tile8_choice.choose,
-    candidates=tile8_choice.candidates_to_time,
+    configure=tile_choice.choose,
+    candidates=tile_choice.candidates_to_time,
     instruction=lambda problem, config: instruction_of(problem, config.tile.rows),
     build=_build,
     priority=TUNED,

@@ -1,13 +1,12 @@
 """The tile shapes that tiled.cu is compiled for, and what each asks of an SM."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from scalemul._formats.tensor_format import block_of, is_microscaled
 from scalemul._kernels.cuda.product import codes_per_byte, is_prepared, is_scaled_along_k
 from scalemul._kernels.cuda.tile_memory import Memory
 from scalemul._selection.problem import Problem
-from scalemul._targets import Target
 
 
 def scaling_of(problem: Problem) -> str:
@@ -26,6 +25,9 @@ class Tile:
 
     tokens: int
     rows: int
+    short_stages: bool = field(default=False, kw_only=True)
+
+    shortest_ring = 2  # scale blocks; with fewer, reading ahead would hang
 
     @property
     def groups(self) -> int:
@@ -40,7 +42,7 @@ class Tile:
     @property
     def stage_k(self) -> int:
         """Half a scale block where whole ones would leave the ring too few stages."""
-        return 64 if self.tokens > 160 else 128
+        return 64 if self.tokens > 160 or self.short_stages else 128
 
     @property
     def threads(self) -> int:
@@ -49,8 +51,25 @@ class Tile:
 
     @property
     def blocks_per_sm(self) -> int:
-        """How many blocks an SM has the registers for."""
-        return 2 if self.tokens <= (96 if self.groups == 1 else 64) else 1
+        """How many blocks of one team an SM has the registers for."""
+        if self.groups == 1:
+            return 4 if self.tokens <= 32 else 2
+        return 2 if self.groups == 2 and self.tokens <= 64 else 1
+
+    def takes(self, problem: Problem, splits: int, teams: int, resident: int) -> bool:
+        """Two tiles pay only in teams, and short stages only if those pause between blocks."""
+        needs_teams = self.short_stages or self.tokens == 16
+        if (needs_teams and teams == 1) or (self.short_stages and self.overlaps(problem)):
+            return False
+        return teams * resident <= self.teams_per_sm(problem)
+
+    def teams_per_sm(self, problem: Problem) -> int:
+        """Byte scales take more registers, but for those of prepared 4-bit codes."""
+        per_byte = codes_per_byte(problem)
+        if scaling_of(problem) != "ByBytes" or (is_prepared(problem) and per_byte == 2):
+            return self.blocks_per_sm
+        is_heavy = self.groups > 1 and self.tokens > 32 and per_byte == 1
+        return min(self.blocks_per_sm, 1 if is_heavy else 2)
 
     @property
     def store_tokens(self) -> int:
@@ -64,11 +83,13 @@ class Tile:
     def overlaps(self, problem: Problem) -> bool:
         """Whether a warpgroup widens under its own wgmma. That holds each stage for longer."""
         scaling = scaling_of(problem)
-        return scaling == "ByBytes" or (scaling == "ByRow" and self.blocks_per_sm == 1)
+        has_registers = self.blocks_per_sm == 1 or self.tokens >= 128
+        return scaling == "ByBytes" or (scaling == "ByRow" and has_registers)
 
     def constants(self, problem: Problem) -> dict[str, int]:
         """For config.cuh."""
-        is_crowded = self.groups * self.blocks_per_sm > 2
+        teams = self.teams_per_sm(problem)
+        is_crowded = self.groups * teams > 2
         return {
             "TOKENS": self.tokens,
             "ROWS": self.rows,
@@ -78,8 +99,8 @@ class Tile:
             "STORE_TOKENS": self.store_tokens,
             "STORE_BUFFERS": self.store_buffers,
             "THREADS": self.threads,
-            "BLOCKS_PER_SM": self.blocks_per_sm,
-            "MOST_TEAMS": self.blocks_per_sm,
+            "BLOCKS_PER_SM": teams,
+            "MOST_TEAMS": teams,
             "TRADE_REGISTERS": self.trades_registers,
             # Three or four warpgroups hide each other's waits, and have no registers to spare.
             "READ_AHEAD": self.stage_k == 128 and not is_crowded,
@@ -98,16 +119,12 @@ class Tile:
         return Memory(operands, self.rows * per_row, staging)
 
 
-_LONG = (Tile(128, 128), Tile(160, 128), Tile(192, 128), Tile(256, 128))
-_SHORT_AND_NARROW = (Tile(32, 64), Tile(64, 64), Tile(96, 64))
-_SHORT = (Tile(32, 128), Tile(64, 128), Tile(96, 128))
-EVERY_TILE = (*_SHORT_AND_NARROW, *_SHORT, Tile(128, 64), Tile(128, 192), *_LONG)
-
-
-def tiles_for(n: int, target: Target) -> tuple[Tile, ...]:
-    """At most eight for a weight, which bounds how many kernels all its M can compile."""
-    short = _SHORT if n > 128 * target.processors else _SHORT_AND_NARROW
-    # Where 64 rows, whole or split in two, do not fill the card, a third size of tile often can.
-    waves = n / 64 / target.processors
-    filler = Tile(128, 64) if waves <= 0.5 or 0.75 < waves <= 1 else Tile(128, 192)
-    return (*short, filler, *_LONG)
+_TOKENS_BY_ROWS = {
+    64: (16, 32, 48, 64, 96, 128),
+    192: (64, 128),
+    128: (32, 64, 96, 112, 128, 144, 160, 176, 192, 208, 256),
+}
+EVERY_TILE = (
+    Tile(128, 64, short_stages=True),
+    *(Tile(tokens, rows) for rows, each in _TOKENS_BY_ROWS.items() for tokens in each),
+)

@@ -11,6 +11,7 @@ from scalemul._kernels.cuda.tile_memory import Memory
 from scalemul._selection.problem import Problem
 
 MAX_EXACT_K = 2**17 - 1  # more products of -128 x -128 would overflow an int32
+MOST_SPLIT_SUMS = 192 * 128  # a larger tile has too many sums to send
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Tile8:
     rows: int
 
     stage_k = SCALE_BLOCK
+    shortest_ring = 3  # scale blocks, of which a stretch holds two
 
     @property
     def groups(self) -> int:
@@ -35,6 +37,10 @@ class Tile8:
     def blocks_per_sm(self) -> int:
         """How many blocks an SM has the registers for."""
         return 2 if self.groups == 1 else 1
+
+    def takes(self, problem: Problem, splits: int, teams: int, resident: int) -> bool:
+        can_split = self.tokens * self.rows <= MOST_SPLIT_SUMS
+        return teams == 1 and resident <= self.blocks_per_sm and (splits == 1 or can_split)
 
     @property
     def overlap(self) -> int:
@@ -103,5 +109,10 @@ class Tile8:
         )
 
 
-_SIZES = {64: (32, 64, 128), 128: (64, 96, 128), 192: (128,), 256: (64, 96, 128)}
+_SIZES = {
+    64: (32, 48, 64, 96, 128),
+    128: (48, 64, 80, 96, 112, 128, 160, 192),
+    192: (96, 128),
+    256: (64, 96, 128),
+}
 EVERY_TILE = tuple(Tile8(tokens, rows) for tokens, each in _SIZES.items() for rows in each)

@@ -37,5 +37,4 @@ def retiled(spec: KernelSpec, processors: int | None, pick: Pick) -> Iterator[st
     try:
         yield stand_in.name
     finally:
-        del registry._state.kernels[stand_in._key]
-        registry.forget_choices()
+        registry.unregister_kernel(stand_in)

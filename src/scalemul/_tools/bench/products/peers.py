@@ -10,12 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from scalemul._formats.tensor_format import TensorFormat, is_microscaled
 from scalemul._qtensor import QTensor
 from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.products.contenders import Contender
-from scalemul._tools.bench.products.rival_operands import outer_major, padded_activations
+from scalemul._tools.bench.products.rival_operands import (
+    outer_major,
+    padded_activations,
+    padded_weight,
+)
 from scalemul._tools.bench.products.settings import Settings
 from scalemul._tools.bench.timing import Call
 
@@ -52,6 +57,7 @@ class Peer(Contender):
 
 _E2M1, _E4M3 = {"dtype": "float4e2m1"}, {"dtype": "float8e4m3"}
 _MX_SCALES = {"group_size": 32, "scale_dtype": "float8e8m0"}
+HUMMING_SIDE = 128  # it refuses an N or K that is no multiple
 HUMMING_SCHEMAS: dict[str, dict[str, Any]] = {
     "fp8_block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "mxfp8": {**_E4M3, **_MX_SCALES},
@@ -69,9 +75,11 @@ class Humming(Peer):
         from humming.layer import HummingLayer
 
         schema = dict(HUMMING_SCHEMAS[w.format.name])  # which Humming adds to
+        rows, w = w.shape[0], padded_weight(w, HUMMING_SIDE)
         layer = HummingLayer(*w.shape, schema, torch_dtype=torch.bfloat16).cuda(w.device)
         layer.load_from_tensors(self.tensors(w))
         layer.transform()
+        layer.unpadded_rows = rows
         # Given a table of configurations, Humming compiles them side by side. That only saves
         # time: what fails here is compiled again by its first call, and reported there.
         with contextlib.suppress(Exception):
@@ -83,8 +91,10 @@ class Humming(Peer):
 
     def calls(self, weight: Any, x: Tensor) -> dict[str, Call]:
         def call(config: str, layer: Any) -> Tensor:
-            return layer(x, tuning_config=config)
+            y = layer(x, tuning_config=config)
+            return y if y.shape[1] == rows else y[:, :rows]
 
+        x, rows = pad(x, (0, -x.shape[1] % HUMMING_SIDE)), weight.unpadded_rows
         configs = self._configs(weight, len(x))
         return {name: functools.partial(call, json.dumps(c)) for name, c in configs.items()}
 

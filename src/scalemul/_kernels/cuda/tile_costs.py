@@ -1,0 +1,99 @@
+"""Estimates a tiled kernel's time, in SM cycles.
+
+The constants were fitted to the ranks of H100 timings, of 11 weights at M from 16 to 4096. On three
+other weights the least estimate was 1 to 2.5% slower than the best configuration, on average.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from scalemul._formats.blocks import ceil_div
+from scalemul._formats.tensor_format import is_microscaled
+from scalemul._kernels.cuda.product import SCALE_BLOCK, codes_per_byte, k_blocks
+from scalemul._kernels.cuda.tile_config import TiledConfig, usable_sms
+from scalemul._selection.problem import Problem
+
+FIXED_CYCLES = 2000
+SHARED_X_FACTOR = 0.98  # it saves power, which limits a long product
+SHORT_STAGES_FACTOR = 0.82  # two such teams hide each other's widening best
+
+
+class _Costs(NamedTuple):
+    # Cycles for one scale block of a tile. A kilo is 1024 of its sums.
+    per_kilo: float
+    per_row: float
+    per_token: float
+    least_per_kilo: float  # once wgmma hides all else
+    uneven_factor: float  # where its rows cross from one scale to the next
+    idle_alone: float  # waits that only another warpgroup can fill
+    to_fill_stage: float
+    # Bytes a cycle.
+    into_sm: float
+    from_l2_per_sm: float
+    from_dram: float
+    shallow_factor: float  # on that time, with half an SM's shared memory
+    # Cycles for each kilo of a finished tile.
+    to_store: float
+    between_tiles: float
+    to_gather: float
+    # Once.
+    to_meet: float  # for a split across blocks
+    to_start_late: float  # with no room to start under the previous kernel
+    # Started early, blocks pair up on the SMs that free first while others idle. Pairs do not.
+    stacking_factor: float
+
+
+_FP32_SCALES = _Costs(31.1, 5.19, 0, 0, 1, 95, 1790, 72, 62, 1930, 1, 69, 233, 326, 1370, 1550, 1.1)
+_BYTE_SCALES = _Costs(
+    13.2, 4.8, 0.3, 56.5, 1, 87, 1730, 75, 330, 1860, 1, 86, 296, 316, 1290, 970, 1.16
+)
+_EIGHT_BITS = _Costs(
+    21.7, 1.18, 0.81, 0, 1.03, 60, 1740, 290, 300, 1860, 1.04, 2, 151, 340, 660, 1480, 1.5
+)
+
+# Of a configuration, the scale blocks that its ring holds, and M.
+Estimate = Callable[[TiledConfig[Any], float, int], float]
+
+
+def estimator(problem: Problem) -> Estimate:
+    """For the problem's weight and formats, at any M."""
+    x, w, target = problem.signature["a"], problem.signature["b"], problem.target
+    costs = _EIGHT_BITS if x.scale else _BYTE_SCALES if is_microscaled(w) else _FP32_SCALES
+    x_bytes, w_bytes = x.dtype.itemsize, 1 / codes_per_byte(problem) + is_microscaled(w) / 32
+    n, length, sms = problem.n, k_blocks(problem), target.processors
+    weight_time = n * problem.k * w_bytes / costs.from_dram
+
+    def cycles(config: TiledConfig[Any], ring: float, m: int) -> float:
+        tokens, rows, teams = config.tile.tokens, config.tile.rows, config.teams
+        cluster, sharers, resident = config.cluster, config.sharers, config.resident
+        blocks = ceil_div(m, tokens) * ceil_div(n, rows * sharers) * cluster
+        per_sm = ceil_div(blocks, usable_sms(target, cluster))
+        rounds, depth = ceil_div(per_sm, resident), ceil_div(length, config.splits)
+        kilos, loaded = tokens * rows / 1024, min(tokens, m)
+
+        busy = costs.per_kilo * kilos + costs.per_row * rows + costs.per_token * tokens
+        busy = max(busy, costs.least_per_kilo * kilos)
+        busy *= costs.uneven_factor if SCALE_BLOCK % rows else 1
+        alone = busy / config.tile.groups + costs.idle_alone
+        math = depth * max(per_sm * teams * busy, rounds * alone)
+        if resident > per_sm and 2 * blocks > sms and cluster != 2:
+            math *= costs.stacking_factor
+        columns, x_column, w_column = teams * depth * SCALE_BLOCK, x_bytes * loaded, w_bytes * rows
+        into_sm = per_sm * columns * (x_column + w_column) / costs.into_sm
+        l2 = blocks * columns * (x_column / sharers + w_column) / (costs.from_l2_per_sm * sms)
+        latency = depth * rounds * costs.to_fill_stage / ring
+        dram = weight_time * (costs.shallow_factor if resident > 1 else 1)
+        # They overlap, but not perfectly.
+        main_loop: float = (math**4 + into_sm**4 + l2**4 + dram**4 + latency**4) ** 0.25
+        main_loop *= SHARED_X_FACTOR if sharers > 1 else 1
+        main_loop *= SHORT_STAGES_FACTOR if config.tile.stage_k < 128 and teams > 1 else 1
+
+        leaving = costs.to_store * kilos
+        if config.splits > 1:
+            sent = kilos if x.scale else loaded * rows / 1024
+            leaving = per_sm * teams * sent * costs.to_gather + costs.to_meet * (cluster > sharers)
+        leaving += (rounds - 1) * resident * kilos * costs.between_tiles
+        starting = FIXED_CYCLES + costs.to_start_late * (2 * blocks > sms * resident)
+        return main_loop + float(leaving) + starting
+
+    return cycles
