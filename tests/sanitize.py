@@ -15,6 +15,7 @@ import torch
 
 import scalemul as sm
 from scalemul._formats.tensor_format import as_format
+from scalemul._kernels.cuda import compiler
 from scalemul._qtensor import PREPARED, SWIZZLED
 from scalemul._selection.expert_problems import Activation
 from scalemul._selection.plan import candidates_for
@@ -252,7 +253,10 @@ def main(argv=None):
     parser.add_argument("words", nargs="*", help="only the cases whose names have all of these")
     parser.add_argument("--shard", default="0/1", metavar="I/N", help="every Nth case, from I on")
     parser.add_argument("--device", default="cuda", help="with cpu, the reference kernels run")
+    parser.add_argument("--for-racecheck", action="store_true", help="every lane meets barriers")
     arguments = parser.parse_args(argv)
+    if arguments.for_racecheck:
+        compiler.OPTIONS += (b"-DFOR_RACECHECK=1",)
     first, step = map(int, arguments.shard.split("/"))
     device = torch.empty(0, device=arguments.device).device
     runs = [run for run in RUNS if all(word in str(run) for word in arguments.words)]

@@ -121,6 +121,20 @@ DEVICE void arrive(u32 at) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(at) : "memory");
 }
 
+// One lane arrives for its warp. racecheck does not see that __syncwarp() orders the other lanes
+// before it, so in a build for that tool each arrives for itself.
+#ifndef FOR_RACECHECK
+#define FOR_RACECHECK 0
+#endif
+constexpr int WARP_ARRIVALS = FOR_RACECHECK ? 32 : 1;
+
+DEVICE void arrive_for_warp(u32 at) {
+  __syncwarp();
+  const int exited = FOR_RACECHECK ? 32 - __popc(__ballot_sync(~0u, true)) : 0;
+  if (lane_index() < WARP_ARRIVALS) arrive(at);
+  for (int i = 0; i < exited && lane_index() == 0; i++) arrive(at);
+}
+
 DEVICE void arrive_in_cluster(u32 at) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(at) : "memory");
 }

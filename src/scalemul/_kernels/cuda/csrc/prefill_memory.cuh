@@ -27,7 +27,7 @@ struct Buffers {
   DEVICE void init_barriers(int loaders) const {
     for (int i = 0; i < COUNT; i++) {
       barrier::init(barriers + i * 16, loaders);
-      barrier::init(barriers + i * 16 + 8, MULTIPLIER_WARPS);
+      barrier::init(barriers + i * 16 + 8, MULTIPLIER_WARPS * barrier::WARP_ARRIVALS);
     }
   }
 
@@ -35,7 +35,7 @@ struct Buffers {
   DEVICE void wait_until_empty() const { barrier::wait(empty(), parity() ^ 1); }
 
   DEVICE void release() {
-    if (lane_index() == 0) barrier::arrive(empty());
+    barrier::arrive_for_warp(empty());
     turn++;
   }
 };

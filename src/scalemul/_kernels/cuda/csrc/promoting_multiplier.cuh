@@ -65,7 +65,7 @@ struct Multiplier : Consumer {
     wgmma::pin(part);
     if (is_last && !BlockScales::READS_LATE) release(block.empty);
     block.scales.add(sums, part, *this, piece / RUNS);
-    if (is_last && BlockScales::READS_LATE) __syncwarp(), release(block.empty);
+    if (is_last && BlockScales::READS_LATE) release(block.empty);
     wgmma::pin(sums.value[piece / RUNS]);
   }
 

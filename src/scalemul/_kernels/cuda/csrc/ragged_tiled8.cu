@@ -50,8 +50,7 @@ struct RaggedPromoting {
       Sums sums = self.multiply_ragged_tile(tokens);
       barrier::wait(self.ring.ready(), lap), lap ^= 1;
       if (tokens > self.warp * 16) stage(part_for(p, tile), self, sums, tile);
-      __syncwarp();
-      if (self.lane == 0) barrier::arrive(self.ring.done());
+      barrier::arrive_for_warp(self.ring.done());
     });
     zero_rows_from(p, last.token);
   }

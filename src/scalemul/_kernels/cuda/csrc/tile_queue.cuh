@@ -17,7 +17,8 @@ struct TileQueue {
 
   DEVICE void init_barriers(int reading_warps) const {
     if (threadIdx.x >= 2) return;
-    barrier::init(slot(threadIdx.x) + 16, 1), barrier::init(slot(threadIdx.x) + 24, reading_warps);
+    barrier::init(slot(threadIdx.x) + 16, 1);
+    barrier::init(slot(threadIdx.x) + 24, reading_warps * barrier::WARP_ARRIVALS);
   }
 
   // Run by one thread.
@@ -37,8 +38,7 @@ struct TileQueue {
   // Every reading warp takes every tile.
   DEVICE Tile pop(u32 nth) const {
     const Tile tile = peek(nth);
-    __syncwarp();
-    if (lane_index() == 0) barrier::arrive(slot(nth) + 24);
+    barrier::arrive_for_warp(slot(nth) + 24);
     return tile;
   }
 };

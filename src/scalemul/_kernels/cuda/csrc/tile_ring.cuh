@@ -35,15 +35,16 @@ struct Ring {
   // Run by one lane of each multiplying warp. Shared among a warp's lanes, the barriers would be
   // set one after another. `scale_loaders` is how many threads arrive with a stage's scales.
   DEVICE void init_barriers(int warp, int sharers, int scale_loaders) const {
+    constexpr int MULTIPLIERS = MULTIPLIER_WARPS * barrier::WARP_ARRIVALS;
 #pragma unroll
     for (int first = 0; first < MAX_STAGES; first += MULTIPLIER_WARPS) {
       if (first + warp >= stages) break;
       barrier::init(barriers + (first + warp) * 16, 1 + scale_loaders);
-      barrier::init(barriers + (first + warp) * 16 + 8, MULTIPLIER_WARPS * sharers);
+      barrier::init(barriers + (first + warp) * 16 + 8, MULTIPLIERS * sharers);
     }
     if (warp == MULTIPLIER_WARPS - 1) {
       barrier::init(delivered(), MULTIPLIER_WARPS);
-      if (FACTOR_BYTES) barrier::init(ready(), 32), barrier::init(done(), MULTIPLIER_WARPS);
+      if (FACTOR_BYTES) barrier::init(ready(), 32), barrier::init(done(), MULTIPLIERS);
     }
     barrier::publish_init();
   }
@@ -107,8 +108,15 @@ struct Consumer {
 
   DEVICE void release(u32 empty) const {
 #if IS_GROUPED
-    if (SHARERS == 1) return lane == 0 ? barrier::arrive(empty) : void();
+    if (SHARERS == 1) return barrier::arrive_for_warp(empty);
 #endif
+    if (FOR_RACECHECK) {
+      barrier::arrive(empty);
+      const int other = schedule.rank(schedule.split, 1 - schedule.sharer);
+      if (schedule.tiling.sharers > 1) barrier::arrive_in_cluster(cluster::address_in(other, empty));
+      return;
+    }
+    __syncwarp();
     if (lane < schedule.tiling.sharers) barrier::arrive_in_cluster(empty + to_sharer);
   }
 };

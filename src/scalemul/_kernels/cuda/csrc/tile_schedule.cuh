@@ -61,7 +61,7 @@ struct Schedule {
   DEVICE Schedule(const Product& p, const Tiling& tiling, TileQueue queue, int team)
       : p(p), tiling(tiling), queue(queue) {
     if constexpr (IS_GROUPED) {
-      split = sharer = first_block = 0, blocks = tiling.split_blocks;
+      split = first_block = 0, sharer = blockIdx.y, blocks = tiling.split_blocks;
       return;
     }
     split = (blockIdx.y >> tiling.sharers - 1) * tiling.teams() + team;

@@ -58,8 +58,7 @@ struct Promoting {
       const bool is_empty = IS_RAGGED_K && !self.schedule.blocks;  // its zeros meet no scale
       if (Factors::are_needed(p) && !is_empty) Factors::apply(sums, self);
       if constexpr (IS_STREAMED) StreamedEpilogue::stage<Output>(self, sums);
-      __syncwarp();
-      if (self.lane == 0) barrier::arrive(self.ring.done());
+      barrier::arrive_for_warp(self.ring.done());
       if constexpr (IS_SPLIT) DirectEpilogue{p, self, tile}.gather(sums);
       else if constexpr (IS_STREAMED) return;
       else if constexpr (IS_RAGGED_K) DirectEpilogue{p.with_y_of(tile.group), self, tile}.store(sums);

@@ -123,7 +123,7 @@ struct PausingMultiplier : Consumer {
       left--;
       if (READ_AHEAD) {
         if (left > 0) ring.wait_until_full();  // after the last block, what is read goes unused
-        read(0);
+        if (left > 0 || !FOR_RACECHECK) read(0);
       }
       finish(acc, empty);
     } while (left > 0 && !ends_run);

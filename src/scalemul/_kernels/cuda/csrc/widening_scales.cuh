@@ -41,7 +41,7 @@ struct Accumulators {
 
 // 128x128 blocks. A warp's 16 rows share one chain, which the loader follows for it.
 struct ByBlock {
-  static constexpr int LOADERS = 1;
+  static constexpr int LOADERS = barrier::WARP_ARRIVALS;
   using Entry = ScaleStep;
 
   static DEVICE void load(const Product& p, const Schedule& schedule, Ring ring) {
@@ -61,8 +61,7 @@ struct ByBlock {
         for (int stage = 0; stage < STAGES_PER_BLOCK; stage++, ring.advance()) {
           ring.wait_until_empty();
           if (stage == 0 && lane == warp) step.store(ring.scales() + warp * ScaleStep::BYTES);
-          __syncwarp();
-          if (lane == 0) barrier::arrive(ring.full());
+          barrier::arrive_for_warp(ring.full());
         }
       }
     });
