@@ -77,13 +77,13 @@ def source_for(
 
 
 def _yields_to(problem: Problem) -> str | None:
-    """With 9 to 16 tokens, those are up to 15% faster on an H100."""
-    if problem.m <= 8:
-        return None
+    """Those are up to 15% faster on an H100: from 9 tokens, or where K is too short to share."""
+    is_large = problem.n * problem.k >= MIN_TILED_CODES
+    is_flat = is_large and problem.k <= decode_choice.SHORT_K
     if problem.signature["a"].scale:
-        return "cuda_tiled8"
+        return "cuda_tiled8" if problem.m > 8 or is_flat else None
     is_prepared_fp4 = product.is_prepared(problem) and product.codes_per_byte(problem) == 2
-    return "cuda_tiled" if is_prepared_fp4 and problem.n * problem.k >= MIN_TILED_CODES else None
+    return "cuda_tiled" if problem.m > 8 and (is_flat or (is_large and is_prepared_fp4)) else None
 
 
 def _build(problem: Problem, config: DecodeConfig, device: torch.device) -> Launch:

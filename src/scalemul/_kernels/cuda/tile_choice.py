@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.cuda import tiles, tiles8
+from scalemul._kernels.cuda.decode_choice import SHORT_K
 from scalemul._kernels.cuda.product import SCALE_BLOCK, k_blocks
 from scalemul._kernels.cuda.tile_config import TiledConfig, can_stream, usable_sms
 from scalemul._kernels.cuda.tile_costs import Estimate, estimator
@@ -98,7 +99,8 @@ def _is_one_wave(problem: Problem, config: TiledConfig[Any]) -> bool:
 
 def _suits(problem: Problem, config: TiledConfig[Any]) -> bool:
     if config.sharers > 1:
-        return _tiles(problem, config) > WAVES_TO_SHARE_X * problem.target.processors
+        waves = _tiles(problem, config) / problem.target.processors
+        return waves > WAVES_TO_SHARE_X and problem.k > SHORT_K
     return config.cluster == 1 or problem.batch_invariant or _is_one_wave(problem, config)
 
 

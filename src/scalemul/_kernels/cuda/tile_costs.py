@@ -15,7 +15,8 @@ from scalemul._selection.problem import Problem
 
 FIXED_CYCLES = 2000
 SHARED_X_FACTOR = 0.98  # it saves power, which limits a long product
-SHORT_STAGES_FACTOR = 0.82  # two such teams hide each other's widening best
+# Two teams with short stages hide each other's widening best, until L2 holds a long K back.
+SHORT_STAGES_FACTOR, SHORT_STAGES_DEPTH = 0.82, 32
 
 
 class _Costs(NamedTuple):
@@ -39,7 +40,8 @@ class _Costs(NamedTuple):
     # Once.
     to_meet: float  # for a split across blocks
     to_start_late: float  # with no room to start under the previous kernel
-    # Started early, blocks pair up on the SMs that free first while others idle. Pairs do not.
+    # Started early, blocks double up on the SMs that free first while others idle. Clusters of two
+    # small blocks do not.
     stacking_factor: float
 
 
@@ -76,7 +78,8 @@ def estimator(problem: Problem) -> Estimate:
         busy *= costs.uneven_factor if SCALE_BLOCK % rows else 1
         alone = busy / config.tile.groups + costs.idle_alone
         math = depth * max(per_sm * teams * busy, rounds * alone)
-        if resident > per_sm and 2 * blocks > sms and cluster != 2:
+        spreads = cluster == 2 and config.tile.groups == 1
+        if resident > per_sm and 2 * blocks > sms and not spreads:
             math *= costs.stacking_factor
         columns, x_column, w_column = teams * depth * SCALE_BLOCK, x_bytes * loaded, w_bytes * rows
         into_sm = per_sm * columns * (x_column + w_column) / costs.into_sm
@@ -86,7 +89,8 @@ def estimator(problem: Problem) -> Estimate:
         # They overlap, but not perfectly.
         main_loop: float = (math**4 + into_sm**4 + l2**4 + dram**4 + latency**4) ** 0.25
         main_loop *= SHARED_X_FACTOR if sharers > 1 else 1
-        main_loop *= SHORT_STAGES_FACTOR if config.tile.stage_k < 128 and teams > 1 else 1
+        if config.tile.stage_k < SCALE_BLOCK and teams > 1 and depth <= SHORT_STAGES_DEPTH:
+            main_loop *= SHORT_STAGES_FACTOR
 
         leaving = costs.to_store * kilos
         if config.splits > 1:
