@@ -27,7 +27,8 @@ struct Role {
     if (MOST_TEAMS == 1) return;
     const int loader = warp - tiling.teams() * MULTIPLIER_WARPS;
     team = loader < 0 ? u32(warp) / MULTIPLIER_WARPS : u32(loader) / LOADING_WARPS;
-    warp = loader < 0 ? u32(warp) % MULTIPLIER_WARPS : MULTIPLIER_WARPS + u32(loader) % LOADING_WARPS;
+    warp = loader < 0 ? u32(warp) % MULTIPLIER_WARPS
+                      : MULTIPLIER_WARPS + u32(loader) % LOADING_WARPS;
   }
 };
 
@@ -42,7 +43,7 @@ DEVICE void run_tiles(const Product& p, const Tiling& tiling, const TensorMap& x
     if (tiling.sharers > 1) cluster::meet();
   };
 
-  // The first load waits for all this, so the loaders find their tile while the others set barriers.
+  // The first load waits for all this, so the loaders find their tile as the others set barriers.
   if (warp < MULTIPLIER_WARPS) {
     if constexpr (IS_GROUPED) ring.queue().init_barriers(MULTIPLIER_WARPS + Parts::ASSISTANTS);
     if (elect_one_lane()) ring.init_barriers(warp, tiling.sharers, Parts::SCALE_LOADERS);

@@ -113,7 +113,8 @@ struct Consumer {
     if (FOR_RACECHECK) {
       barrier::arrive(empty);
       const int other = schedule.rank(schedule.split, 1 - schedule.sharer);
-      if (schedule.tiling.sharers > 1) barrier::arrive_in_cluster(cluster::address_in(other, empty));
+      if (schedule.tiling.sharers > 1)
+        barrier::arrive_in_cluster(cluster::address_in(other, empty));
       return;
     }
     __syncwarp();

@@ -65,9 +65,11 @@ struct SplitSums {
   DEVICE uint2 address_of(int four) const {
     const int owner = min(small_quotient(four, max(share, 1)), splits - 1);
     const u32 to_team = ((owner & teams - 1) - (split & teams - 1)) * tiling.team_bytes;
-    const u32 slot = self.ring.base + to_team + ((four - owner * share) * splits + split) * SLOT_BYTES;
+    const int nth = (four - owner * share) * splits + split;
+    const u32 slot = self.ring.base + to_team + nth * SLOT_BYTES;
     if (tiling.block_of(owner) == tiling.block_of(split)) return make_uint2(slot, 0);
     const int rank = self.schedule.rank(owner, self.schedule.sharer);
-    return make_uint2(cluster::address_in(rank, slot), cluster::address_in(rank, delivered + to_team));
+    return make_uint2(cluster::address_in(rank, slot),
+                      cluster::address_in(rank, delivered + to_team));
   }
 };

@@ -62,7 +62,9 @@ struct GatheredEpilogue {
     float bias[2];
 
     DEVICE float4 worth(int four) const {
-      const auto of = [&](int i) { return fmaf(acc.value[four * 4 + i], acc.unit[i / 2], bias[i / 2]); };
+      const auto of = [&](int i) {
+        return fmaf(acc.value[four * 4 + i], acc.unit[i / 2], bias[i / 2]);
+      };
       return make_float4(of(0), of(1), of(2), of(3));
     }
   };
@@ -85,7 +87,8 @@ struct GatheredEpilogue {
     SplitSums{self, ceil_div(tokens, 8)}.gather(own, [&](Batch& sums, int four, int count) {
 #pragma unroll
       for (int i = 0; i < SplitSums::BATCH; i++) sums.four[i] = trade_rows(sums.four[i]);
-      const int token = four * 8 + self.lane % 4 * 2, left = min(tokens, (four + count) * 8) - token;
+      const int token = four * 8 + self.lane % 4 * 2;
+      const int left = min(tokens, (four + count) * 8) - token;
       if (p.has_whole_pair(row)) write<true>(sums, tile.token + token, left);
       else write<false>(sums, tile.token + token, left);
     });
