@@ -188,3 +188,23 @@ def test_scales_that_rows_share_are_refused(act):
         call.run()
     with pytest.raises(sm.FormatError, match="several rows"):
         sm.linear(call.x, make_matrix(16, 384, "fp8_block"), act=act)
+
+
+def test_the_layout_of_a_grouped_output_does_not_count(device):
+    n, k = SHAPES[device]
+    x, w = make_tensor((40, k), device), make_stack(2, n, k, "fp8_block", device)
+    offsets = make_offsets([9, 31], device)
+    for out in (x.new_empty(40, n + 4)[:, :n], x.new_empty(n, 40).T):
+        assert sm.grouped_linear(x, w, offsets, out=out) is out
+        assert_same_bits(out.contiguous(), sm.grouped_linear(x, w, offsets))
+
+
+def test_experts_that_run_as_grouped_products(device):
+    stacks = (make_stack(4, *shape, "fp8_row", device) for shape in ((2816, 128), (128, 1408)))
+    layer = sm.nn.QuantExperts(*stacks, dtype=torch.float32, activation="geglu")
+    layer.gate_up.act = "fp8_row"
+    assert "runs as grouped_linear" in repr(layer)
+    x = make_tensor((25, 128), device, torch.float32) / 4
+    weights, ids = torch.rand(25, 4, device=device).topk(3)
+    alone = [layer(x[i : i + 1], ids[i : i + 1], weights[i : i + 1]) for i in range(25)]
+    assert_same_bits(torch.cat(alone), layer(x, ids, weights))

@@ -130,3 +130,14 @@ def test_warmup_compiles_for_it():
     model = sm.quantize_model(torch.nn.Sequential(torch.nn.Linear(128, 16)), "fp8_block")
     with sm.batch_invariant():
         assert [plan.problem.batch_invariant for plan in sm.warmup(model, tokens=[3])] == [True]
+
+
+def test_neither_a_rows_place_in_a_block_nor_the_output_sways_the_choice():
+    w = make_weight(128, 256)
+    x, dense = make_weight(256, 256), make_tensor((64, 256))
+    with sm.batch_invariant():
+        slices = (x, x.narrow(0, 7, 1), x.narrow(0, 16, 1))
+        kernels = {sm.select_kernel("matmul", target="sm_90", a=a, b=w.T).kernel for a in slices}
+        turned = dense.new_empty(128, 64).T
+        plan = sm.select_kernel("matmul", target="sm_90", a=dense, b=w.T, out=turned)
+    assert (kernels, plan.kernel) == ({"triton"}, "cuda_tiled")

@@ -20,6 +20,7 @@ from scalemul._kernels.cuda.tiles import EVERY_TILE
 from scalemul._kernels.triton import matmul as portable
 from scalemul._ops.matmul_problem import problem_of
 from scalemul._qtensor import assemble
+from scalemul._selection.tuned_table import offered_config
 from scalemul._targets import as_target
 
 
@@ -160,3 +161,12 @@ def test_every_configuration_that_tuning_may_pick(spec, m):
         multiply_with(spec, lambda _, config=config: config, x, w, bias, y)
         assert_product(y, x, w, bias)
         assert_only_nan_around(y)
+
+
+def test_an_entry_from_before_teams_means_one_team():
+    problem = plan(8, 4096, 8192, kernel="cuda_tiled").problem
+    stored = {"tile": {"tokens": 32, "rows": 128}, "splits": 4, "sharers": 1, "resident": 1}
+    stored["streamed"] = False
+    (config,) = offered_config(tiled.SPEC, problem, stored)
+    assert (config.splits, config.teams) == (4, 1)
+    assert offered_config(tiled.SPEC, problem, stored | {"splits": 8}) == []

@@ -3,13 +3,15 @@
 No step reads a value on the host or adds atomically, forward or backward.
 """
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from scalemul._kernels.experts.reference import activated
+from scalemul._kernels.experts.reference import activated, gated_by_rows
+from scalemul._ops.invariance import is_invariant
 from scalemul._selection.expert_problems import Activation
 
 
@@ -60,12 +62,20 @@ def run_steps(
     else:
         gate = product("gate", rows, groups) if "gate" in stacks else None
         up = product("up", rows, groups)
-    h = activated(gate, up, gating) if isinstance(gating, Activation) else gating(gate, up)
+    gated = (
+        functools.partial(activated, activation=gating)
+        if isinstance(gating, Activation)
+        else gating
+    )
+    is_steady = not torch.compiler.is_compiling() and is_invariant() and len(up) > 0
+    h = gated_by_rows(gated, gate, up) if is_steady and up.is_cpu else gated(gate, up)
     y = _gathered(product("down", h.to(x.dtype), groups).to(x.dtype), places, order)
 
     # Any other slot adds nothing, even under a NaN weight, and has no gradient.
     y = y.where(is_local[:, None], 0) * weights.flatten().float().where(is_local, 0)[:, None]
-    return y.view(*ids.shape, y.shape[1]).sum(-2)
+    terms = y.view(*ids.shape, y.shape[1])
+    # PyTorch orders a sum by the tensor's shape.
+    return functools.reduce(torch.add, terms.unbind(-2)) if is_steady else terms.sum(-2)
 
 
 def _gathered(t: Tensor, picks: Tensor, places: Tensor) -> Tensor:

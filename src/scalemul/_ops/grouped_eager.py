@@ -18,7 +18,7 @@ from scalemul._ops.grouped_problem import (
     grouped_problem_of,
     grouped_shape,
 )
-from scalemul._ops.invariance import is_invariant
+from scalemul._ops.invariance import is_invariant, plain_destination
 from scalemul._ops.matmul_problem import Operand, check_choice
 from scalemul._ops.quantize import quantize_activations
 from scalemul._qtensor import QTensor
@@ -97,6 +97,7 @@ def _prepare(
     assert dtype is not None
     op, shape, device = grouped_op(ragged), grouped_shape(x, w, offsets), x.device
     eager.check_launchable(op, kernel, {"x": x, "w": w}, out)
+    out = plain_destination(out)
     launch: Launch
     label = eager.EMPTY_LABEL
     if 0 in shape or device.type == "meta":

@@ -12,7 +12,7 @@ from scalemul._formats.tensor_format import is_microscaled
 from scalemul._ops.matmul_problem import Operand
 from scalemul._qtensor import assemble
 from scalemul._selection.expert_problems import GROUPED, MOE
-from scalemul._selection.problem import Problem, whole_layout
+from scalemul._selection.problem import MAX_ALIGNMENT, Layout, Problem, whole_layout
 
 _OPS = ("matmul", GROUPED, MOE)
 
@@ -48,8 +48,17 @@ def batch_invariant(enabled: bool = True) -> AbstractContextManager[None]:
 
 def in_scope(problem: Problem) -> Problem:
     """With the demand for invariance, if the caller is inside `batch_invariant`."""
-    is_asked = is_invariant() and problem.op in _OPS
-    return replace(problem, batch_invariant=True) if is_asked else problem
+    if not is_invariant() or problem.op not in _OPS:
+        return problem
+    out = problem.out if problem.op == MOE else Layout((problem.n, 1))  # see `plain_destination`
+    return replace(problem, batch_invariant=True, out=out)
+
+
+def plain_destination(out: Tensor | None) -> Tensor | None:
+    """None for an output whose layout could sway the choice of kernel. It then gets a copy."""
+    if out is None or not is_invariant():
+        return out
+    return out if out.is_contiguous() and out.data_ptr() % MAX_ALIGNMENT == 0 else None
 
 
 def with_plain_rows(problem: Problem) -> Problem:

@@ -11,7 +11,7 @@ from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops.act import act_name, checked_act
 from scalemul._ops.dispatch import key_of
 from scalemul._ops.eager import EMPTY_LABEL, build_with_act, extents_of, label_of, may_overlap
-from scalemul._ops.invariance import is_invariant
+from scalemul._ops.invariance import is_invariant, plain_destination
 from scalemul._ops.matmul_problem import (
     Names,
     Operand,
@@ -124,9 +124,7 @@ def _prepare(
     m, (n, k) = a.shape[:-1].numel(), b.shape
     if out is not None:
         check_writable(out)
-    destination = destination_of(out, m, n)
-    if destination is not None and destination.stride(1) != 1 and is_invariant():
-        destination = None  # its strides must not sway the choice of kernel
+    destination = plain_destination(destination_of(out, m, n))
     extents = extents_of(destination, (a, b, bias))
     launch: Launch = _write_bias
     label = EMPTY_LABEL

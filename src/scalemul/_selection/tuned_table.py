@@ -86,18 +86,17 @@ def offered_config(spec: KernelSpec, problem: Problem, stored: Any) -> list[Any]
         form = stored_form(config)
         if form == stored:
             return [config]
-        if _extends(form, stored):
+        if _extends(form, stored) and _has_defaults_beyond(config, stored):
             extended.append(config)
-    # A field that was added later meant its default.
-    meant = [config for config in extended if _has_defaults_beyond(config, stored)]
-    return (meant or extended)[:1]
+    return extended[:1]
 
 
 def _has_defaults_beyond(config: Any, stored: Any) -> bool:
+    """A field that was added later meant its default, if it has one."""
     return not dataclasses.is_dataclass(config) or all(
         _has_defaults_beyond(getattr(config, field.name), stored[field.name])
         if field.name in stored
-        else getattr(config, field.name) == field.default
+        else field.default in (dataclasses.MISSING, getattr(config, field.name))
         for field in dataclasses.fields(config)
     )
 

@@ -54,6 +54,9 @@ def rejects(problem: Problem) -> str | None:
         return reason
     if max(problem.m, problem.n, problem.k) > MAX_EXTENT:
         return f"M, N and K must be at most {MAX_EXTENT}"
+    x = problem.signature["a"]
+    if problem.batch_invariant and x.scale and block_of(x)[0] not in (1, WHOLE):
+        return f"is not batch-invariant on {x}, whose rows may start anywhere in a scale block"
     if is_microscaled(w := problem.signature["b"]):
         if problem.k % BYTE_SCALE_K:
             return f"K is {problem.k}, and with {w} it needs a multiple of {BYTE_SCALE_K}"

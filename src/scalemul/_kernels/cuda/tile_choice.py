@@ -53,7 +53,8 @@ def candidates_to_time(problem: Problem) -> Iterator[TiledConfig[Any]]:
     for config, _ in offers_for(problem, can_stream(problem)):
         if _is_half_padding(problem, config.tile.tokens):
             continue
-        if config.splits == config.teams or _is_one_wave(problem, config):
+        packed = replace(config, resident=min(2, config.tile.blocks_per_sm // config.teams))
+        if config.splits == config.teams or _is_one_wave(problem, packed):
             yield config
 
 

@@ -5,7 +5,7 @@ takes the whole product, under a mask.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -51,9 +51,12 @@ def activated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     return up * gelu(gate, approximate="tanh" if name == "geglu_tanh" else "none")
 
 
-def _activated_by_rows(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+def gated_by_rows(
+    gating: Callable[[Any, Tensor], Tensor], gate: Tensor | None, up: Tensor
+) -> Tensor:
     """A CPU's exp has other bits in the tail of a vectorized loop."""
-    return torch.stack([activated(*row, activation) for row in zip(gate, up, strict=True)])
+    rows = block_spans(len(up), 1)
+    return torch.cat([gating(None if gate is None else gate[row], up[row]) for row in rows])
 
 
 def _biased_sums(
@@ -85,7 +88,6 @@ def multiply_rows(
     by_rows: bool = False,
 ) -> None:
     m, n = out.shape
-    activate = _activated_by_rows if by_rows else activated
     out.zero_()
     for group, span, is_own in _groups(offsets, m):
         w = b[group] if isinstance(b, Tensor) else matrix_at(b, group)._standard()
@@ -97,7 +99,9 @@ def multiply_rows(
                 total = sums_of(rows)
                 if activation is not None:
                     up = sums_of(slice(n + rows.start, n + rows.stop))
-                    total = activate(total.float(), up.float(), activation)
+                    gating = functools.partial(activated, activation=activation)
+                    halves = total.float(), up.float()
+                    total = gated_by_rows(gating, *halves) if by_rows else gating(*halves)
                 piece = out[tokens, rows]
                 piece.copy_(total if is_own is None else total.where(is_own[tokens, None], piece))
 
