@@ -3,6 +3,11 @@
 #include "attention.cuh"
 #include "codes.cuh"
 
+template <class Type>
+DEVICE constexpr bool is_fp16() {
+  return Type::MANTISSA_BITS == Fp16::MANTISSA_BITS;
+}
+
 struct Place {
   int page, slot;  // the slot is -1 past the end
 

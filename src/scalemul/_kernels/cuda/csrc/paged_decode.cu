@@ -13,7 +13,7 @@ struct HeadGroup {
 
 DEVICE void attend(const Addresses& at, const Sizes& sizes, u32 ring, HeadGroup heads, int worker,
                    Split split, Keys keys) {
-  PageLoader loader(at, sizes, split.sequence, heads.kv_head, keys.stop);
+  RingLoader loader(at, sizes, split.sequence, heads.kv_head, keys.stop);
   Place places[STAGES];
 #pragma unroll
   for (int i = 0; i < STAGES; i++) places[i] = loader.find(keys.first + i * STEP_KEYS);

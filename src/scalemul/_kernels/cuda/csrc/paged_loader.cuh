@@ -15,7 +15,7 @@ DEVICE u32 swizzled(int row, int piece) {
 }
 
 // Lanes 0 to 15 each find a key of the step, and lanes 16 to 31 its value.
-struct PageLoader {
+struct RingLoader {
   const Sizes& sizes;
   const int* table;
   const u8* codes;
@@ -25,7 +25,7 @@ struct PageLoader {
   u64 policy;
   bool met_bad_page = false;
 
-  DEVICE PageLoader(const Addresses& at, const Sizes& sizes, int sequence, int head, int stop)
+  DEVICE RingLoader(const Addresses& at, const Sizes& sizes, int sequence, int head, int stop)
       : sizes(sizes), table(at.table + sequence * sizes.table_row), stop(stop) {
     const bool is_key = lane_index() < STEP_KEYS;
     const Strides &of_codes = is_key ? sizes.k : sizes.v;

@@ -11,7 +11,7 @@
 
 using Half = Either<IS_FP8, Fp16, Float>;
 constexpr int DIM_STEPS = DIM / 16, COLUMNS = 8 * HEAD_TILES;
-constexpr float LIFT = Half::MANTISSA_BITS == 10 ? 1 << FP16_LIFT : 1;
+constexpr float LIFT = is_fp16<Half>() ? 1 << FP16_LIFT : 1;
 
 // A lane has two heads of each tile: those in columns 2 * (lane % 4) and the next.
 struct Softmax {

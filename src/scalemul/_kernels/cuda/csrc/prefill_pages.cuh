@@ -27,11 +27,16 @@ struct Pieces {
   static DEVICE int first_row() { return threadIdx.x / 32 % 4 * WARP_ROWS; }
   static DEVICE int row_to_find() { return first_row() + lane_index() % WARP_ROWS; }
 
+  // In a 16-bit tile, from the row of a thread's first piece to that of another.
+  static DEVICE constexpr int bytes_ahead(int pass, int slab) {
+    return (slab * COUNT + pass * PASS_ROWS) * 128;
+  }
+
   // Where this thread's piece goes in a 16-bit tile. One of codes fills its neighbour too.
   static DEVICE u32 in_tile(int pass, int slab) {
     const u32 row = lane_index() / ROW_LANES, piece = lane_index() % ROW_LANES * 2 / BYTES;
     const u32 own = (first_row() + row) * 128 + (piece ^ row) * 16;
-    return (own ^ pass * PASS_ROWS % 8 * 16) + (slab * COUNT + pass * PASS_ROWS) * 128;
+    return (own ^ pass * PASS_ROWS % 8 * 16) + bytes_ahead(pass, slab);
   }
 
   static DEVICE u32 among_codes(int pass, int slab) {
@@ -59,7 +64,7 @@ using KeyPieces = Pieces<KEYS, IS_FP8 ? 1 : 2>;
 
 // Two of a word's codes, in the queries' type. BF16 is the top of FP32, and holds each exactly.
 DEVICE u32 as_floats(u32 codes, int first) {
-  if constexpr (Float::MANTISSA_BITS == Fp16::MANTISSA_BITS) return widened(codes, first);
+  if constexpr (is_fp16<Float>()) return widened(codes, first);
   const float2 pair = Fp16::unpack(widened(codes, first));
   return permute_bytes(__float_as_uint(pair.x), 0x7632, __float_as_uint(pair.y));
 }
@@ -84,7 +89,7 @@ struct OwnCodes {
         return __uint_as_float(as_floats(pieces[pass][slab].word[2 * half + j / 2], j % 2 * 2));
       };
       const u32 first = tile + (KeyPieces::in_tile(0, 0) ^ half * 16);
-      store_shared16(first + (slab * KEYS + pass * KeyPieces::PASS_ROWS) * 128,
+      store_shared16(first + KeyPieces::bytes_ahead(pass, slab),
                      make_float4(pair(0), pair(1), pair(2), pair(3)));
     }
   }

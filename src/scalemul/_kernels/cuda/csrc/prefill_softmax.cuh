@@ -6,7 +6,7 @@
 
 // A score may pass the peak by this much before the peak follows, so the sums are seldom rescaled.
 constexpr int SLACK = 5;
-constexpr bool IS_FP16 = Float::MANTISSA_BITS == 10, HAS_UNIT = IS_FP16 && IS_FP8;
+constexpr bool IS_FP16 = is_fp16<Float>(), HAS_UNIT = IS_FP16 && IS_FP8;
 // BF16 weights are lifted too if a value's scale joins them, which is about 2^-9 of that value.
 constexpr float LIFT = (IS_FP16 || IS_FP8) && !HAS_UNIT ? FP16_LIFT - SLACK : 0;
 // Up to here peak * gain rounds too little to matter, and one instruction gives each exponent.
