@@ -26,12 +26,13 @@ import torch.nn.functional as F
 
 import scalemul as sm
 from scalemul._cli.arguments import count
-from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.chart import COLOURS, GREY, check_chart_file, save_figure
 from scalemul._tools.bench.files import check_report_file, read_report, write_report
-from scalemul._tools.bench.report import VERSION, device_name, library_versions
-from scalemul._tools.bench.tables import aligned
-from scalemul._tools.device import checked_device
+from scalemul._tools.bench.report import VERSION
+from scalemul._tools.columns import aligned
+from scalemul._tools.device import checked_device, device_name
+from scalemul._tools.errors import describe
+from scalemul._tools.versions import library_versions
 from scalemul._training.recipes import RECIPES
 
 BF16, RESEEDED = "bf16", "bf16, second seed"

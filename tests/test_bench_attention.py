@@ -12,7 +12,7 @@ from scalemul._cli import main
 from scalemul._selection.registry import kernels_for
 from scalemul._tools.bench import figures, redraw, timing, trials
 from scalemul._tools.bench.attention import attending, cases, moving, sdpa
-from scalemul._tools.bench.report import device_name
+from scalemul._tools.device import device_name
 
 BASE = ["bench", "--suite", "attention", "--device", "cpu"]
 DECODE = "--case decode:2x20:64 --format bf16"

@@ -18,7 +18,7 @@ from scalemul._tools.bench.case import DeviceFaultError, traced
 from scalemul._tools.bench.experts import ahead, grouped, layers, routers, workload
 from scalemul._tools.bench.experts.settings import Layer
 from scalemul._tools.bench.products.peers import DeepGemm, Humming
-from scalemul._tools.bench.report import device_name
+from scalemul._tools.device import device_name
 
 CPU = torch.device("cpu")
 E, TOP_K, H, INNER, M = 6, 2, 256, 128, 3

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from scalemul._cli import bench, explain, generate, kernels, quantize, support, tune, verify
 from scalemul._errors import ScalemulError
-from scalemul._tools.bench.report import package_version
+from scalemul._tools.versions import package_version
 
 INTERRUPTED, PIPE_CLOSED = 130, 141
 

@@ -1,4 +1,8 @@
-"""The `--device` of every command."""
+"""The `--device` of every command, with its name and its free memory."""
+
+import contextlib
+import os
+import platform
 
 import torch
 
@@ -13,3 +17,20 @@ def checked_device(name: str | None) -> torch.device:
     if name not in choices:
         raise FormatError(f"device is {name!r}; expected one of {', '.join(choices)}")
     return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)
+
+
+def free_bytes(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else None
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU"

@@ -10,7 +10,6 @@ from typing import Any
 from scalemul._errors import ScalemulError
 from scalemul._tools.bench.attention.cases import ATTENTION
 from scalemul._tools.bench.attention.tables import attention_tables
-from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.chart import check_chart_file
 from scalemul._tools.bench.experts.settings import EXPERT_SUITES
 from scalemul._tools.bench.experts.tables import expert_tables
@@ -23,6 +22,7 @@ from scalemul._tools.bench.suites.chart import save_suite_chart
 from scalemul._tools.bench.suites.tables import suite_tables
 from scalemul._tools.bench.training.settings import TRAINING
 from scalemul._tools.bench.training.tables import training_tables
+from scalemul._tools.errors import describe
 
 _LONE_TABLES: dict[str, Callable[[Any], str]] = {
     **dict.fromkeys(EXPERT_SUITES, expert_tables),

@@ -1,7 +1,6 @@
 """What becomes of a contender on one case: its fault, or the best of its ways."""
 
 import contextlib
-import textwrap
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,10 +10,7 @@ import torch
 from scalemul._errors import NoKernelFoundError
 from scalemul._tools.bench.accuracy import WrongResultError
 from scalemul._tools.bench.report import Result
-
-
-def describe(error: Exception) -> str:
-    return textwrap.shorten(f"{type(error).__name__}: {error}", 400)
+from scalemul._tools.errors import describe
 
 
 def failure(error: Exception) -> Result:

@@ -6,7 +6,8 @@ from typing import ParamSpec, TypeVar
 from scalemul._ops.invariance import batch_invariant
 from scalemul._tools.bench.figures import BANDS
 from scalemul._tools.bench.report import Band
-from scalemul._tools.bench.tables import aligned, band_part
+from scalemul._tools.bench.tables import band_part
+from scalemul._tools.columns import aligned
 
 INVARIANT = "+invariant"  # ends the name of one of ours that runs inside `batch_invariant()`
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from scalemul._tools.bench.chatter import stdout_to_stderr
 from scalemul._tools.bench.files import write_report
+from scalemul._tools.chatter import stdout_to_stderr
 
 Growing = TypeVar("Growing", bound=Mapping[str, Any])
 

@@ -16,7 +16,8 @@ from scalemul._targets.fp8_types import format_on_device
 from scalemul._tools.bench import timing
 from scalemul._tools.bench.accuracy import WrongResultError
 from scalemul._tools.bench.case import failure
-from scalemul._tools.bench.settings import check_fits, on_device
+from scalemul._tools.bench.settings import check_fits
+from scalemul._tools.device import on_device
 
 STANDARD_SHAPE = (8192, 8192)
 BOTH = (-1, -2)

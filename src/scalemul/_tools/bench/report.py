@@ -1,13 +1,11 @@
 """What every suite's report holds."""
 
-import importlib.metadata
-import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypedDict
 
 import torch
 
-from scalemul._errors import ScalemulError
+from scalemul._tools.device import device_name
 
 VERSION = 1  # of this layout; it rises when a field goes or changes its meaning
 
@@ -60,34 +58,6 @@ def header(
     )
 
 
-def package_version(package: str = "scalemul") -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown"
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"{platform.machine()} CPU"
-
-
-def library_versions(device: torch.device) -> dict[str, str]:
-    versions = {"scalemul": package_version(), "torch": str(torch.__version__)}
-    if device.type == "cuda":
-        versions["ROCm" if torch.version.hip else "CUDA"] = str(
-            torch.version.hip or torch.version.cuda
-        )
-        versions["Triton"] = package_version("triton")
-    return versions
-
-
 def early_stop(report: Mapping[str, Any]) -> list[str]:
     """As one of our faults, or none."""
     return [f"the run stopped early: {report['stopped']}"] if report["stopped"] else []
-
-
-def raise_first(faults: Sequence[str]) -> None:
-    if faults:
-        raise ScalemulError(faults[0] + f" (and {len(faults) - 1} more)" * (len(faults) > 1))

@@ -1,23 +1,13 @@
 """The standard cases, and the device that a run is given."""
 
-import contextlib
-import os
-
 import torch
 
 from scalemul._errors import ScalemulError
-from scalemul._tools.device import checked_device
+from scalemul._tools.device import checked_device, free_bytes
 
 STANDARD_SHAPES = ((4096, 4096), (28672, 4096), (4096, 14336), (7168, 2048))  # (N, K)
 STANDARD_TOKENS = (1, 16, 64, 256, 4096)
 WEIGHT_DEVIATION = 0.02  # as in a language model
-
-
-def free_bytes(device: torch.device) -> int | None:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else None
 
 
 def check_fits(work: str, needed: int, device: torch.device) -> None:
@@ -25,10 +15,6 @@ def check_fits(work: str, needed: int, device: torch.device) -> None:
         raise ScalemulError(
             f"{work} needs about {needed / 1e9:,.1f} GB; {device} has {free / 1e9:,.1f} GB to give"
         )
-
-
-def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def timed_device(name: str | None) -> torch.device:

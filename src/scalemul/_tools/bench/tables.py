@@ -1,7 +1,7 @@
 """What every suite's text is made of."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from scalemul._tools.bench.report import Band, Result
@@ -20,12 +20,6 @@ def band_part(band: Band) -> str:
 
 def figure(value: float | None, spec: str, otherwise: str = "-") -> str:
     return otherwise if value is None else format(value, spec)
-
-
-def aligned(rows: Sequence[Sequence[str]], left: Container[int]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    specs = [f"{'<' if index in left else '>'}{width}" for index, width in enumerate(widths)]
-    return "\n".join("  " + "  ".join(map(format, row, specs)).rstrip() for row in rows)
 
 
 def library_list(report: Mapping[str, Any]) -> str:

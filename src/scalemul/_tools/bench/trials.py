@@ -20,9 +20,9 @@ import torch
 from tqdm import tqdm
 
 from scalemul._tools.bench.case import DeviceFaultError
-from scalemul._tools.bench.chatter import STDERR
 from scalemul._tools.bench.report import Result
-from scalemul._tools.bench.settings import free_bytes, on_device
+from scalemul._tools.chatter import STDERR
+from scalemul._tools.device import free_bytes, on_device
 
 MAX_PROCESSES = 16
 CALLS_FOR_A_PROCESS = 4  # starting one takes as long as several compiles

@@ -13,7 +13,7 @@ from scalemul._selection import tuned_table
 from scalemul._selection.explanation import Explanation
 from scalemul._selection.problem import OP_ROLES, Problem
 from scalemul._targets import Target
-from scalemul._tools.bench.chatter import stdout_to_stderr
+from scalemul._tools.chatter import stdout_to_stderr
 from scalemul._tools.query.names import (
     check_has_roles,
     dtype_name,

@@ -24,7 +24,7 @@ from scalemul._selection.spec import KernelSpec, band_of
 from scalemul._selection.traits import unmet_on
 from scalemul._targets import Target, as_target
 from scalemul._tools import coverage
-from scalemul._tools.bench.chatter import stdout_to_stderr
+from scalemul._tools.chatter import stdout_to_stderr
 from scalemul._tools.coverage import has_pairs
 from scalemul._tools.query.grouping import (
     DIRECTIONS,

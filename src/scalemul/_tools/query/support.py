@@ -12,7 +12,7 @@ from scalemul._selection.plan import candidates_for
 from scalemul._selection.problem import OP_ROLES
 from scalemul._selection.support import support_for
 from scalemul._targets import Target
-from scalemul._tools.bench.chatter import stdout_to_stderr
+from scalemul._tools.chatter import stdout_to_stderr
 from scalemul._tools.coverage import has_pairs
 from scalemul._tools.query.names import layouts_of, ops_named, signature_record
 from scalemul._tools.query.support_rows import main_signatures, named_signatures, usual_signatures

@@ -9,11 +9,9 @@ from tqdm import tqdm
 from scalemul._errors import ScalemulError
 from scalemul._selection import tuned_table
 from scalemul._targets import as_target
-from scalemul._tools.bench.case import describe
-from scalemul._tools.bench.chatter import stdout_to_stderr
-from scalemul._tools.bench.report import raise_first
-from scalemul._tools.bench.settings import on_device
-from scalemul._tools.device import checked_device
+from scalemul._tools.chatter import stdout_to_stderr
+from scalemul._tools.device import checked_device, on_device
+from scalemul._tools.errors import describe, raise_first
 from scalemul._tools.tune import report, store
 from scalemul._tools.tune.jobs import Job, jobs_for
 from scalemul._tools.tune.search import Outcome, search_job

@@ -10,7 +10,7 @@ from scalemul._selection import registry, tuned_table
 from scalemul._selection.plan import Plan, candidates_for, consider
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import band_of
-from scalemul._tools.bench.case import describe
+from scalemul._tools.errors import describe
 
 
 class Job(NamedTuple):

@@ -16,7 +16,7 @@ from scalemul._selection.plan import Plan, launch_of
 from scalemul._selection.spec import Launch
 from scalemul._tools.bench import timing
 from scalemul._tools.bench.accuracy import WrongResultError
-from scalemul._tools.bench.case import describe
+from scalemul._tools.errors import describe
 from scalemul._tools.tune.jobs import Job, variants_of
 from scalemul._tools.tune.ranking import ranked
 from scalemul._tools.tune.workload import Workload

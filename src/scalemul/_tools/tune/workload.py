@@ -19,8 +19,8 @@ from scalemul._selection.spec import Launch
 from scalemul._tiled_qtensor import TiledQTensor
 from scalemul._tools.bench import timing
 from scalemul._tools.bench.accuracy import CONTRACT, SAMPLED_ROWS, Oracle
-from scalemul._tools.bench.settings import free_bytes
 from scalemul._tools.bench.timing import Call
+from scalemul._tools.device import free_bytes
 
 CONTRACT_WITHOUT_BF16 = 1e-3
 

@@ -6,7 +6,7 @@ oracle. `fuzz` draws random cases for the same trials.
 """
 
 from scalemul._targets.instruction import check_family
-from scalemul._tools.bench.chatter import stdout_to_stderr
+from scalemul._tools.chatter import stdout_to_stderr
 from scalemul._tools.device import checked_device
 from scalemul._tools.verify.claims import Scope
 from scalemul._tools.verify.report import conclude

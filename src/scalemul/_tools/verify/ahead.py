@@ -16,7 +16,7 @@ import torch
 from scalemul._selection import plugins, registry
 from scalemul._selection.expert_problems import MOE
 from scalemul._selection.spec import KernelSpec
-from scalemul._tools.bench.settings import free_bytes, on_device
+from scalemul._tools.device import free_bytes, on_device
 
 MIN_PROCESSES, MAX_PROCESSES = 6, 16  # threads do as well as fewer
 CALLS_FOR_A_PROCESS = 24  # most share a compile, and starting one takes as long as several

@@ -3,7 +3,7 @@
 import torch
 
 from scalemul._errors import ScalemulError
-from scalemul._tools.bench.case import describe
+from scalemul._tools.errors import describe
 
 
 class KernelFaultError(ScalemulError):

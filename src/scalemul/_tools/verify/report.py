@@ -12,8 +12,9 @@ from scalemul._formats.signature import FormatSignature
 from scalemul._selection import registry
 from scalemul._selection.spec import KernelSpec
 from scalemul._targets import as_target
-from scalemul._tools.bench.report import device_name, library_versions
+from scalemul._tools.device import device_name
 from scalemul._tools.verify.cases import Case
+from scalemul._tools.versions import library_versions
 
 VERSION = 1  # of this layout; it rises when a field goes or changes its meaning
 

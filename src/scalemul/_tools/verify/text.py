@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from scalemul._tools.bench.tables import aligned
+from scalemul._tools.columns import aligned
 from scalemul._tools.verify.report import (
     KernelReport,
     QuantizerReport,

@@ -16,18 +16,13 @@ from scalemul._tools.bench.attention.report import (
     our_attention_faults,
 )
 from scalemul._tools.bench.attention.tables import report_lines
-from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.figures import add_share
 from scalemul._tools.bench.files import check_report_file
 from scalemul._tools.bench.progress import follow
-from scalemul._tools.bench.report import (
-    Result,
-    device_name,
-    header,
-    library_versions,
-    raise_first,
-)
-from scalemul._tools.bench.settings import on_device
+from scalemul._tools.bench.report import Result, header
+from scalemul._tools.device import device_name, on_device
+from scalemul._tools.errors import describe, raise_first
+from scalemul._tools.versions import library_versions
 
 
 def bench_attention(

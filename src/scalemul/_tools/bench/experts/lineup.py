@@ -13,8 +13,9 @@ from scalemul._tools.bench.experts.peer import ProductPeer
 from scalemul._tools.bench.experts.routers import EAGER, EagerRouter, Route
 from scalemul._tools.bench.experts.settings import LAYER_SUITE, ExpertSettings, Layer, matrix_bytes
 from scalemul._tools.bench.experts.workload import Workload
-from scalemul._tools.bench.report import Result, library_versions
+from scalemul._tools.bench.report import Result
 from scalemul._tools.bench.settings import check_fits
+from scalemul._tools.versions import library_versions
 
 ACT = "fp8_group"
 MOST_FORMS = 3  # of a contender, each with its own rows and outputs

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from scalemul._tools.bench.case import describe, noted
+from scalemul._tools.bench.case import noted
 from scalemul._tools.bench.experts import figures
 from scalemul._tools.bench.experts.contender import ExpertContender
 from scalemul._tools.bench.experts.lineup import ExpertLineup, expert_bytes
@@ -14,8 +14,9 @@ from scalemul._tools.bench.experts.race import race
 from scalemul._tools.bench.experts.report import ExpertCase, ExpertEntry, ExpertReport
 from scalemul._tools.bench.experts.settings import Layer
 from scalemul._tools.bench.experts.workload import Workload, random_stacks
-from scalemul._tools.bench.report import Result, device_name, header
-from scalemul._tools.bench.settings import on_device
+from scalemul._tools.bench.report import Result, header
+from scalemul._tools.device import device_name, on_device
+from scalemul._tools.errors import describe
 
 
 def empty_report(lineup: ExpertLineup) -> ExpertReport:

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-from scalemul._tools.bench.chatter import stdout_to_stderr
 from scalemul._tools.bench.experts.ahead import try_ahead
 from scalemul._tools.bench.experts.lineup import line_up_experts
 from scalemul._tools.bench.experts.measure import empty_report, measure_experts
@@ -12,7 +11,8 @@ from scalemul._tools.bench.experts.settings import ExpertSettings
 from scalemul._tools.bench.experts.tables import case_lines, summary_lines
 from scalemul._tools.bench.files import check_report_file
 from scalemul._tools.bench.progress import follow
-from scalemul._tools.bench.report import raise_first
+from scalemul._tools.chatter import stdout_to_stderr
+from scalemul._tools.errors import raise_first
 
 
 def bench_experts(

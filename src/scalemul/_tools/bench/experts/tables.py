@@ -15,13 +15,13 @@ from scalemul._tools.bench.experts.report import (
 from scalemul._tools.bench.invariance import cost_cells, cost_table
 from scalemul._tools.bench.tables import (
     CLOCKS,
-    aligned,
     band_mean,
     figure,
     library_list,
     reasons,
     stop_lines,
 )
+from scalemul._tools.columns import aligned
 
 _ROW = "  {:<6} {:>5} {:>6}  {:<24} {:<14} {:>7} {:>7} {:>5}  {:>7} {:>5}  {:>7} {:>5}  {}"
 _HEADER = "", "M", "active", "", "kernel", "µs", "weights", "limit", "PyTorch", "ratio"

@@ -3,7 +3,8 @@
 from typing import Any, TypedDict
 
 from scalemul._tools.bench.report import Header
-from scalemul._tools.bench.tables import aligned, library_list
+from scalemul._tools.bench.tables import library_list
+from scalemul._tools.columns import aligned
 
 SUITE = "model"
 

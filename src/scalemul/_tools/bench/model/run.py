@@ -19,16 +19,13 @@ from scalemul._models.quantizing import quantize_model
 from scalemul._ops.act import act_name
 from scalemul._tools.bench.files import check_report_file, write_report
 from scalemul._tools.bench.model.report import SUITE, ModelReport, Run, Timing, model_table
-from scalemul._tools.bench.report import (
-    header,
-    library_versions,
-    package_version,
-)
+from scalemul._tools.bench.report import header
 from scalemul._tools.bench.settings import timed_device
 from scalemul._tools.bench.timing import ROUNDS
 from scalemul._tools.generate.decoding import choosing_attention, decode
 from scalemul._tools.generate.report import weight_bytes
 from scalemul._tools.generate.stepping import NoGraphError, Stepper
+from scalemul._tools.versions import library_versions, package_version
 
 STANDARD_RUNS = (("fp8_block", None), ("fp8_block", "auto"), ("mxfp4", None))
 PROMPT_TOKENS, CONTEXT, NEW_TOKENS = 4096, 128, 128

@@ -17,13 +17,13 @@ from scalemul._tools.bench.products.contenders import Contender
 from scalemul._tools.bench.products.lineup import Lineup
 from scalemul._tools.bench.products.settings import Settings
 from scalemul._tools.bench.quantizers import VARIANTS, Variant
-from scalemul._tools.bench.settings import on_device
 from scalemul._tools.bench.trials import (
     PROCESS_BYTES,
     Outcome,
     process_count,
     run_apart,
 )
+from scalemul._tools.device import on_device
 
 
 @dataclass(frozen=True)

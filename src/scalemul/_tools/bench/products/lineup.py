@@ -18,10 +18,11 @@ from scalemul._tools.bench.products.race import MAX_KEPT_EXACT
 from scalemul._tools.bench.products.report import Entry
 from scalemul._tools.bench.products.settings import BOTH, STORED, Settings
 from scalemul._tools.bench.products.torch_rivals import torch_rivals
-from scalemul._tools.bench.report import Result, library_versions
+from scalemul._tools.bench.report import Result
 from scalemul._tools.bench.settings import check_fits
 from scalemul._tools.bench.timing import copy_count
 from scalemul._tools.bench.weight_bytes import packed_bytes
+from scalemul._tools.versions import library_versions
 
 
 @dataclass(frozen=True)

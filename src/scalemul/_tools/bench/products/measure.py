@@ -11,22 +11,19 @@ from tqdm import tqdm
 from scalemul._ops.prepare import is_prepared
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import QTensor
-from scalemul._tools.bench.case import describe, failure
+from scalemul._tools.bench.case import failure
 from scalemul._tools.bench.products import figures
 from scalemul._tools.bench.products.contenders import Contender
 from scalemul._tools.bench.products.lineup import Lineup
 from scalemul._tools.bench.products.losses import losses
 from scalemul._tools.bench.products.race import Originals, time_case
 from scalemul._tools.bench.products.report import Case, Findings, Report, spaced_cases, subjects
-from scalemul._tools.bench.report import Result, device_name, header
-from scalemul._tools.bench.settings import (
-    STANDARD_SHAPES,
-    STANDARD_TOKENS,
-    WEIGHT_DEVIATION,
-    on_device,
-)
+from scalemul._tools.bench.report import Result, header
+from scalemul._tools.bench.settings import STANDARD_SHAPES, STANDARD_TOKENS, WEIGHT_DEVIATION
 from scalemul._tools.bench.timing import Spacer, copy_count
 from scalemul._tools.bench.weight_bytes import held_bytes, packed_bytes
+from scalemul._tools.device import device_name, on_device
+from scalemul._tools.errors import describe
 
 SECONDS_BETWEEN_REPORTS = 3  # writing a long one takes as long as a case
 

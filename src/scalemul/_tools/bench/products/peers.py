@@ -14,7 +14,6 @@ from torch.nn.functional import pad
 
 from scalemul._formats.tensor_format import TensorFormat, is_microscaled
 from scalemul._qtensor import QTensor
-from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.products.contenders import Contender
 from scalemul._tools.bench.products.rival_operands import (
     outer_major,
@@ -23,6 +22,7 @@ from scalemul._tools.bench.products.rival_operands import (
 )
 from scalemul._tools.bench.products.settings import Settings
 from scalemul._tools.bench.timing import Call
+from scalemul._tools.errors import describe
 
 
 class Peer(Contender):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from scalemul._tools.bench.chart import check_chart_file
-from scalemul._tools.bench.chatter import stdout_to_stderr
 from scalemul._tools.bench.files import check_report_file, write_report
 from scalemul._tools.bench.products.ahead import compile_ahead
 from scalemul._tools.bench.products.chart import save_chart
@@ -14,7 +13,8 @@ from scalemul._tools.bench.products.measure import measure_run
 from scalemul._tools.bench.products.report import our_faults
 from scalemul._tools.bench.products.settings import PREPARED, checked_settings
 from scalemul._tools.bench.products.tables import tables
-from scalemul._tools.bench.report import raise_first
+from scalemul._tools.chatter import stdout_to_stderr
+from scalemul._tools.errors import raise_first
 
 
 def bench(

@@ -20,7 +20,6 @@ from scalemul._tools.bench.report import Result
 from scalemul._tools.bench.settings import STANDARD_TOKENS
 from scalemul._tools.bench.tables import (
     CLOCKS,
-    aligned,
     band_mean,
     fault_lines,
     figure,
@@ -28,6 +27,7 @@ from scalemul._tools.bench.tables import (
     reasons,
     stop_lines,
 )
+from scalemul._tools.columns import aligned
 
 SPACED = "with a small kernel before each call"
 _STANDARD = ", on the standard cases"

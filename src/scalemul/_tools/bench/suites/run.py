@@ -9,9 +9,7 @@ import torch
 from scalemul._tools.bench.attention.cases import ATTENTION, checked_attention_settings
 from scalemul._tools.bench.attention.report import our_attention_faults
 from scalemul._tools.bench.attention.run import measure_attention
-from scalemul._tools.bench.case import describe
 from scalemul._tools.bench.chart import check_chart_file
-from scalemul._tools.bench.chatter import stdout_to_stderr
 from scalemul._tools.bench.files import check_report_file, write_report
 from scalemul._tools.bench.products.ahead import compile_ahead
 from scalemul._tools.bench.products.lineup import Lineup, line_up
@@ -21,12 +19,16 @@ from scalemul._tools.bench.quantizers import (
     check_quantizer_memory,
     measure_quantizers,
 )
-from scalemul._tools.bench.report import VERSION, device_name, library_versions, raise_first
+from scalemul._tools.bench.report import VERSION
 from scalemul._tools.bench.settings import timed_device
 from scalemul._tools.bench.suites import QUANTIZERS, checked_suites, suite_settings
 from scalemul._tools.bench.suites.chart import save_suite_chart
 from scalemul._tools.bench.suites.report import SuiteReport, our_suite_faults
 from scalemul._tools.bench.suites.tables import suite_tables
+from scalemul._tools.chatter import stdout_to_stderr
+from scalemul._tools.device import device_name
+from scalemul._tools.errors import describe, raise_first
+from scalemul._tools.versions import library_versions
 
 
 def bench_suites(

@@ -27,7 +27,8 @@ from scalemul._tools.bench.products.tables import (
 from scalemul._tools.bench.quantizers import QuantizerReport
 from scalemul._tools.bench.report import Result
 from scalemul._tools.bench.suites.report import SuiteReport
-from scalemul._tools.bench.tables import aligned, band_mean, figure, library_list, stop_lines
+from scalemul._tools.bench.tables import band_mean, figure, library_list, stop_lines
+from scalemul._tools.columns import aligned
 
 MAX_REMARK = 200
 

@@ -6,17 +6,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from scalemul._tools.bench.case import describe
-from scalemul._tools.bench.chatter import stdout_to_stderr
 from scalemul._tools.bench.files import check_report_file, write_report
-from scalemul._tools.bench.report import (
-    Result,
-    header,
-    library_versions,
-    package_version,
-    raise_first,
-)
-from scalemul._tools.bench.settings import on_device
+from scalemul._tools.bench.report import Result, header
 from scalemul._tools.bench.training import lineup
 from scalemul._tools.bench.training.race import race
 from scalemul._tools.bench.training.report import (
@@ -29,6 +20,10 @@ from scalemul._tools.bench.training.report import (
 from scalemul._tools.bench.training.settings import LINEAR, TRAINING, Sizing, TrainingSettings
 from scalemul._tools.bench.training.tables import training_tables
 from scalemul._tools.bench.training.workload import Workload
+from scalemul._tools.chatter import stdout_to_stderr
+from scalemul._tools.device import on_device
+from scalemul._tools.errors import describe, raise_first
+from scalemul._tools.versions import library_versions, package_version
 
 
 def bench_training(

@@ -1,13 +1,6 @@
 """A training suite's report as text."""
 
-from scalemul._tools.bench.tables import (
-    aligned,
-    band_mean,
-    fault_lines,
-    figure,
-    library_list,
-    stop_lines,
-)
+from scalemul._tools.bench.tables import band_mean, fault_lines, figure, library_list, stop_lines
 from scalemul._tools.bench.training.report import (
     ALONE,
     BEST,
@@ -21,6 +14,7 @@ from scalemul._tools.bench.training.report import (
     time_for,
 )
 from scalemul._tools.bench.training.settings import FROZEN, GROUPED, LINEAR
+from scalemul._tools.columns import aligned
 
 CLOCKS = {"cuda_events": "CUDA events", "wall": "the wall clock"}
 TITLES = {

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TypedDict
 
-from scalemul._tools.bench.tables import aligned
+from scalemul._tools.columns import aligned
 from scalemul._tools.verify.fuzz.checks import Result
 from scalemul._tools.verify.fuzz.problems import problem_at
 from scalemul._tools.verify.report import Setting

@@ -11,7 +11,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 import torch
 from tqdm import tqdm
 
-from scalemul._tools.bench.chatter import stdout_to_stderr
+from scalemul._tools.chatter import stdout_to_stderr
 from scalemul._tools.device import checked_device
 from scalemul._tools.verify.ahead import most_processes
 from scalemul._tools.verify.claims import check_ops
