@@ -23,6 +23,7 @@ from scalemul._tools.query.names import (
     target_record,
     usual_format,
 )
+from scalemul._tools.query.version import VERSION
 
 
 def explain(
@@ -60,7 +61,7 @@ def explain(
         choice = queries.choice_asked(op, kernel=kernel, **call)
         act = {"act": choice.format and spelled_out(choice.format), "act_reason": choice.reason}
         record = _problem_record(choice.problem, layout) | act | _answer_record(answer)
-        print(json.dumps(record, indent=2))
+        print(json.dumps({"version": VERSION} | record, indent=2))
     else:
         print(answer)
     return isinstance(answer, Explanation)

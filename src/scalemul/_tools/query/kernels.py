@@ -41,6 +41,7 @@ from scalemul._tools.query.names import (
     ops_named,
     signature_record,
 )
+from scalemul._tools.query.version import VERSION
 
 # Only a problem can be put to a kernel's `rejects`, so these (M, N, K) stand for all.
 _SAMPLE_SIZES = tuple(itertools.product((1, 128, ROUND_SIZE), (128, ROUND_SIZE), (128, ROUND_SIZE)))
@@ -56,7 +57,8 @@ def kernels(
     if as_json:
         # A kernel may have tens of thousands of signatures, so each kernel gets one line.
         records = ",\n".join(json.dumps(_record(spec)) for spec in specs)
-        print(f'{{"kernels": [\n{records}\n], "broken_plugins": {json.dumps(broken)}}}')
+        lists = f'"kernels": [\n{records}\n], "broken_plugins": {json.dumps(broken)}'
+        print(f'{{"version": {VERSION}, {lists}}}')
         return
     entries = [_entry(spec) for spec in specs] or ["No kernel passes these filters."]
     skipped = [f"The plugin {name!r} was skipped: {fault}" for name, fault in broken.items()]

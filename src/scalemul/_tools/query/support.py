@@ -17,6 +17,7 @@ from scalemul._tools.coverage import has_pairs
 from scalemul._tools.query.names import layouts_of, ops_named, signature_record
 from scalemul._tools.query.support_rows import main_signatures, named_signatures, usual_signatures
 from scalemul._tools.query.support_table import TOKENS, Answers, summaries, tables
+from scalemul._tools.query.version import VERSION
 
 
 def support(
@@ -80,6 +81,7 @@ def _records(answers: dict[str, dict[Target, Answers]]) -> Iterator[dict[str, An
         for target, by_call in by_target.items():
             for (signature, layout), supports in by_call.items():
                 yield {
+                    "version": VERSION,  # in each, since their readers expect a bare list
                     "op": op,
                     "target": target.name,
                     "signature": signature_record(signature),
