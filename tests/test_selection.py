@@ -210,7 +210,7 @@ def test_a_spec_keeps_its_own_copy_of_the_signatures(register):
 
 
 def test_the_cache_of_calls_is_bounded(monkeypatch, scratch_registry):
-    monkeypatch.setattr(matmul_eager, "MAX_CACHED_PLANS", 4)
+    monkeypatch.setattr("scalemul._ops.call_cache.MAX_CACHED_PLANS", 4)
     w = make_weight(16, 16)
     for m in range(1, 12):
         x = make_tensor((m, 16))

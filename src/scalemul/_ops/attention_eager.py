@@ -1,17 +1,20 @@
 """Eager attention: build one key, look up its call, allocate and launch."""
 
+from collections.abc import Hashable
+
 from torch import Tensor
 from torch.autograd import profiler
 
 from scalemul._kernels.attention.problem import Operands, new_results
 from scalemul._ops import eager
 from scalemul._ops.attention_problem import Options, check_operands, check_start_values, problem_of
+from scalemul._ops.call_cache import cache_call, call_cache
 from scalemul._ops.dispatch import operand_key
 from scalemul._selection.overrides import check_kernel_type
 from scalemul._selection.plan import build_launch
 from scalemul._targets import as_target
 
-_calls = eager.call_cache()
+_calls: dict[Hashable, eager.Call] = call_cache()
 
 
 def run(
@@ -26,7 +29,7 @@ def run(
         check_operands(op, operands, options)
         raise
     if call is None:
-        call = eager.remember(_calls, key, _prepare(op, operands, options, kernel))
+        call = cache_call(_calls, key, _prepare(op, operands, options, kernel))
 
     q, k, v, starts, counts, table, sinks = operands
     if q.is_cpu:

@@ -1,6 +1,6 @@
-"""What the eager products share: building a launch, and running it into `out` or a new result."""
+"""What the eager ops share: building a launch, and running it into `out` or a new result."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +13,7 @@ from scalemul._ops.invariance import in_scope, plain_copy
 from scalemul._ops.matmul_problem import Operand, check_writable
 from scalemul._ops.quantize import activation_quantizer
 from scalemul._qtensor import QTensor, check_intact
-from scalemul._selection import registry
-from scalemul._selection.plan import MAX_CACHED_PLANS, build_launch, candidates_for, plan_for
+from scalemul._selection.plan import build_launch, candidates_for, plan_for
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import Launch
 
@@ -33,19 +32,6 @@ class Call(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     extents: tuple[int, ...]  # from `extents_of`
-
-
-def call_cache() -> dict[Hashable, Call]:
-    calls: dict[Hashable, Call] = {}
-    registry.clear_on_change(calls.clear)
-    return calls
-
-
-def remember(calls: dict[Hashable, Call], key: Hashable, call: Call) -> Call:
-    if len(calls) >= MAX_CACHED_PLANS:
-        calls.clear()  # atomic, and a call is quick to prepare again
-    calls[key] = call
-    return call
 
 
 def run(call: Call, inputs: Inputs, like: Tensor, out: Tensor | None) -> Tensor:

@@ -1,5 +1,6 @@
 """The eager grouped product: build one key, look up its call, allocate and launch."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from scalemul._kernels.experts import reference
 from scalemul._kernels.experts.layer import rows_share_a_scale
 from scalemul._ops import eager
 from scalemul._ops.act import checked_act
+from scalemul._ops.call_cache import cache_call, call_cache
 from scalemul._ops.dispatch import key_of
 from scalemul._ops.grouped_problem import (
     check_grouped,
@@ -38,7 +40,7 @@ class Options(NamedTuple):
     instruction: str | None
 
 
-_calls = eager.call_cache()
+_calls: dict[Hashable, eager.Call] = call_cache()
 
 
 def multiply(
@@ -65,7 +67,7 @@ def multiply(
         checked(x, w, offsets, bias, out, Options(*options))
         raise
     if call is None:
-        call = eager.remember(_calls, key, _prepare(x, w, offsets, bias, out, Options(*options)))
+        call = cache_call(_calls, key, _prepare(x, w, offsets, bias, out, Options(*options)))
     return eager.run(call, (x, w, offsets, bias), like, out)
 
 

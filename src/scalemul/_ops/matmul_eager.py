@@ -9,23 +9,28 @@ from torch.autograd import profiler
 
 from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops.act import act_name, checked_act
+from scalemul._ops.call_cache import cache_call, call_cache
 from scalemul._ops.dispatch import key_of
-from scalemul._ops.eager import EMPTY_LABEL, build_with_act, extents_of, label_of, may_overlap
+from scalemul._ops.eager import (
+    EMPTY_LABEL,
+    build_with_act,
+    check_launchable,
+    extents_of,
+    label_of,
+    may_overlap,
+)
 from scalemul._ops.invariance import is_invariant, plain_destination
 from scalemul._ops.matmul_problem import (
     Names,
     Operand,
     check_choice,
     check_operands,
-    check_writable,
     destination_of,
     matrix_of,
     problem_of,
 )
-from scalemul._qtensor import QTensor, check_intact
-from scalemul._selection import registry
+from scalemul._qtensor import QTensor
 from scalemul._selection.capture import capture
-from scalemul._selection.plan import MAX_CACHED_PLANS, candidates_for
 from scalemul._selection.spec import Launch
 from scalemul._targets import as_target
 
@@ -39,11 +44,10 @@ class _Call(NamedTuple):
     out_matrix: tuple[int, int]
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype
-    extents: tuple[int, ...]  # the bytes that `out` and each input span, if the kernel writes `out`
+    extents: tuple[int, ...]  # from `extents_of`
 
 
-_calls: dict[Hashable, _Call] = {}
-registry.clear_on_change(_calls.clear)
+_calls: dict[Hashable, _Call] = call_cache()
 
 
 def multiply(
@@ -79,11 +83,9 @@ def multiply(
         raise
     if call is None:
         call = _prepare(a, b, bias, out, out_dtype, kernel, instruction, names, act)
-        if len(_calls) >= MAX_CACHED_PLANS:
-            _calls.clear()  # atomic, and a call is quick to prepare again
-        _calls[key] = call
+        cache_call(_calls, key, call)
 
-    # Torch parses sizes faster when they are separate arguments, and a dtype costs more still.
+    # This is `eager.run` with the reshaping, written out since decoding pays for every call.
     launch, label, a_matrix, out_matrix, shape, dtype, extents = call
     if profiler._is_profiler_enabled:
         launch = profiler.record_function(label)(launch)
@@ -115,15 +117,10 @@ def _prepare(
     act: FormatLike | None,
 ) -> _Call:
     out_dtype = check_operands(a, b, bias, out, out_dtype, names)
-    for name, operand in ((names.a, a), (names.b, b)):
-        if isinstance(operand, QTensor):
-            check_intact(operand, name)
     check_choice(kernel, instruction)
     act = checked_act(act, isinstance(a, QTensor), names.a)
-    candidates_for("matmul", kernel)  # a wrong name is an error even with nothing to multiply
+    check_launchable("matmul", kernel, {names.a: a, names.b: b}, out)
     m, (n, k) = a.shape[:-1].numel(), b.shape
-    if out is not None:
-        check_writable(out)
     destination = plain_destination(destination_of(out, m, n))
     extents = extents_of(destination, (a, b, bias))
     launch: Launch = _write_bias

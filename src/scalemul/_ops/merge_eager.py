@@ -1,11 +1,14 @@
 """The eager `merge_attention`: build one key, look up its call, allocate and launch."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 from torch.autograd import profiler
 
 from scalemul._kernels.attention.merge_problem import MERGE
 from scalemul._ops import eager
+from scalemul._ops.call_cache import cache_call, call_cache
 from scalemul._ops.dispatch import key_of
 from scalemul._ops.merge_problem import check_operands, problem_of, sizes_of
 from scalemul._selection.overrides import check_kernel_type
@@ -13,7 +16,7 @@ from scalemul._selection.plan import build_launch, candidates_for
 from scalemul._selection.spec import Launch
 from scalemul._targets import as_target
 
-_calls = eager.call_cache()
+_calls: dict[Hashable, eager.Call] = call_cache()
 
 
 def run(
@@ -28,7 +31,7 @@ def run(
         raise
     if call is None:
         check_operands(out_a, lse_a, out_b, lse_b)
-        call = eager.remember(_calls, key, _prepare(out_a, out_b, kernel))
+        call = cache_call(_calls, key, _prepare(out_a, out_b, kernel))
 
     launch, label, shape, _, _ = call
     if profiler._is_profiler_enabled:

@@ -1,5 +1,6 @@
 """The eager expert layer: build one key, look up its call, allocate and launch."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from scalemul._kernels.experts import reference
 from scalemul._ops import eager
 from scalemul._ops.act import checked_act
+from scalemul._ops.call_cache import cache_call, call_cache
 from scalemul._ops.dispatch import key_of
 from scalemul._ops.invariance import is_invariant
 from scalemul._ops.matmul_problem import Operand, check_choice, destination_of, matrix_of
@@ -39,7 +41,7 @@ class Options(NamedTuple):
     instruction: str | None
 
 
-_calls = eager.call_cache()
+_calls: dict[Hashable, eager.Call] = call_cache()
 
 
 def run(operands: tuple[Any, ...], out: Tensor | None, options: tuple[Any, ...]) -> Tensor:
@@ -64,7 +66,7 @@ def run(operands: tuple[Any, ...], out: Tensor | None, options: tuple[Any, ...])
         checked(MoeOperands(*operands), out, Options(*options))
         raise
     if call is None:
-        call = eager.remember(_calls, key, _prepare(MoeOperands(*operands), out, Options(*options)))
+        call = cache_call(_calls, key, _prepare(MoeOperands(*operands), out, Options(*options)))
     return eager.run(call, operands, like, out)
 
 

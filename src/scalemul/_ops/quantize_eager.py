@@ -18,9 +18,9 @@ from scalemul._kernels.quantize.recipe import (
     Request,
     Storage,
 )
+from scalemul._ops.call_cache import cache_call
 from scalemul._ops.dispatch import key_of
 from scalemul._qtensor import QTensor
-from scalemul._selection.plan import MAX_CACHED_PLANS
 
 
 class _Call(NamedTuple):
@@ -31,7 +31,7 @@ class _Call(NamedTuple):
     keys: tuple[str, ...]  # of results that no user can alter before their product
 
 
-_calls: dict[Hashable, _Call] = {}
+_calls: dict[Hashable, _Call] = {}  # no kernel of the registry is in it
 
 
 def run(
@@ -51,9 +51,7 @@ def run(
         results = results or allocate(t, storages)
         keys = tuple(q._key for q in results) if recipe.for_products else ()
         call = _Call(_launch_for(t, recipe, given, controlled), storages, keys)
-        if len(_calls) >= MAX_CACHED_PLANS:
-            _calls.clear()  # atomic, and a call is quick to prepare again
-        _calls[key] = call
+        cache_call(_calls, key, call)
     results = results or allocate(t, call.storages)
     for q, known in zip(results, call.keys, strict=False):
         vars(q)["_key"] = known

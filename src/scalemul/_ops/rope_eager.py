@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.autograd import profiler
 from scalemul._errors import FormatError
 from scalemul._kernels.attention.rope_problem import ROPE, RopeProblem
 from scalemul._ops import eager
+from scalemul._ops.call_cache import cache_call, call_cache
 from scalemul._ops.dispatch import operand_key
 from scalemul._ops.matmul_problem import check_writable
 from scalemul._ops.overlap import footprint_of, share_a_byte
@@ -23,7 +25,7 @@ from scalemul._targets import as_target
 
 _PART_NAMES = (*Operands._fields, "k_cache.scale", "v_cache.scale")
 
-_calls = eager.call_cache()
+_calls: dict[Hashable, eager.Call] = call_cache()
 
 
 def run(
@@ -37,7 +39,7 @@ def run(
         check_operands(Operands(*operands), style, inplace)
         raise
     if call is None:
-        call = eager.remember(_calls, key, _prepare(Operands(*operands), style, inplace, kernel))
+        call = cache_call(_calls, key, _prepare(Operands(*operands), style, inplace, kernel))
 
     launch, q, k = call.launch, operands[1], operands[2]
     if profiler._is_profiler_enabled:

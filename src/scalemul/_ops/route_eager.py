@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd import profiler
 
+from scalemul._ops.call_cache import cache_call, call_cache
 from scalemul._ops.dispatch import key_of
+from scalemul._ops.eager import EMPTY_LABEL, do_nothing, label_of
 from scalemul._ops.route_problem import Rule, check_operands, problem_of
-from scalemul._selection import registry
 from scalemul._selection.overrides import check_kernel_type
-from scalemul._selection.plan import MAX_CACHED_PLANS, build_launch, candidates_for, plan_for
+from scalemul._selection.plan import build_launch, candidates_for
 from scalemul._selection.route_problem import ROUTE
 from scalemul._selection.spec import Launch
 from scalemul._targets import as_target
@@ -26,8 +27,7 @@ class _Call(NamedTuple):
     shape: tuple[int, ...]  # of each result
 
 
-_calls: dict[Hashable, _Call] = {}
-registry.clear_on_change(_calls.clear)
+_calls: dict[Hashable, _Call] = call_cache()
 
 
 def run(
@@ -42,10 +42,7 @@ def run(
         check_operands(logits, bias, rule)
         raise
     if call is None:
-        call = _prepare(logits, bias, rule, kernel)
-        if len(_calls) >= MAX_CACHED_PLANS:
-            _calls.clear()  # atomic, and a call is quick to prepare again
-        _calls[key] = call
+        call = cache_call(_calls, key, _prepare(logits, bias, rule, kernel))
 
     launch, label, tokens, shape = call
     if profiler._is_profiler_enabled:
@@ -65,7 +62,7 @@ def _prepare(logits: Tensor, bias: Tensor | None, rule: Rule, kernel: str | None
     candidates_for(ROUTE, kernel)  # a wrong name is an error even with no tokens
     tokens, shape = logits.shape[:-1].numel(), (*logits.shape[:-1], rule.top_k)
     if not tokens or logits.is_meta:
-        return _Call(lambda *operands: None, "scalemul::empty", tokens, shape)
+        return _Call(do_nothing, EMPTY_LABEL, tokens, shape)
     problem = problem_of(logits.reshape(tokens, -1), bias, rule, as_target(logits.device))
     launch = build_launch(problem, kernel, logits.device)
-    return _Call(launch, f"scalemul::{plan_for(problem, kernel).kernel} {problem}", tokens, shape)
+    return _Call(launch, label_of(problem, kernel), tokens, shape)
