@@ -1,6 +1,4 @@
-"""The public joining of partial attention, and its torch.library op, which eager calls skip."""
-
-from typing import Any
+"""The public joining of partial attention."""
 
 import torch
 from torch import Tensor
@@ -8,7 +6,7 @@ from torch.autograd import forward_ad
 
 import scalemul._kernels  # noqa: F401 - registers the built-in kernels
 from scalemul._kernels.attention.merge_problem import MERGE
-from scalemul._ops import merge_eager
+from scalemul._ops import merge_eager, merge_library
 from scalemul._ops.dispatch import (
     is_plain,
     ops_are_intercepted,
@@ -37,28 +35,6 @@ def merge_attention(
             return merge_eager.run(*operands, requested_kernel(kernel))
     check_operands(*operands)
     check_kernel_type(kernel)
-    out, lse = torch.ops.scalemul._merge_attention(*[t.detach() for t in operands], kernel)
+    out, lse = merge_library.run(operands, kernel)
     named = dict(zip(_NAMES, operands, strict=True))
     return without_gradient(out, MERGE, named), without_gradient(lse, MERGE, named)
-
-
-def _run(
-    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, kernel: str | None
-) -> tuple[Tensor, Tensor]:
-    # Read here, so that compiled code obeys an override.
-    return merge_eager.run(out_a, lse_a, out_b, lse_b, requested_kernel(kernel))
-
-
-def _fake(out_a: Tensor, lse_a: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
-
-
-# Exported programs hold calls of this op, so it only gains trailing defaults.
-_library = torch.library.Library("scalemul", "FRAGMENT")
-_library.define(
-    "_merge_attention(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, str? kernel) "
-    "-> (Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-_library.impl("_merge_attention", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("scalemul::_merge_attention", _fake, lib=_library)
