@@ -18,8 +18,8 @@ from scalemul._kernels.attention.problem import (
     Operands,
 )
 from scalemul._kernels.attention.reference import are_sound
-from scalemul._ops.heads import check_caches, check_device, check_heads, check_indices, format_of
-from scalemul._ops.matmul_problem import is_finite_in_fp32
+from scalemul._ops.heads import check_caches, check_heads, check_indices, heads_format
+from scalemul._ops.matmul_problem import check_devices, is_finite_in_fp32
 from scalemul._qtensor import check_tensor
 from scalemul._selection.problem import MAX_SIZE, Layout
 from scalemul._targets import Target
@@ -46,7 +46,7 @@ def check_operands(op: str, operands: Operands, options: Options) -> None:
     if (sinks := operands.sinks) is not None:
         check_tensor(sinks, "sinks")
         dense_format(sinks.dtype, "sinks")
-        check_device(sinks, "sinks", q)
+        check_devices(q, "q", {"sinks": sinks})
         if sinks.shape != (q.shape[1],):
             raise FormatError(
                 f"sinks has shape {list(sinks.shape)}; expected [{q.shape[1]}], one for each head"
@@ -180,7 +180,7 @@ def problem_of(operands: Operands, options: Options, target: Target) -> Attentio
             "table_strides": table.stride(),
         }
     return assembled(
-        format_signature(q=format_of(q), kv=format_of(k)),
+        format_signature(q=heads_format(q), kv=heads_format(k)),
         (q.shape[0], q.shape[1], q.shape[2]),
         options,
         target=target,

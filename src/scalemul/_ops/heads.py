@@ -6,6 +6,7 @@ from torch import Tensor
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import TensorFormat, dense_format
 from scalemul._kernels.attention.heads import CACHE_FORMAT_NAMES, FP8_CACHES, Cache
+from scalemul._ops.matmul_problem import check_devices
 from scalemul._qtensor import STANDARD, QTensor, check_tensor
 from scalemul._qtensor.grid import with_fixed_sides
 
@@ -32,7 +33,7 @@ def check_caches(k_cache: Cache, v_cache: Cache, q: Tensor) -> None:
             _check_dtype(cache, name, q, "; wrap an FP8 cache and its scales in a QTensor")
         _check_dimensions(cache, name, PAGES)
         _check_beside(cache, name, q)
-    if (found := format_of(v_cache)) != (expected := format_of(k_cache)):
+    if (found := heads_format(v_cache)) != (expected := heads_format(k_cache)):
         raise FormatError(f"v_cache is {found}; expected {expected}, as k_cache is")
     if v_cache.shape != k_cache.shape:
         raise FormatError(
@@ -49,15 +50,10 @@ def check_indices(
     if t.dtype not in dtypes:
         raise FormatError(f"{name} has dtype {t.dtype}; expected {' or '.join(map(str, dtypes))}")
     _check_dimensions(t, name, dimensions)
-    check_device(t, name, q)
+    check_devices(q, "q", {name: t})
 
 
-def check_device(t: Cache, name: str, q: Tensor) -> None:
-    if t.device != q.device:
-        raise FormatError(f"{name} is on {t.device}; expected {q.device}, where q is")
-
-
-def format_of(t: Cache) -> TensorFormat:
+def heads_format(t: Cache) -> TensorFormat:
     """Of one that has been checked."""
     return (
         with_fixed_sides(t.format) if isinstance(t, QTensor) else dense_format(t.dtype, "a cache")
@@ -65,7 +61,7 @@ def format_of(t: Cache) -> TensorFormat:
 
 
 def _check_cache_format(cache: QTensor, name: str) -> None:
-    if format_of(cache) not in FP8_CACHES or cache._packing != STANDARD:
+    if heads_format(cache) not in FP8_CACHES or cache._packing != STANDARD:
         names = " or ".join(CACHE_FORMAT_NAMES)
         raise FormatError(f"{name} is {cache!r}; expected {names} as stored, or q's dtype")
 
@@ -82,7 +78,7 @@ def _check_dtype(t: Tensor, name: str, q: Tensor, hint_for_fp8: str = "") -> Non
 
 
 def _check_beside(t: Cache, name: str, q: Tensor) -> None:
-    check_device(t, name, q)
+    check_devices(q, "q", {name: t})
     if t.shape[-1] != q.shape[-1]:
         raise FormatError(
             f"{name} has a head size of {t.shape[-1]}; expected {q.shape[-1]}, as q has"

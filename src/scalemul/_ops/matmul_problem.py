@@ -22,7 +22,7 @@ from scalemul._tiled_qtensor import TiledQTensor
 
 Operand = Tensor | QTensor
 
-_LARGEST_FP32 = torch.finfo(torch.float32).max
+LARGEST_FP32 = torch.finfo(torch.float32).max
 
 
 class Names(NamedTuple):
@@ -61,7 +61,7 @@ def is_finite_in_fp32(value: Any) -> bool:
     if isinstance(value, bool) or not isinstance(value, int | float | Real):
         return False
     number = value if isinstance(value, int) else float(value)  # an int may be too large for that
-    return -_LARGEST_FP32 <= number <= _LARGEST_FP32
+    return -LARGEST_FP32 <= number <= LARGEST_FP32
 
 
 def check_operands(

@@ -8,6 +8,7 @@ from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import TensorFormat, dense_format
 from scalemul._kernels.attention.heads import Heads, heads_of, whole_heads
 from scalemul._kernels.attention.merge_problem import MERGE, MergeProblem
+from scalemul._ops.matmul_problem import check_devices
 from scalemul._qtensor import check_tensor
 from scalemul._targets import Target
 
@@ -34,8 +35,7 @@ def _check_beside(
         raise FormatError(f"{name} has dtype {t.dtype}; expected {dtype}")
     if t.shape != shape:
         raise FormatError(f"{name} has shape {list(t.shape)}; expected {list(shape)}, from out_a's")
-    if t.device != out_a.device:
-        raise FormatError(f"{name} is on {t.device}; expected {out_a.device}, where out_a is")
+    check_devices(out_a, "out_a", {name: t})
 
 
 def sizes_of(out: Tensor) -> tuple[int, int, int]:

@@ -7,10 +7,7 @@ from torch import Tensor
 
 from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
-from scalemul._formats.tensor_format import (
-    TensorFormat,
-    check_even,
-)
+from scalemul._formats.tensor_format import TensorFormat, check_even
 from scalemul._ops.grouped_problem import is_past_int32
 from scalemul._ops.matmul_problem import (
     Operand,
@@ -27,7 +24,12 @@ from scalemul._ops.matmul_problem import (
 from scalemul._qtensor import QTensor, check_tensor
 from scalemul._qtensor.grid import with_fixed_sides
 from scalemul._selection.described_experts import MAX_ROWS, inner_format
-from scalemul._selection.expert_problems import ACTIVATIONS, MOE, Activation, MoeProblem
+from scalemul._selection.expert_problems import (
+    MOE,
+    Activation,
+    MoeProblem,
+    check_activation_name,
+)
 from scalemul._selection.problem import Layout
 from scalemul._targets import Target
 
@@ -139,8 +141,7 @@ def check_id_values(ids: Tensor, experts: int) -> None:
 
 
 def check_activation(name: object, alpha: Any, limit: Any) -> None:
-    if not isinstance(name, str) or name not in ACTIVATIONS:
-        raise FormatError(f"activation is {name!r}; expected one of {', '.join(ACTIVATIONS)}")
+    check_activation_name(name)
     for option, value in (("alpha", alpha), ("limit", limit)):
         if value is None:
             continue

@@ -22,6 +22,7 @@ from scalemul._kernels.quantize import bound, reference
 from scalemul._kernels.quantize.recipe import SCALE_RULES, Recipe
 from scalemul._ops import quantize_eager, quantize_library
 from scalemul._ops.dispatch import ops_are_intercepted
+from scalemul._ops.matmul_problem import LARGEST_FP32
 from scalemul._qtensor import QTensor, check_tensor, held_scale, scale_shape
 from scalemul._qtensor.origins import remember
 from scalemul._qtensor.scales import held_global_scale, is_swizzled
@@ -29,7 +30,6 @@ from scalemul._selection.problem import Problem
 from scalemul._targets.fp8_types import format_on_device
 
 Scale = Tensor | float
-_LARGEST_FP32 = torch.finfo(torch.float32).max
 
 
 @overload
@@ -215,7 +215,7 @@ def _given(scale: object, name: str, t: Tensor, or_else: str = "") -> Tensor:
         raise FormatError(
             f"{name} is a {type(scale).__name__}; expected a number or a torch.Tensor{or_else}"
         )
-    if not 0 < (number := float(scale)) <= _LARGEST_FP32:
+    if not 0 < (number := float(scale)) <= LARGEST_FP32:
         raise FormatError(f"{name} is {scale!r}; expected a positive number that is finite in FP32")
     # Unlike new_full, a product lets torch.compile keep one graph for every number.
     return t.new_ones((), dtype=torch.float32) * number

@@ -10,8 +10,8 @@ from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import dense_format
 from scalemul._kernels.attention.heads import Cache, heads_of, whole_heads
 from scalemul._kernels.attention.rope_problem import ROPE, STYLES, CacheWrite, RopeProblem
-from scalemul._ops.heads import check_caches, check_device, check_heads, check_indices, format_of
-from scalemul._ops.matmul_problem import layout_of
+from scalemul._ops.heads import check_caches, check_heads, check_indices, heads_format
+from scalemul._ops.matmul_problem import check_devices, layout_of
 from scalemul._qtensor import check_tensor
 from scalemul._targets import Target
 
@@ -60,7 +60,7 @@ def check_operands(operands: Operands, style: str, inplace: bool) -> None:
 def _check_table(cos_sin: Tensor, q: Tensor) -> None:
     check_tensor(cos_sin, "cos_sin")
     dense_format(cos_sin.dtype, "cos_sin")
-    check_device(cos_sin, "cos_sin", q)
+    check_devices(q, "q", {"cos_sin": cos_sin})
     shape, dim = cos_sin.shape, q.shape[2]
     if len(shape) != 2 or shape[0] == 0 or shape[1] % 2 or shape[1] > dim:
         raise FormatError(
@@ -96,14 +96,14 @@ def problem_of(operands: Operands, style: str, inplace: bool, target: Target) ->
         write = CacheWrite(heads_of(v), *caches, k_cache.shape[1], slots.dtype)
     return RopeProblem(
         op=ROPE,
-        signature=format_signature(q=format_of(q), kv=format_of(k_cache if write else k)),
+        signature=format_signature(q=heads_format(q), kv=heads_format(k_cache if write else k)),
         target=target,
         m=tokens,
         n=heads,
         k=dim,
         a=heads_of(q),
         b=heads_of(k),
-        out=heads_of(q) if inplace else whole_heads(format_of(q), heads, dim),
+        out=heads_of(q) if inplace else whole_heads(heads_format(q), heads, dim),
         out_dtype=q.dtype,
         kv_heads=k.shape[1],
         width=cos_sin.shape[1],

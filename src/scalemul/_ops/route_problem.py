@@ -8,7 +8,7 @@ from torch import Tensor
 from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import FormatLike, TensorFormat, as_format, dense_format
-from scalemul._ops.matmul_problem import is_finite_in_fp32, layout_of
+from scalemul._ops.matmul_problem import check_devices, is_finite_in_fp32, layout_of
 from scalemul._qtensor import check_tensor
 from scalemul._selection.problem import Layout, checked_size
 from scalemul._selection.route_problem import ROUTE, SCORINGS, RouteProblem
@@ -37,10 +37,7 @@ def check_operands(logits: Tensor, bias: Tensor | None, rule: Rule) -> None:
     if bias is not None:
         check_tensor(bias, "correction_bias")
         dense_format(bias.dtype, "correction_bias")
-        if bias.device != logits.device:
-            raise FormatError(
-                f"correction_bias is on {bias.device}; expected {logits.device}, where logits is"
-            )
+        check_devices(logits, "logits", {"correction_bias": bias})
         if bias.shape != (experts,):
             raise FormatError(f"correction_bias has shape {list(bias.shape)}; expected [{experts}]")
     _check_rule(rule, experts, bias is not None)

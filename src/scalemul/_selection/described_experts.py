@@ -18,13 +18,13 @@ from scalemul._formats.tensor_format import (
 )
 from scalemul._qtensor.grid import with_fixed_sides
 from scalemul._selection.expert_problems import (
-    ACTIVATIONS,
     GROUPED,
     GROUPED_K,
     MOE,
     Activation,
     GroupedProblem,
     MoeProblem,
+    check_activation_name,
 )
 from scalemul._selection.problem import (
     PRESHUFFLED,
@@ -92,8 +92,7 @@ def described_moe(
     count, chosen = checked_size("experts", groups), checked_size("top_k", top_k)
     if tokens * chosen > MAX_ROWS:
         raise FormatError(f"m * top_k is {tokens * chosen}; expected at most {MAX_ROWS}")
-    if activation not in ACTIVATIONS:
-        raise FormatError(f"activation is {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
+    check_activation_name(activation)
     call = {"a": a, "b": b, "m": tokens, "out_dtype": out_dtype, "instruction": instruction}
     first = _one_product(MOE, target, layout, n=2 * inner, k=hidden, **call)
     x = first.signature["a"]

@@ -5,11 +5,17 @@ from typing import ClassVar
 
 import torch
 
+from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import TensorFormat
 from scalemul._selection.problem import Layout, Problem
 
 GROUPED, GROUPED_K, MOE = "grouped_linear", "grouped_linear_k", "moe"
 ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu")
+
+
+def check_activation_name(name: object) -> None:
+    if not isinstance(name, str) or name not in ACTIVATIONS:
+        raise FormatError(f"activation is {name!r}; expected one of {', '.join(ACTIVATIONS)}")
 
 
 @dataclass(frozen=True)
