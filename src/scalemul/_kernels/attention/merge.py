@@ -8,7 +8,9 @@ from scalemul._kernels.attention import merge_reference, rows
 from scalemul._kernels.attention.merge_problem import MERGE, MergeProblem
 from scalemul._kernels.attention.rows import VECTOR_BYTES, RowsConfig
 from scalemul._kernels.triton import compiler
-from scalemul._kernels.triton.passes import INT32, INT64, launcher, variant_of
+from scalemul._kernels.triton.compiler import INT32, INT64
+from scalemul._kernels.triton.demands import TRAITS, padded
+from scalemul._kernels.triton.passes import launcher, variant_of
 from scalemul._selection.spec import PORTABLE, KernelSpec, Launch
 
 WARPS = 4
@@ -16,7 +18,7 @@ MOST_COLUMNS = 512  # a longer row takes several rounds
 
 
 def _columns(problem: MergeProblem) -> int:
-    return min(rows.padded(problem.k), MOST_COLUMNS)
+    return min(padded(problem.k), MOST_COLUMNS)
 
 
 def _configure(problem: MergeProblem) -> RowsConfig:
@@ -77,7 +79,7 @@ SPEC = KernelSpec(
     name="triton",
     op=MERGE,
     signatures=merge_reference.SPEC.signatures,
-    traits={"backends": ("cuda", "hip"), "versions": {"triton": "3.6"}},
+    traits=TRAITS,
     rejects=_rejects,
     configure=_configure,
     candidates=lambda problem: rows.configs_around(_configure(problem)),

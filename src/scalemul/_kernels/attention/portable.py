@@ -17,13 +17,13 @@ from scalemul._kernels.attention.problem import (
     why_too_long,
 )
 from scalemul._kernels.triton import compiler
-from scalemul._kernels.triton.compiler import Value, Variant
-from scalemul._kernels.triton.passes import INT32, INT64, launcher, variant_of
+from scalemul._kernels.triton.compiler import FLOAT, INT32, INT64, Value, Variant
+from scalemul._kernels.triton.demands import TRAITS
+from scalemul._kernels.triton.passes import launcher, variant_of
 from scalemul._qtensor import QTensor
 from scalemul._selection.spec import PORTABLE, KernelSpec, Launch
 from scalemul._targets.instruction import Instruction, infer_instruction
 
-FLOAT = Value("fp32")
 SHORTEST_PART = 256  # as in portable_body.py
 LONGEST_PART = 8192  # so that one long sequence among many short ones still spreads
 MOST_PARTS = 64
@@ -238,7 +238,7 @@ SPECS = tuple(
         name="triton",
         op=op,
         signatures=signatures_for(op),
-        traits={"backends": ("cuda", "hip"), "versions": {"triton": "3.6"}},
+        traits=TRAITS,
         rejects=_rejects,
         configure=_configure,
         candidates=_candidates,

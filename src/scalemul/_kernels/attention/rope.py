@@ -13,7 +13,9 @@ from scalemul._kernels.attention.rope_problem import ROPE, RopeProblem
 from scalemul._kernels.attention.rows import VECTOR_BYTES, RowsConfig
 from scalemul._kernels.quantize.recipe import Recipe
 from scalemul._kernels.triton import compiler
-from scalemul._kernels.triton.passes import INT32, INT64, launcher, module_of, variant_of
+from scalemul._kernels.triton.compiler import INT32, INT64
+from scalemul._kernels.triton.demands import TRAITS, padded
+from scalemul._kernels.triton.passes import launcher, module_of, variant_of
 from scalemul._selection.spec import PORTABLE, KernelSpec, Launch
 
 WARPS = 4
@@ -27,12 +29,12 @@ def _vector(problem: RopeProblem) -> int:
 
 def _configure(problem: RopeProblem) -> RowsConfig:
     """The fewest rows that give each thread a whole vector of every part, if registers allow."""
-    at_once, dim = WARPS * problem.target.lanes * _vector(problem), rows.padded(problem.k)
+    at_once, dim = WARPS * problem.target.lanes * _vector(problem), padded(problem.k)
     parts = (
         problem.width // 2 if problem.style == "neox" else problem.width,
         problem.k - problem.width,
     )
-    narrowest = min(dim // 2, *(rows.padded(part) for part in parts if part))
+    narrowest = min(dim // 2, *(padded(part) for part in parts if part))
     count = min(at_once // max(narrowest, _vector(problem)), at_once * MOST_VECTORS // dim)
     return RowsConfig(max(count, 1), WARPS)
 
@@ -156,7 +158,7 @@ SPEC = KernelSpec(
     name="triton",
     op=ROPE,
     signatures=rope_reference.SPEC.signatures,
-    traits={"backends": ("cuda", "hip"), "versions": {"triton": "3.6"}},
+    traits=TRAITS,
     rejects=_rejects,
     configure=_configure,
     candidates=lambda problem: rows.configs_around(_configure(problem)),

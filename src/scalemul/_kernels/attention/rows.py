@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.triton import compiler
+from scalemul._kernels.triton.demands import MOST_PROGRAMS
 from scalemul._selection.problem import Layout
 
-MOST_PROGRAMS = 2**31 - 1  # a grid's size
 VECTOR_BYTES = 16
 
 
@@ -31,10 +31,6 @@ def described(strides: Strides) -> Strides:
     """As the compiler is told of them."""
     outer = map(compiler.size, strides[:2])
     return Strides._make((*outer, compiler.stride(strides.column)))
-
-
-def padded(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
 
 
 def programs_in_band(tokens: int, heads: int, config: RowsConfig) -> int:

@@ -6,7 +6,8 @@ from torch import Tensor
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.experts.layer import Combine
 from scalemul._kernels.triton import compiler
-from scalemul._kernels.triton.passes import INT64, launcher, variant_of
+from scalemul._kernels.triton.compiler import INT64
+from scalemul._kernels.triton.passes import launcher, variant_of
 from scalemul._selection.expert_problems import MoeProblem
 
 WARPS = 2

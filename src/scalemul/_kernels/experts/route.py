@@ -5,18 +5,15 @@ from torch import Tensor
 
 from scalemul._kernels.experts import route_reference
 from scalemul._kernels.triton import compiler
-from scalemul._kernels.triton.passes import INT64, launcher, variant_of
+from scalemul._kernels.triton.compiler import FLOAT, INT64
+from scalemul._kernels.triton.demands import MOST_PROGRAMS, TRAITS, padded
+from scalemul._kernels.triton.passes import launcher, variant_of
 from scalemul._selection.route_problem import ROUTE, TINY_SUM, RouteProblem
 from scalemul._selection.spec import PORTABLE, KernelSpec, Launch
 
 MOST_EXPERTS = 8192  # a program holds a token's scores in registers
-MOST_TOKENS = 2**31 - 1  # a grid's size
 SCORES_PER_THREAD = 16  # more warps than one must meet at a barrier for each choice
 MOST_WARPS = 16
-
-
-def _padded(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def _rejects(problem: RouteProblem) -> str | None:
@@ -27,7 +24,7 @@ def _rejects(problem: RouteProblem) -> str | None:
 
 def variant_for(problem: RouteProblem) -> compiler.Variant:
     size = problem.n // problem.groups
-    sides = _padded(problem.groups), _padded(size)
+    sides = padded(problem.groups), padded(size)
     warps = sides[0] * sides[1] // (SCORES_PER_THREAD * problem.target.lanes)
     return variant_of(
         "experts.route",
@@ -40,7 +37,7 @@ def variant_for(problem: RouteProblem) -> compiler.Variant:
         problem.bias_dtype and INT64,
         compiler.pointer(torch.float32),
         compiler.pointer(torch.int32),
-        compiler.Value("fp32"),
+        FLOAT,
         problem.scoring == "softmax",
         TINY_SUM if problem.renormalize else None,
         problem.groups,
@@ -48,7 +45,7 @@ def variant_for(problem: RouteProblem) -> compiler.Variant:
         *sides,
         problem.top_groups,
         problem.k,
-        _padded(problem.k),
+        padded(problem.k),
     )
 
 
@@ -67,7 +64,7 @@ SPEC = KernelSpec(
     name="triton",
     op=ROUTE,
     signatures=route_reference.SPEC.signatures,
-    traits={"backends": ("cuda", "hip"), "versions": {"triton": "3.6"}, "max_m": MOST_TOKENS},
+    traits=TRAITS | {"max_m": MOST_PROGRAMS},
     rejects=_rejects,
     build=_build,
     priority=PORTABLE,

@@ -9,7 +9,8 @@ from torch import Tensor
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.experts.layer import Routing, Sort
 from scalemul._kernels.triton import compiler
-from scalemul._kernels.triton.passes import INT32, INT64, launcher, variant_of
+from scalemul._kernels.triton.compiler import INT32, INT64
+from scalemul._kernels.triton.passes import launcher, variant_of
 from scalemul._selection.expert_problems import MoeProblem
 
 RUN = 16  # the slots that a thread ranks: 4, 8 or 16

@@ -10,7 +10,7 @@ from scalemul._kernels.quantize.operands import Grid, Sides, Source, Strides
 from scalemul._kernels.quantize.recipe import Request
 from scalemul._kernels.quantize.tile_choice import Tile
 from scalemul._kernels.triton import compiler
-from scalemul._kernels.triton.compiler import Value, Variant
+from scalemul._kernels.triton.compiler import INT64, Value, Variant
 from scalemul._targets import Target
 
 
@@ -86,7 +86,7 @@ def any_size(value: int) -> _Number:
 
 
 def any_stride(value: int) -> _Number:
-    return _Number(value, Value("i64"))
+    return _Number(value, INT64)
 
 
 def _each(arguments: Any, field: str) -> Any:

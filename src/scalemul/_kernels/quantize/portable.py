@@ -5,21 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from scalemul._errors import KernelLoadError
 from scalemul._kernels.quantize.recipe import UNCONTROLLED, Controls, Launch, Request
 from scalemul._kernels.triton import compiler
+from scalemul._kernels.triton.demands import check_triton_version, importing_triton
 from scalemul._qtensor import QTensor
 from scalemul._targets import Target
-from scalemul._targets.target import why_too_old
 
 
 def build(request: Request, target: Target, index: int) -> Launch:
-    if reason := why_too_old(target, "triton", (3, 6)):
-        raise KernelLoadError(reason)
-    try:
+    check_triton_version(target)
+    with importing_triton():
         from scalemul._kernels.quantize.passes import jobs_for
-    except ImportError as error:
-        raise KernelLoadError(f"Triton cannot be imported ({error})") from error
     jobs = [
         (
             job.results,

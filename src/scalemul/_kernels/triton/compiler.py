@@ -41,6 +41,9 @@ class Value:
     is_multiple_of_16: bool = False
 
 
+INT32, INT64, FLOAT = Value("i32"), Value("i64"), Value("fp32")
+
+
 def pointer(dtype: torch.dtype, alignment: int = 1) -> Value:
     return Value(f"*{_TYPE_NAMES[dtype]}", alignment == 16)
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scalemul._errors import KernelLoadError
 from scalemul._formats.tensor_format import block_of, has_global_scale
 from scalemul._kernels.triton import arithmetic, compiler, matmul, ragged, tile_choice
+from scalemul._kernels.triton.demands import importing_triton
 from scalemul._kernels.triton.grouped_variants import out_columns, variant_for
 from scalemul._kernels.triton.tile_choice import PortableConfig
 from scalemul._kernels.triton.variants import scale_indexing
@@ -28,10 +28,8 @@ def requantizes(problem: GroupedProblem) -> bool:
 
 def _loaded(problem: GroupedProblem, config: PortableConfig, index: int) -> tuple[Any, Any]:
     """The kernel on its grid, and its last arguments, from the sizes on."""
-    try:
+    with importing_triton():
         variant = variant_for(problem, config)
-    except ImportError as error:
-        raise KernelLoadError(f"Triton cannot be imported ({error})") from error
     grid = ragged.most_tiles(problem, config.tokens, config.rows), 1, 1
     sizes = problem.m, out_columns(problem), problem.k, arithmetic.lead_in(problem, config.tile_k)
     constants = variant.arguments[variant.kernel.arg_names.index("NAME") :]

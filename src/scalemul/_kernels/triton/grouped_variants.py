@@ -14,13 +14,12 @@ from scalemul._formats.tensor_format import (
 )
 from scalemul._kernels.quantize.bound import activation_recipe
 from scalemul._kernels.triton import compiler, variants
-from scalemul._kernels.triton.compiler import Value, Variant
+from scalemul._kernels.triton.compiler import INT32, INT64, Variant
 from scalemul._kernels.triton.operands import Bias, Matrix, Requantized, StackStrides
 from scalemul._kernels.triton.tile_choice import PortableConfig
 from scalemul._selection.expert_problems import GROUPED_K, GroupedProblem
 from scalemul._selection.problem import MAX_ALIGNMENT
 
-_INT32, _INT64 = Value("i32"), Value("i64")
 _INDICES = compiler.pointer(torch.int32)
 
 
@@ -44,15 +43,15 @@ def variant_for(problem: GroupedProblem, config: PortableConfig) -> Variant:
         return Variant(kernel, problem.target, (*arguments, *parts), options)
 
     format = problem.requantized
-    global_stride = _INT64 if has_global_scale(problem.signature["b"]) else 0
+    global_stride = INT64 if has_global_scale(problem.signature["b"]) else 0
     arguments = (
         *operands,
-        problem.bias_dtype and Bias(compiler.pointer(problem.bias_dtype), _INT64),
+        problem.bias_dtype and Bias(compiler.pointer(problem.bias_dtype), INT64),
         *(_codes_and_scales(problem, format) if format else (out, None)),
         _INDICES,
         _INDICES if problem.source_rows else None,
-        StackStrides(compiler.size(problem.b.stack_stride), _INT64, global_stride, _INT64),
-        _INT32,
+        StackStrides(compiler.size(problem.b.stack_stride), INT64, global_stride, INT64),
+        INT32,
         *sizes,
         *parts,
         problem.zeroes_rest,
@@ -67,7 +66,7 @@ def _codes_and_scales(problem: GroupedProblem, format: TensorFormat) -> tuple[Ma
     row_bytes = compiler.size(out_columns(problem) // values_per_byte(format))
     scales = compiler.pointer(torch.int8 if is_microscaled(format) else torch.float32)
     codes = Matrix(compiler.pointer(torch.int8, MAX_ALIGNMENT), row_bytes, 1)
-    return codes, Matrix(scales, _INT64, _INT64)
+    return codes, Matrix(scales, INT64, INT64)
 
 
 def _quantizer(problem: GroupedProblem, format: TensorFormat) -> tuple[Any, ...]:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scalemul._errors import KernelLoadError
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.signature import SignatureGrids
 from scalemul._formats.tensor_format import DENSE_FORMATS, FP32_SCALED_FORMATS, block_of
 from scalemul._kernels import signatures
 from scalemul._kernels.triton import arithmetic, block_scaled, compiler, tile_choice
+from scalemul._kernels.triton.demands import TRAITS, importing_triton
 from scalemul._kernels.triton.tile_choice import PortableConfig
 from scalemul._kernels.triton.variants import SUM_ROWS, scale_indexing, variants_for
 from scalemul._selection.problem import Problem
@@ -47,10 +47,8 @@ def scale_arguments(q: Any, indexing: tuple[int, ...]) -> tuple[Any, ...]:
 
 
 def _build(problem: Problem, config: PortableConfig, device: torch.device) -> Launch:
-    try:
+    with importing_triton():
         variants = variants_for(problem, config)
-    except ImportError as error:
-        raise KernelLoadError(f"Triton cannot be imported ({error})") from error
     m, n, k, index = problem.m, problem.n, problem.k, device.index
     kernels = [compiler.loaded(variant, index) for variant in variants]
     multiply = kernels[0][ceil_div(m, config.tokens) * ceil_div(n, config.rows), config.splits, 1]
@@ -89,7 +87,7 @@ SPEC = KernelSpec(
     name="triton",
     op="matmul",
     signatures=signatures.EVERY,
-    traits={"backends": ("cuda", "hip"), "versions": {"triton": "3.6"}},
+    traits=TRAITS,
     rejects=_rejects,
     configure=tile_choice.choose,
     candidates=tile_choice.candidates,

@@ -6,23 +6,17 @@ from typing import Any
 
 import torch
 
-from scalemul._errors import KernelLoadError
 from scalemul._kernels.triton import compiler
 from scalemul._kernels.triton.compiler import Value, Variant
+from scalemul._kernels.triton.demands import check_triton_version, importing_triton
 from scalemul._targets import Target
-from scalemul._targets.target import why_too_old
-
-INT32, INT64 = Value("i32"), Value("i64")
 
 
 def module_of(name: str, target: Target) -> Any:
     """A module of `_kernels` that imports Triton."""
-    if reason := why_too_old(target, "triton", (3, 6)):
-        raise KernelLoadError(reason)
-    try:
+    check_triton_version(target)
+    with importing_triton():
         return importlib.import_module(f"scalemul._kernels.{name}")
-    except ImportError as error:
-        raise KernelLoadError(f"Triton cannot be imported ({error})") from error
 
 
 def variant_of(

@@ -9,7 +9,7 @@ from scalemul._formats.blocks import WHOLE
 from scalemul._formats.tensor_format import block_of, has_global_scale, is_microscaled
 from scalemul._kernels.triton import arithmetic, block_scaled, compiler, ragged, tile_choice
 from scalemul._kernels.triton.block_scaled import BlockScaledConfig
-from scalemul._kernels.triton.compiler import Value, Variant
+from scalemul._kernels.triton.compiler import INT32, INT64, Value, Variant
 from scalemul._kernels.triton.operands import Bias, Handling, Matrix, Scales
 from scalemul._kernels.triton.tile_choice import PortableConfig
 from scalemul._selection.expert_problems import GROUPED, GROUPED_K
@@ -17,7 +17,6 @@ from scalemul._selection.problem import MAX_ALIGNMENT, Layout, Problem
 
 BAND = 8
 SUM_ROWS = 512
-_INT32, _INT64 = Value("i32"), Value("i64")
 _Options = tuple[tuple[str, Any], ...]
 
 
@@ -26,7 +25,7 @@ def variants_for(problem: Problem, config: PortableConfig) -> list[Variant]:
     from scalemul._kernels.triton import body
 
     target = problem.target
-    bias = problem.bias_dtype and Bias(compiler.pointer(problem.bias_dtype), _INT64)
+    bias = problem.bias_dtype and Bias(compiler.pointer(problem.bias_dtype), INT64)
     out = matrix(problem.out_dtype, problem.out)
     sums = matrix(torch.float32, Layout((problem.n, 1), MAX_ALIGNMENT))
     results = (bias, out) if config.splits == 1 else (None, sums)
@@ -119,13 +118,13 @@ def _scales(problem: Problem, config: PortableConfig, role: str) -> Scales | Non
         return None
     if is_microscaled(format := problem.signature[role]):
         global_scale = compiler.pointer(torch.float32) if has_global_scale(format) else 0
-        held = Matrix(compiler.pointer(torch.int8), _INT64, _INT64)
-        return Scales(held, _INT32, indexing[1], _INT32, indexing[3], global_scale)
-    k_stride = 0 if block_of(problem.signature[role])[1] == WHOLE else _INT64
+        held = Matrix(compiler.pointer(torch.int8), INT64, INT64)
+        return Scales(held, INT32, indexing[1], INT32, indexing[3], global_scale)
+    k_stride = 0 if block_of(problem.signature[role])[1] == WHOLE else INT64
     # A shift of 0 is compiled in, since any run-time shift costs the main loop 4 to 14%.
-    along_k = _INT32 if indexing[-1] else 0
-    held = Matrix(compiler.pointer(torch.float32), _INT64, k_stride)
-    return Scales(held, _INT32, _INT32, along_k, along_k, 0)
+    along_k = INT32 if indexing[-1] else 0
+    held = Matrix(compiler.pointer(torch.float32), INT64, k_stride)
+    return Scales(held, INT32, INT32, along_k, along_k, 0)
 
 
 def _handling(problem: Problem, config: PortableConfig, role: str) -> Handling:
