@@ -51,7 +51,7 @@ def moe(operands: MoeOperands, options: moe_eager.Options) -> Tensor:
     return torch.ops.scalemul._moe(*spread, *routing_and_biases, *options)
 
 
-def _gathered(arguments: tuple[Any, ...], count: int) -> list[Any]:
+def _rejoined(arguments: tuple[Any, ...], count: int) -> list[Any]:
     """With the first `count` operands put together again."""
     starts = range(0, count * SPREAD, SPREAD)
     operands = [operand_of(*arguments[start : start + SPREAD]) for start in starts]
@@ -59,7 +59,7 @@ def _gathered(arguments: tuple[Any, ...], count: int) -> list[Any]:
 
 
 def _run_grouped(*arguments: Any) -> Tensor:
-    x, w, offsets, bias, ragged, act, out_dtype, kernel, instruction, *more = _gathered(
+    x, w, offsets, bias, ragged, act, out_dtype, kernel, instruction, *more = _rejoined(
         arguments, 2
     )
     # Read here, so that compiled code obeys an override. Like `kernel=`, it leaves gradients alone.
@@ -82,7 +82,7 @@ def _fake_grouped(*arguments: Any) -> Tensor:
 
 
 def _run_moe(*arguments: Any) -> Tensor:
-    *operands, name, alpha, limit, local, act, dtype, kernel, instruction = _gathered(arguments, 3)
+    *operands, name, alpha, limit, local, act, dtype, kernel, instruction = _rejoined(arguments, 3)
     local = local and tuple(local)
     options = name, alpha, limit, local, act, dtype, requested_kernel(kernel), instruction
     return moe_eager.run(tuple(operands), None, options)

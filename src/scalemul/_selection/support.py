@@ -47,7 +47,7 @@ def support_for(problems: Sequence[Problem], kernel: str | None) -> Support:
             rejected = refusal.rejected
         else:
             return Support(plan.kernel, _is_native(plan))
-    return Support(reason=_gathered(rejected))
+    return Support(reason=_one_reason(rejected))
 
 
 def _is_native(plan: Plan) -> bool:
@@ -66,7 +66,7 @@ def _is_native(plan: Plan) -> bool:
     return a is not None and a == b and has_block_scaling(target, a.element)
 
 
-def _gathered(rejected: dict[str, str]) -> str:
+def _one_reason(rejected: dict[str, str]) -> str:
     """Kernels that share a reason are named together."""
     kernels: dict[str, list[str]] = {}
     for name, reason in rejected.items():

@@ -124,7 +124,12 @@ def unmet_trait(traits: Mapping[str, Any], problem: Problem) -> str | None:
     return next(reasons, None)
 
 
+def traits_of_the_card(traits: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that no operand has a say in."""
+    return {name: traits[name] for name in ("backends", "features", "versions") if name in traits}
+
+
 def unmet_on(traits: Mapping[str, Any], op: str, target: Target) -> str | None:
     """What they say of the device, whatever the operands."""
-    own = {name: traits[name] for name in ("backends", "features", "versions") if name in traits}
+    own = traits_of_the_card(traits)
     return unmet_trait(own, described_problem(op, target, a="fp32", b="fp32", m=1, n=1, k=1))

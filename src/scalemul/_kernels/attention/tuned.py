@@ -35,7 +35,7 @@ def source_for(
         f"constexpr int DIM = {problem.k};",
         *lines,
     ]
-    architecture = target.name + "a" * ("wgmma" in target.features)
+    architecture = product.architecture_of(target)
     return Source(name, "\n".join(config) + "\n", f"scalemul_{name}_{kv}_{problem.k}", architecture)
 
 

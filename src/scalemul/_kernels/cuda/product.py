@@ -120,6 +120,11 @@ def codes_type(format: TensorFormat, widened_to: torch.dtype) -> str:
     return f"Fp8<{C_TYPES[widened_to]}, {fp8.mantissa_bits}, {fp8.bias}>"
 
 
+def architecture_of(target: Target) -> str:
+    """wgmma is only in the code that is compiled for that one card, as sm_90a is."""
+    return target.name + "a" * ("wgmma" in target.features)
+
+
 def source_for(name: str, problem: Problem, constants: dict[str, int], *lines: str) -> Source:
     x, w, target = problem.signature["a"], problem.signature["b"], problem.target
     constants = {
@@ -141,7 +146,7 @@ def source_for(name: str, problem: Problem, constants: dict[str, int], *lines: s
         name,
         "\n".join(config) + "\n",
         entry_point=f"scalemul_{name}_{x.element}_{w.element}_{tile}",
-        architecture=target.name + "a" * ("wgmma" in target.features),
+        architecture=architecture_of(target),
     )
 
 

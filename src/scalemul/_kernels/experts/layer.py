@@ -21,6 +21,7 @@ from scalemul._selection.expert_problems import GROUPED, MOE, GroupedProblem, Mo
 from scalemul._selection.plan import consider
 from scalemul._selection.problem import Layout, whole_layout
 from scalemul._selection.spec import KernelSpec, Launch
+from scalemul._selection.traits import traits_of_the_card
 from scalemul._targets.instruction import Instruction
 
 
@@ -142,7 +143,7 @@ class Layer:
             name=product.name,
             op=MOE,
             signatures=product.signatures,
-            traits={name: product.traits[name] for name in _OF_THE_CARD if name in product.traits},
+            traits=traits_of_the_card(product.traits),
             rejects=self._rejects,
             configure=self._configure,
             instruction=lambda problem, config: config.first.instruction,
@@ -218,6 +219,3 @@ class Layer:
             return quantize(h) if quantize else h
 
         return activate
-
-
-_OF_THE_CARD = ("backends", "features", "versions")
