@@ -14,7 +14,7 @@ from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import DENSE_FORMATS, dense_format
 from scalemul._ops.act import ActChoice, act_name, choose_act, plan_or_none
 from scalemul._ops.invariance import in_scope
-from scalemul._ops.matmul_problem import Operand, layout_of
+from scalemul._ops.operands import Operand, layout_of
 from scalemul._ops.prepare import reading_plan
 from scalemul._ops.quantize import activation_quantizer
 from scalemul._ops.queries import choice_asked

@@ -18,8 +18,8 @@ from scalemul._kernels.attention.problem import (
     Operands,
 )
 from scalemul._kernels.attention.reference import are_sound
+from scalemul._ops.checks import check_devices, is_finite_in_fp32
 from scalemul._ops.heads import check_caches, check_heads, check_indices, heads_format
-from scalemul._ops.matmul_problem import check_devices, is_finite_in_fp32
 from scalemul._qtensor import check_tensor
 from scalemul._selection.problem import MAX_SIZE, Layout
 from scalemul._targets import Target

@@ -10,7 +10,8 @@ from torch.autograd import profiler
 from scalemul._formats.tensor_format import TensorFormat
 from scalemul._ops.act import AUTO, choose_act
 from scalemul._ops.invariance import in_scope, plain_copy
-from scalemul._ops.matmul_problem import Operand, check_writable
+from scalemul._ops.matmul_problem import check_writable
+from scalemul._ops.operands import Operand
 from scalemul._ops.quantize import activation_quantizer
 from scalemul._qtensor import QTensor, check_intact
 from scalemul._selection.plan import build_launch, candidates_for, plan_for

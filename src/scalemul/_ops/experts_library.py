@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from scalemul._ops import grouped_eager, moe_eager
-from scalemul._ops.matmul_problem import Operand
 from scalemul._ops.moe_problem import MoeOperands
 from scalemul._ops.op_arguments import (
     SPREAD,
@@ -17,6 +16,7 @@ from scalemul._ops.op_arguments import (
     rows_of,
     schema_of,
 )
+from scalemul._ops.operands import Operand
 from scalemul._selection.overrides import requested_kernel
 
 # Exported programs hold calls of these ops, so they only gain trailing defaults.

@@ -12,6 +12,7 @@ from scalemul._kernels.experts.layer import rows_share_a_scale
 from scalemul._ops import eager
 from scalemul._ops.act import checked_act
 from scalemul._ops.call_cache import cache_call, call_cache
+from scalemul._ops.checks import check_choice
 from scalemul._ops.dispatch import key_of
 from scalemul._ops.grouped_problem import (
     check_grouped,
@@ -21,7 +22,7 @@ from scalemul._ops.grouped_problem import (
     grouped_shape,
 )
 from scalemul._ops.invariance import is_invariant, plain_destination
-from scalemul._ops.matmul_problem import Operand, check_choice
+from scalemul._ops.operands import Operand
 from scalemul._ops.quantize import quantize_activations
 from scalemul._qtensor import QTensor
 from scalemul._selection.expert_problems import GROUPED

@@ -5,16 +5,15 @@ from torch import Tensor
 
 from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
-from scalemul._ops.matmul_problem import (
-    Operand,
+from scalemul._ops.checks import (
     check_dense_dtypes,
     check_devices,
     check_operand_type,
     check_same_dtype,
-    format_of,
-    layout_of,
+    is_past_int32,
     result_dtype,
 )
+from scalemul._ops.operands import Operand, format_of, layout_of
 from scalemul._qtensor import check_tensor
 from scalemul._selection.described_experts import MAX_ROWS
 from scalemul._selection.expert_problems import GROUPED, GROUPED_K, GroupedProblem
@@ -28,11 +27,6 @@ def grouped_op(ragged: object) -> str:
     if not isinstance(ragged, str) or ragged not in _OPS:
         raise FormatError(f"ragged is {ragged!r}; expected 'rows' or 'k'")
     return _OPS[ragged]
-
-
-def is_past_int32(count: int) -> bool:
-    """A trace is not asked, since that would bound its dynamic size. The op checks when it runs."""
-    return not torch.compiler.is_compiling() and count > MAX_ROWS
 
 
 def check_grouped_types(x: object, w: object, offsets: object, bias: object, out: object) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import TensorFormat, dense_format
 from scalemul._kernels.attention.heads import CACHE_FORMAT_NAMES, FP8_CACHES, Cache
-from scalemul._ops.matmul_problem import check_devices
+from scalemul._ops.checks import check_devices
 from scalemul._qtensor import STANDARD, QTensor, check_tensor
 from scalemul._qtensor.grid import with_fixed_sides
 

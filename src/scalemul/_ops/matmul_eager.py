@@ -10,6 +10,7 @@ from torch.autograd import profiler
 from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops.act import act_name, checked_act
 from scalemul._ops.call_cache import cache_call, call_cache
+from scalemul._ops.checks import check_choice
 from scalemul._ops.dispatch import key_of
 from scalemul._ops.eager import (
     EMPTY_LABEL,
@@ -20,15 +21,8 @@ from scalemul._ops.eager import (
     may_overlap,
 )
 from scalemul._ops.invariance import is_invariant, plain_destination
-from scalemul._ops.matmul_problem import (
-    Names,
-    Operand,
-    check_choice,
-    check_operands,
-    destination_of,
-    matrix_of,
-    problem_of,
-)
+from scalemul._ops.matmul_problem import Names, check_operands, problem_of
+from scalemul._ops.operands import Operand, destination_of, matrix_of
 from scalemul._qtensor import QTensor
 from scalemul._selection.capture import capture
 from scalemul._selection.spec import Launch

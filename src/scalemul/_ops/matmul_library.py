@@ -7,7 +7,7 @@ from torch import Tensor
 
 from scalemul._ops import differentiable, matmul_eager
 from scalemul._ops.act import AUTO
-from scalemul._ops.matmul_problem import LINEAR, Operand
+from scalemul._ops.matmul_problem import LINEAR
 from scalemul._ops.op_arguments import (
     Arguments,
     arguments_of,
@@ -17,6 +17,7 @@ from scalemul._ops.op_arguments import (
     saved_operands,
     transposed_arguments,
 )
+from scalemul._ops.operands import Operand
 from scalemul._ops.quantize import quantize_activations
 from scalemul._qtensor import flattened
 from scalemul._selection.overrides import requested_kernel

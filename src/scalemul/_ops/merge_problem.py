@@ -8,7 +8,7 @@ from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import TensorFormat, dense_format
 from scalemul._kernels.attention.heads import Heads, heads_of, whole_heads
 from scalemul._kernels.attention.merge_problem import MERGE, MergeProblem
-from scalemul._ops.matmul_problem import check_devices
+from scalemul._ops.checks import check_devices
 from scalemul._qtensor import check_tensor
 from scalemul._targets import Target
 

@@ -10,9 +10,9 @@ from scalemul._kernels.experts import reference
 from scalemul._ops import eager
 from scalemul._ops.act import checked_act
 from scalemul._ops.call_cache import cache_call, call_cache
+from scalemul._ops.checks import check_choice
 from scalemul._ops.dispatch import key_of
 from scalemul._ops.invariance import is_invariant
-from scalemul._ops.matmul_problem import Operand, check_choice, destination_of, matrix_of
 from scalemul._ops.moe_problem import (
     MoeOperands,
     check_activation,
@@ -22,6 +22,7 @@ from scalemul._ops.moe_problem import (
     checked_local_experts,
     moe_problem_of,
 )
+from scalemul._ops.operands import Operand, destination_of, matrix_of
 from scalemul._qtensor import QTensor
 from scalemul._selection.expert_problems import MOE
 from scalemul._selection.spec import Launch

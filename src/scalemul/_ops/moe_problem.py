@@ -8,19 +8,16 @@ from torch import Tensor
 from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import TensorFormat, check_even
-from scalemul._ops.grouped_problem import is_past_int32
-from scalemul._ops.matmul_problem import (
-    Operand,
+from scalemul._ops.checks import (
     check_dense_dtypes,
     check_devices,
     check_operand_type,
     check_same_dtype,
-    format_of,
     is_finite_in_fp32,
-    layout_of,
-    matrix_of,
+    is_past_int32,
     result_dtype,
 )
+from scalemul._ops.operands import Operand, format_of, layout_of, matrix_of
 from scalemul._qtensor import QTensor, check_tensor
 from scalemul._qtensor.grid import with_fixed_sides
 from scalemul._selection.described_experts import MAX_ROWS, inner_format

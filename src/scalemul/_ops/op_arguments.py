@@ -17,7 +17,7 @@ from scalemul._formats.tensor_format import (
 )
 from scalemul._formats.tiles import TILE_SIDE, as_matrix
 from scalemul._ops.dispatch import ops_are_intercepted
-from scalemul._ops.matmul_problem import Operand
+from scalemul._ops.operands import Operand
 from scalemul._qtensor import PREPARED, STANDARD, SWIZZLED, QTensor, assemble
 from scalemul._qtensor.repacked import from_held
 from scalemul._selection.problem import MAX_ALIGNMENT

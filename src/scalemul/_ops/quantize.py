@@ -21,8 +21,8 @@ from scalemul._formats.tensor_format import (
 from scalemul._kernels.quantize import bound, reference
 from scalemul._kernels.quantize.recipe import SCALE_RULES, Recipe
 from scalemul._ops import quantize_eager, quantize_library
+from scalemul._ops.checks import LARGEST_FP32
 from scalemul._ops.dispatch import ops_are_intercepted
-from scalemul._ops.matmul_problem import LARGEST_FP32
 from scalemul._qtensor import QTensor, check_tensor, held_scale, scale_shape
 from scalemul._qtensor.origins import remember
 from scalemul._qtensor.scales import held_global_scale, is_swizzled

@@ -14,7 +14,7 @@ from scalemul._formats.tensor_format import FormatLike, TensorFormat
 from scalemul._ops import query_attention, query_experts, query_matmul, query_merge, query_rope
 from scalemul._ops.act import ActChoice, checked_act, choose_act
 from scalemul._ops.invariance import in_scope
-from scalemul._ops.matmul_problem import Operand
+from scalemul._ops.operands import Operand
 from scalemul._ops.query import Query
 from scalemul._selection.explanation import Explanation, explain_plan
 from scalemul._selection.overrides import check_kernel_type, requested_kernel

@@ -10,7 +10,6 @@ from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops import route_problem
 from scalemul._ops.grouped_problem import check_grouped, grouped_problem_of
-from scalemul._ops.matmul_problem import Operand, destination_of
 from scalemul._ops.moe_problem import (
     MoeOperands,
     check_moe,
@@ -18,6 +17,7 @@ from scalemul._ops.moe_problem import (
     checked_local_experts,
     moe_problem_of,
 )
+from scalemul._ops.operands import Operand, destination_of
 from scalemul._ops.query import Query
 from scalemul._selection.described_experts import described_grouped, described_moe
 from scalemul._selection.expert_problems import GROUPED, GROUPED_K, MOE, MoeProblem

@@ -4,15 +4,8 @@ import torch
 from torch import Tensor
 
 from scalemul._formats.tensor_format import FormatLike
-from scalemul._ops.matmul_problem import (
-    MATMUL,
-    Operand,
-    check_operands,
-    check_types,
-    destination_of,
-    matrix_of,
-    problem_of,
-)
+from scalemul._ops.matmul_problem import MATMUL, check_operands, check_types, problem_of
+from scalemul._ops.operands import Operand, destination_of, matrix_of
 from scalemul._ops.query import Query
 from scalemul._selection.problem import LAYOUTS, Problem, checked_size, described_problem
 from scalemul._targets import Target

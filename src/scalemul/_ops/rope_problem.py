@@ -10,8 +10,9 @@ from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import dense_format
 from scalemul._kernels.attention.heads import Cache, heads_of, whole_heads
 from scalemul._kernels.attention.rope_problem import ROPE, STYLES, CacheWrite, RopeProblem
+from scalemul._ops.checks import check_devices
 from scalemul._ops.heads import check_caches, check_heads, check_indices, heads_format
-from scalemul._ops.matmul_problem import check_devices, layout_of
+from scalemul._ops.operands import layout_of
 from scalemul._qtensor import check_tensor
 from scalemul._targets import Target
 

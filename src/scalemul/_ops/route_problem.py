@@ -8,7 +8,8 @@ from torch import Tensor
 from scalemul._errors import FormatError
 from scalemul._formats.signature import format_signature
 from scalemul._formats.tensor_format import FormatLike, TensorFormat, as_format, dense_format
-from scalemul._ops.matmul_problem import check_devices, is_finite_in_fp32, layout_of
+from scalemul._ops.checks import check_devices, is_finite_in_fp32
+from scalemul._ops.operands import layout_of
 from scalemul._qtensor import check_tensor
 from scalemul._selection.problem import Layout, checked_size
 from scalemul._selection.route_problem import ROUTE, SCORINGS, RouteProblem

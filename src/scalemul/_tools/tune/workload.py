@@ -10,7 +10,7 @@ from torch import Tensor
 from scalemul._errors import ScalemulError
 from scalemul._formats.tensor_format import TensorFormat, stored_shape, transposed
 from scalemul._formats.tiles import as_tiles
-from scalemul._ops.matmul_problem import Operand
+from scalemul._ops.operands import Operand
 from scalemul._ops.quantize import quantize
 from scalemul._qtensor import PREPARED, SWIZZLED, QTensor
 from scalemul._qtensor.repacked import prepared

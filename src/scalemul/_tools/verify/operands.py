@@ -11,7 +11,8 @@ from scalemul._formats.signature import FormatSignature
 from scalemul._formats.tiles import TILE_SIDE, as_tiles
 from scalemul._ops.act import ActChoice
 from scalemul._ops.matmul import linear, matmul
-from scalemul._ops.matmul_problem import Operand, problem_of
+from scalemul._ops.matmul_problem import problem_of
+from scalemul._ops.operands import Operand
 from scalemul._qtensor import STANDARD, QTensor
 from scalemul._selection.problem import Problem, with_packing
 from scalemul._targets import Target

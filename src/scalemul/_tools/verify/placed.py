@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from scalemul._formats.tensor_format import TensorFormat, stored_shape
-from scalemul._ops.matmul_problem import Operand
+from scalemul._ops.operands import Operand
 from scalemul._qtensor import PREPARED, STANDARD, assemble
 from scalemul._qtensor.repacked import from_held, prepared
 from scalemul._selection.plan import build_launch
