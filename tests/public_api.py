@@ -18,7 +18,8 @@ from scalemul._kernels.quantize.recipe import SCALE_RULES
 from scalemul._ops.queries import QUERIES, usual_sizes
 from scalemul._selection import plugins, registry, traits
 from scalemul._selection.expert_problems import ACTIVATIONS
-from scalemul._selection.problem import EVERY_LAYOUT, OP_ROLES
+from scalemul._selection.layout_names import EVERY_LAYOUT
+from scalemul._selection.problem import OP_ROLES
 from scalemul._selection.route_problem import SCORINGS
 from scalemul._selection.spec import BANDS
 from scalemul._targets.instruction import FAMILIES

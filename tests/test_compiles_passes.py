@@ -10,7 +10,7 @@ import torch
 from scalemul._formats.tensor_format import as_format
 from scalemul._kernels.cuda import restore, transpose, widened, widened_passes
 from scalemul._kernels.cuda.compiler import compile_source
-from scalemul._selection.problem import described_problem
+from scalemul._selection.layout_names import described_problem
 from scalemul._targets import as_target
 from scalemul._targets.table import GPUS
 

@@ -12,7 +12,7 @@ from oracle import assert_product, make_microscaled, make_tensor, make_weight, v
 from scalemul._cli import main
 from scalemul._qtensor.repacked import prepared
 from scalemul._selection import capture, tuned_table
-from scalemul._selection.problem import LAYOUTS, described_problem, layout_name
+from scalemul._selection.layout_names import LAYOUTS, described_problem, layout_name
 from scalemul._selection.shapes_file import read_shapes
 from scalemul._selection.tuned_table import Timing
 from scalemul._tools.tune import sources

@@ -24,8 +24,9 @@ from routes import amid_nan, assert_only_nan_around, with_parts
 from scalemul._formats.tensor_format import BLOCKS
 from scalemul._kernels.triton import arithmetic, matmul, variants
 from scalemul._ops.matmul_problem import problem_of
+from scalemul._selection.layout_names import described_problem
 from scalemul._selection.plan import Plan, consider
-from scalemul._selection.problem import Layout, described_problem
+from scalemul._selection.problem import Layout
 from scalemul._targets import as_target
 from scalemul._targets.table import GPUS
 

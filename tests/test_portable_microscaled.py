@@ -22,8 +22,8 @@ from scalemul._formats.tensor_format import (
     block_of,
 )
 from scalemul._kernels.triton import arithmetic, matmul
+from scalemul._selection.layout_names import described_problem
 from scalemul._selection.plan import consider
-from scalemul._selection.problem import described_problem
 from scalemul._targets.table import GPUS
 
 gpu = pytest.mark.gpu

@@ -10,8 +10,8 @@ from oracle import assert_product, make_microscaled, make_tensor, values_of
 from routes import amid_nan, with_parts
 from scalemul._kernels.cublas_mx import SPEC
 from scalemul._ops.matmul_problem import problem_of
+from scalemul._selection.layout_names import LAYOUTS
 from scalemul._selection.plan import consider
-from scalemul._selection.problem import LAYOUTS
 from scalemul._targets.table import GPUS
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -19,8 +19,8 @@ from oracle import (
 from routes import FLOATS, K, N, amid_nan, with_parts
 from scalemul._errors import KernelLoadError
 from scalemul._ops import matmul_eager
+from scalemul._selection.layout_names import LAYOUTS
 from scalemul._selection.plan import build_launch
-from scalemul._selection.problem import LAYOUTS
 from scalemul._targets.table import GPUS
 
 BUILT_IN = {

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import scalemul as sm
 from damaging import damaged_bytes
 from scalemul._selection import capture, registry, shapes_file
-from scalemul._selection.problem import described_problem, layout_name
+from scalemul._selection.layout_names import described_problem, layout_name
 from scalemul._selection.shapes_file import read_shapes
 
 FIXTURE = Path(__file__).parent / "fixtures" / "shapes_v1.csv"

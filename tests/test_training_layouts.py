@@ -5,7 +5,7 @@ import torch
 
 import scalemul as sm
 from oracle import assert_product, make_tensor
-from scalemul._selection.problem import LAYOUTS
+from scalemul._selection.layout_names import LAYOUTS
 from scalemul._targets.table import GPUS
 
 N, K = 160, 224

@@ -19,9 +19,10 @@ from scalemul._ops.prepare import reading_plan
 from scalemul._ops.quantize import activation_quantizer
 from scalemul._ops.queries import choice_asked
 from scalemul._qtensor import PREPARED
+from scalemul._selection.layout_names import layout_name
 from scalemul._selection.overrides import check_kernel_type, requested_kernel
 from scalemul._selection.plan import Plan, build_launch, fresh_plan_for, plan_for
-from scalemul._selection.problem import Layout, Problem, checked_size, layout_name, with_packing
+from scalemul._selection.problem import Layout, Problem, checked_size, with_packing
 from scalemul._selection.shapes_file import read_shapes
 from scalemul._targets import as_target
 from scalemul._targets.detect import checked_device

@@ -3,7 +3,7 @@
 import argparse
 import re
 
-from scalemul._selection.problem import EVERY_LAYOUT
+from scalemul._selection.layout_names import EVERY_LAYOUT
 
 LAYOUT_HELP = f"one of {', '.join(EVERY_LAYOUT)}, or two such as input_gradient+swizzled"
 ROLES = {

@@ -17,7 +17,8 @@ from scalemul._formats.tensor_format import scaled_format
 from scalemul._kernels import scaled_mm
 from scalemul._kernels.cuda import transpose
 from scalemul._qtensor import SWIZZLED, QTensor
-from scalemul._selection.problem import Layout, Problem, layout_name
+from scalemul._selection.layout_names import layout_name
+from scalemul._selection.problem import Layout, Problem
 from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._selection.traits import unmet_trait
 from scalemul._targets.table import GPUS

@@ -77,3 +77,15 @@ def result_dtype(
 def is_past_int32(count: int) -> bool:
     """A trace is not asked, since that would bound its dynamic size. The op checks when it runs."""
     return not torch.compiler.is_compiling() and count > MAX_ROWS
+
+
+def check_writable(out: Tensor, name: str = "out") -> None:
+    """Refuses a tensor in which two elements could share an address."""
+    reach = 1
+    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+        if size > 1 and stride < reach and out.numel():
+            raise FormatError(
+                f"{name} has strides {list(out.stride())} for shape {list(out.shape)}; expected "
+                "elements that do not overlap"
+            )
+        reach += stride * (size - 1)

@@ -9,8 +9,8 @@ from torch.autograd import profiler
 
 from scalemul._formats.tensor_format import TensorFormat
 from scalemul._ops.act import AUTO, choose_act
+from scalemul._ops.checks import check_writable
 from scalemul._ops.invariance import in_scope, plain_copy
-from scalemul._ops.matmul_problem import check_writable
 from scalemul._ops.operands import Operand
 from scalemul._ops.quantize import activation_quantizer
 from scalemul._qtensor import QTensor, check_intact

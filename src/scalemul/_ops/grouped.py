@@ -9,9 +9,9 @@ import scalemul._ops.grouped_gradients  # noqa: F401 - registers the backward pa
 from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops import experts_library, grouped_eager
 from scalemul._ops.autocast import any_autocast, autocast, autocast_changes_nothing
+from scalemul._ops.checks import check_writable
 from scalemul._ops.dispatch import are_plain, filled, ops_are_intercepted, refuse_tangents
 from scalemul._ops.grouped_problem import check_grouped_types
-from scalemul._ops.matmul_problem import check_writable
 from scalemul._ops.operands import Operand
 from scalemul._qtensor.origins import guarded
 from scalemul._selection.overrides import requested_kernel

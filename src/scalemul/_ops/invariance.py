@@ -9,7 +9,7 @@ from torch import Tensor
 
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import is_microscaled
-from scalemul._ops.matmul_problem import Operand
+from scalemul._ops.operands import Operand
 from scalemul._qtensor import assemble
 from scalemul._selection.expert_problems import GROUPED, MOE
 from scalemul._selection.problem import MAX_ALIGNMENT, Layout, Problem, whole_layout

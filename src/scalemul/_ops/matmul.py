@@ -9,16 +9,9 @@ from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops import matmul_eager, matmul_library
 from scalemul._ops.act import checked_act
 from scalemul._ops.autocast import any_autocast, autocast, autocast_changes_nothing
-from scalemul._ops.checks import check_choice
+from scalemul._ops.checks import check_choice, check_writable
 from scalemul._ops.dispatch import filled, is_plain, ops_are_intercepted, refuse_tangents
-from scalemul._ops.matmul_problem import (
-    LINEAR,
-    MATMUL,
-    Names,
-    check_operands,
-    check_types,
-    check_writable,
-)
+from scalemul._ops.matmul_problem import LINEAR, MATMUL, Names, check_operands, check_types
 from scalemul._ops.operands import Operand
 from scalemul._qtensor import QTensor
 from scalemul._qtensor.origins import guarded, is_constant

@@ -64,18 +64,6 @@ def check_operands(
     return result_dtype(a, b, out, out_dtype, (*a.shape[:-1], n))
 
 
-def check_writable(out: Tensor, name: str = "out") -> None:
-    """Refuses a tensor in which two elements could share an address."""
-    reach = 1
-    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
-        if size > 1 and stride < reach and out.numel():
-            raise FormatError(
-                f"{name} has strides {list(out.stride())} for shape {list(out.shape)}; expected "
-                "elements that do not overlap"
-            )
-        reach += stride * (size - 1)
-
-
 def problem_of(
     a: Operand,
     b: Operand,

@@ -9,8 +9,8 @@ import scalemul._ops.moe_gradients  # noqa: F401 - registers the backward pass
 from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops import experts_library, moe_eager
 from scalemul._ops.autocast import any_autocast, autocast, autocast_changes_nothing
+from scalemul._ops.checks import check_writable
 from scalemul._ops.dispatch import are_plain, filled, ops_are_intercepted, refuse_tangents
-from scalemul._ops.matmul_problem import check_writable
 from scalemul._ops.moe_problem import MoeOperands, check_moe_types
 from scalemul._ops.operands import Operand
 from scalemul._qtensor.origins import guarded

@@ -15,9 +15,10 @@ from scalemul._qtensor.repacked import can_be_prepared, fits_tiles, prepared
 from scalemul._selection import registry
 from scalemul._selection.described_experts import MAX_ROWS, described_grouped
 from scalemul._selection.expert_problems import GROUPED
+from scalemul._selection.layout_names import described_problem
 from scalemul._selection.overrides import requested_kernel
 from scalemul._selection.plan import MAX_CACHED_PLANS, Plan, build_launch
-from scalemul._selection.problem import Problem, described_problem, with_packing
+from scalemul._selection.problem import Problem, with_packing
 from scalemul._selection.spec import REFERENCE, KernelSpec
 from scalemul._targets import Target, as_target
 

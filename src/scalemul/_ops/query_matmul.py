@@ -7,7 +7,8 @@ from scalemul._formats.tensor_format import FormatLike
 from scalemul._ops.matmul_problem import MATMUL, check_operands, check_types, problem_of
 from scalemul._ops.operands import Operand, destination_of, matrix_of
 from scalemul._ops.query import Query
-from scalemul._selection.problem import LAYOUTS, Problem, checked_size, described_problem
+from scalemul._selection.layout_names import LAYOUTS, described_problem
+from scalemul._selection.problem import Problem, checked_size
 from scalemul._targets import Target
 
 

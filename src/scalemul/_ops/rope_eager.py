@@ -13,8 +13,8 @@ from scalemul._errors import FormatError
 from scalemul._kernels.attention.rope_problem import ROPE, RopeProblem
 from scalemul._ops import eager
 from scalemul._ops.call_cache import cache_call, call_cache
+from scalemul._ops.checks import check_writable
 from scalemul._ops.dispatch import operand_key
-from scalemul._ops.matmul_problem import check_writable
 from scalemul._ops.overlap import footprint_of, share_a_byte
 from scalemul._ops.rope_problem import Operands, check_operands, problem_of
 from scalemul._qtensor import QTensor

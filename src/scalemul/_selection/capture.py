@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from scalemul._selection import shapes_file
-from scalemul._selection.problem import UNNAMED, Problem, layout_name
+from scalemul._selection.layout_names import UNNAMED, layout_name
+from scalemul._selection.problem import Problem
 
 VARIABLE = "SCALEMUL_CAPTURE"
 HEADER = ",".join(shapes_file.COLUMNS).encode()

@@ -26,14 +26,8 @@ from scalemul._selection.expert_problems import (
     MoeProblem,
     check_activation_name,
 )
-from scalemul._selection.problem import (
-    PRESHUFFLED,
-    Layout,
-    Problem,
-    checked_size,
-    described_problem,
-    parts_of_layout,
-)
+from scalemul._selection.layout_names import PRESHUFFLED, described_problem, parts_of_layout
+from scalemul._selection.problem import Layout, Problem, checked_size
 from scalemul._targets import Target
 
 MAX_ROWS = 2**31 - 1  # offsets are int32

@@ -12,8 +12,9 @@ import torch
 from scalemul._errors import FormatError, KernelLoadError, NoKernelFoundError
 from scalemul._qtensor import PREPARED, STANDARD
 from scalemul._selection import registry, tuned_table
+from scalemul._selection.layout_names import layout_name
 from scalemul._selection.overrides import override_behind
-from scalemul._selection.problem import Problem, layout_name, with_packing
+from scalemul._selection.problem import Problem, with_packing
 from scalemul._selection.restoring import restoring
 from scalemul._selection.spec import KernelSpec, Launch
 from scalemul._selection.traits import unmet_trait

@@ -14,7 +14,8 @@ import torch
 
 from scalemul._errors import FormatError
 from scalemul._formats.tensor_format import DENSE_ELEMENTS, DENSE_FORMATS, spelled_out
-from scalemul._selection.problem import Problem, described_problem, layout_name
+from scalemul._selection.layout_names import described_problem, layout_name
+from scalemul._selection.problem import Problem
 from scalemul._targets import Target
 
 VERSION = 1

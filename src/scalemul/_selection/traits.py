@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from scalemul._errors import FormatError
-from scalemul._selection.problem import MAX_ALIGNMENT, Problem, described_problem
+from scalemul._selection.layout_names import described_problem
+from scalemul._selection.problem import MAX_ALIGNMENT, Problem
 from scalemul._targets.table import FEATURES
 from scalemul._targets.target import LIBRARIES, Target, as_version, why_too_old
 

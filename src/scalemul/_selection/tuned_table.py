@@ -21,7 +21,8 @@ from scalemul._formats.blocks import ceil_div
 from scalemul._formats.json_text import read_json
 from scalemul._formats.tensor_format import DENSE_FORMATS, spelled_out
 from scalemul._selection import registry
-from scalemul._selection.problem import Problem, layout_name
+from scalemul._selection.layout_names import layout_name
+from scalemul._selection.problem import Problem
 from scalemul._selection.spec import KernelSpec
 from scalemul._targets import Target
 

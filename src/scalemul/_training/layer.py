@@ -6,9 +6,9 @@ from torch.autograd import forward_ad
 
 from scalemul._errors import FormatError
 from scalemul._ops.autocast import autocast_dtype
+from scalemul._ops.checks import check_dense_dtypes, check_devices, check_same_dtype
 from scalemul._ops.dispatch import needs_gradient, refuse_tangents
 from scalemul._ops.grouped_problem import check_offsets
-from scalemul._ops.matmul_problem import check_dense_dtypes, check_devices, check_same_dtype
 from scalemul._qtensor import check_tensor
 from scalemul._training.library import train_forward
 

@@ -25,8 +25,9 @@ from scalemul._ops.prepare import reading_plan
 from scalemul._ops.quantize import quantize, quantize_activations
 from scalemul._qtensor import QTensor
 from scalemul._selection import registry
+from scalemul._selection.layout_names import described_problem
 from scalemul._selection.plan import MAX_CACHED_PLANS
-from scalemul._selection.problem import Problem, described_problem
+from scalemul._selection.problem import Problem
 from scalemul._targets import as_target
 from scalemul.nn._parallel_share import Share
 

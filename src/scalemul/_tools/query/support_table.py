@@ -12,7 +12,8 @@ from scalemul._formats.tensor_format import (
     spelled_out,
 )
 from scalemul._ops.queries import ROUND_SIZE
-from scalemul._selection.problem import LAYOUTS, OP_ROLES
+from scalemul._selection.layout_names import LAYOUTS
+from scalemul._selection.problem import OP_ROLES
 from scalemul._selection.support import Support
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on

@@ -16,7 +16,8 @@ from scalemul._models.quantizing import layers_to_quantize
 from scalemul._ops.act import act_name, choose_act
 from scalemul._ops.prepare import reading_plan
 from scalemul._qtensor import PREPARED
-from scalemul._selection.problem import Problem, described_problem, parts_of_layout
+from scalemul._selection.layout_names import described_problem, parts_of_layout
+from scalemul._selection.problem import Problem
 from scalemul._selection.shapes_file import read_shapes
 from scalemul._targets import Target
 from scalemul._targets.fp8_types import format_on

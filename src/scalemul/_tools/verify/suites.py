@@ -10,7 +10,8 @@ from scalemul._kernels.attention.problem import PACKED, PAGED
 from scalemul._kernels.attention.rope_problem import ROPE
 from scalemul._selection.described_experts import described_grouped, described_moe
 from scalemul._selection.expert_problems import GROUPED, GROUPED_K, MOE
-from scalemul._selection.problem import Problem, described_problem
+from scalemul._selection.layout_names import described_problem
+from scalemul._selection.problem import Problem
 from scalemul._selection.route_problem import ROUTE
 from scalemul._targets import Target
 from scalemul._tools.verify import cases, operands

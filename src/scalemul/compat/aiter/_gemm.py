@@ -10,9 +10,9 @@ from torch import Tensor
 from scalemul._errors import FormatError
 from scalemul._formats.blocks import block_spans, ceil_div
 from scalemul._formats.tensor_format import GROUP, TensorFormat, dense_format
+from scalemul._ops.checks import check_writable
 from scalemul._ops.dispatch import filled, is_plain, needs_gradient, ops_are_intercepted
 from scalemul._ops.matmul import linear
-from scalemul._ops.matmul_problem import check_writable
 from scalemul._qtensor import QTensor, check_tensor
 from scalemul._qtensor.origins import refusing_backward
 from scalemul.compat.aiter._shuffle import unshuffled_shape
