@@ -10,6 +10,7 @@ from scalemul._kernels.cuda import product
 from scalemul._selection.expert_problems import GroupedProblem
 
 _UNUSED = (1, 16, 1)
+FETCHED_BYTES = 256  # experts stream from memory, a row's 128 bytes at a time
 
 
 def weight_map(driver: Any, problem: GroupedProblem, tile: Any) -> Any:
@@ -26,4 +27,5 @@ def weight_map(driver: Any, problem: GroupedProblem, tile: Any) -> Any:
     else:
         inner = _UNUSED, half, (n, stride, rows), (k, 1, columns)
     shape, strides, box = zip(groups, *inner, strict=True)
-    return driver.TensorMap(shape, strides[:-1], 1, box, not product.is_prepared(problem))
+    is_swizzled = not product.is_prepared(problem)
+    return driver.TensorMap(shape, strides[:-1], 1, box, is_swizzled, FETCHED_BYTES)
