@@ -1,8 +1,7 @@
 """`batch_invariant`: asking for results in which no row depends on its batch."""
 
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,26 +12,12 @@ from scalemul._ops.operands import Operand
 from scalemul._qtensor import assemble
 from scalemul._selection.expert_problems import GROUPED, MOE
 from scalemul._selection.problem import MAX_ALIGNMENT, Layout, Problem, whole_layout
+from scalemul._selection.scoped import Scoped
 
 _OPS = ("matmul", GROUPED, MOE)
 
-_is_on = ContextVar("scalemul_batch_invariant", default=False)
-_outer: ContextVar[tuple[bool, ...]] = ContextVar("scalemul_batch_invariant_outer", default=())
+_is_on = Scoped("scalemul_batch_invariant", False)
 is_invariant = _is_on.get
-
-
-@dataclass(frozen=True)
-class _Scope:
-    enabled: bool
-
-    def __enter__(self) -> None:
-        _outer.set((*_outer.get(), _is_on.get()))
-        _is_on.set(self.enabled)
-
-    def __exit__(self, *error: object) -> None:
-        *outer, was_on = _outer.get()
-        _outer.set(tuple(outer))
-        _is_on.set(was_on)
 
 
 def batch_invariant(enabled: bool = True) -> AbstractContextManager[None]:
@@ -43,7 +28,7 @@ def batch_invariant(enabled: bool = True) -> AbstractContextManager[None]:
     """
     if not isinstance(enabled, bool):
         raise FormatError(f"enabled is {enabled!r}; expected True or False")
-    return _Scope(enabled)
+    return _is_on.set_to(enabled)
 
 
 def in_scope(problem: Problem) -> Problem:

@@ -2,33 +2,18 @@
 
 import os
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
 
 from scalemul._errors import FormatError, NoKernelFoundError
 from scalemul._selection import registry
+from scalemul._selection.scoped import Scoped
 
 VARIABLE = "SCALEMUL_KERNEL"
 
-# The innermost override's kernel, and the value that it replaced.
-_scoped: ContextVar[tuple[Any, ...]] = ContextVar("scalemul_kernel", default=())
+# Empty outside any override, since an override's kernel may be None.
+_scoped: Scoped[tuple[str | None, ...]] = Scoped("scalemul_kernel", ())
 # Every call looks the variable up, and through os.environ a miss would cost a microsecond.
 _raw_environment = vars(os.environ)["_data"]
 _RAW_VARIABLE = os.environ.encodekey(VARIABLE)
-
-
-@dataclass(frozen=True)
-class _Override:
-    """Not made by contextlib, whose decorators end before a coroutine or generator has run."""
-
-    kernel: str | None
-
-    def __enter__(self) -> None:
-        _scoped.set((self.kernel, _scoped.get()))
-
-    def __exit__(self, *error: object) -> None:
-        _scoped.set(_scoped.get()[1])
 
 
 def kernel_override(kernel: str | None) -> AbstractContextManager[None]:
@@ -40,7 +25,7 @@ def kernel_override(kernel: str | None) -> AbstractContextManager[None]:
     names = registry.kernel_names()
     if kernel not in (None, *names):
         raise NoKernelFoundError(f"kernel is {kernel!r}; expected one of {', '.join(names)}")
-    return _Override(kernel)
+    return _scoped.set_to((kernel,))
 
 
 def check_kernel_type(kernel: object) -> None:
