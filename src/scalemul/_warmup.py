@@ -26,7 +26,6 @@ from scalemul._selection.problem import Layout, Problem, checked_size, with_pack
 from scalemul._selection.shapes_file import read_shapes
 from scalemul._targets import as_target
 from scalemul._targets.detect import checked_device
-from scalemul._targets.fp8_types import format_on
 from scalemul.nn import QuantExperts, QuantLinear
 from scalemul.nn._input_scale import quantize_rows
 
@@ -150,12 +149,12 @@ def _jobs_of_model(
     }
     for layer in distinct.values():
         (act, is_static), device = _quantizing(layer), layer.weight.device
-        asked = map(in_scope, problems_of_layer(layer, counts, dtype))
+        # A static scale depends on no row, so batch_invariant has no reason to refuse it.
         choices = [
-            ActChoice(each, format_on(act, each.target))
-            if is_static and act
-            else choose_act(each, act, kernel)
-            for each in asked
+            choose_act(each, act, kernel)._replace(asked=in_scope(each))
+            if is_static
+            else choose_act(in_scope(each), act, kernel)
+            for each in problems_of_layer(layer, counts, dtype)
         ]
         if tokens is None:
             choices = list({_code_of(each, kernel): each for each in reversed(choices)}.values())
