@@ -109,6 +109,19 @@ def test_every_tile_on_every_path(tile, splits, sharers, streamed):
         check(tiled8.SPEC, config, ragged_tokens(m, "group", "e4m3"), w, has_bias=m > 3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("splits", [2, 3, 6])
+@pytest.mark.parametrize("tile", EVERY_TILE, ids=repr)
+def test_a_split_writes_aligned_rows_whole_and_the_last_tile_in_part(tile, splits):
+    config = TiledConfig(tile, splits, 1, tile.blocks_per_sm, streamed=False)
+    w = ragged_weight(2 * tile.rows + 8, K, far_scales=True)
+    for m in (tile.tokens - 7, 2 * tile.tokens + 9):
+        x = ragged_tokens(m, "group", "e4m3")
+        y = torch.full((m, w.shape[0]), torch.nan, dtype=torch.bfloat16, device="cuda")
+        multiply_with(tiled8.SPEC, lambda _: config, x, w, None, y)
+        assert_product(y, x, w, None)
+
+
 KINDS = [  # the granularity and element of x and of w, the output, and whether w is preshuffled
     ("group", "e5m2", "group", "e4m3", torch.float32, False),
     ("row", "e4m3", "row", "e5m2", torch.float16, False),

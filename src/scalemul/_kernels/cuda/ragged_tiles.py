@@ -11,7 +11,7 @@ from scalemul._kernels.cuda.tiles8 import Tile8
 from scalemul._selection.expert_problems import GroupedProblem
 
 UNBROKEN_WIDTH = 192  # the least whose wgmma never stops
-QUEUE_BYTES = 8 + 64  # the padding before tile_queue.cuh's slots, and those
+QUEUE_BYTES = 64  # the slots of tile_queue.cuh
 GATE_STAGING_BYTES = 32 * (64 + 4) * 4  # a warpgroup's, in widening_gate.cuh
 
 

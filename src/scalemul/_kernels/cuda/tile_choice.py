@@ -15,7 +15,7 @@ from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.cuda import tiles, tiles8
 from scalemul._kernels.cuda.decode_choice import SHORT_K
 from scalemul._kernels.cuda.product import SCALE_BLOCK, k_blocks
-from scalemul._kernels.cuda.tile_config import TiledConfig, can_stream, usable_sms
+from scalemul._kernels.cuda.tile_config import TiledConfig, can_stream, stages_of, usable_sms
 from scalemul._kernels.cuda.tile_costs import Estimate, estimator
 from scalemul._selection.problem import Layout, Problem
 
@@ -77,16 +77,16 @@ def offers_for(problem: Problem, streams: bool) -> Iterator[Offer]:
             if splits > length or not tile.takes(problem, splits, teams, resident):
                 continue
             streamed = streams and splits == 1
-            stages = memory.stages(target, resident, streamed, teams)
+            config = TiledConfig(tile, splits, 1, resident, streamed, teams)
+            stages = stages_of(problem, config)
             ring = stages * tile.stage_k / SCALE_BLOCK
-            # The sums come in fours, of 16 bytes a thread; see tile_split_sums.cuh.
-            fours = ceil_div(tile.tokens * tile.rows // (512 * tile.groups), splits) * splits
+            fours = ceil_div(tile.fours(tile.tokens), splits) * splits
             has_inbox = streamed or fours * 2048 * tile.groups <= stages * memory.operands
             if ring < tile.shortest_ring or not has_inbox:
                 continue
             for sharers in (1, 2) if splits == 1 and tile.tokens >= 128 else (1,):
                 if usable_sms(target, cluster * sharers):
-                    yield Offer(TiledConfig(tile, splits, sharers, resident, streamed, teams), ring)
+                    yield Offer(replace(config, sharers=sharers), ring)
 
 
 def _tiles(problem: Problem, config: TiledConfig[Any]) -> int:

@@ -1,7 +1,7 @@
 """How a tiled kernel spreads a product over the card."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.cuda.tiles import Tile
@@ -10,6 +10,8 @@ from scalemul._selection.problem import Problem
 from scalemul._targets import Target
 
 SMS_PER_GROUP = 16  # a cluster must lie within one group of SMs (a GPC)
+# With a deeper ring some blocks get more than their share of L2, and a split waits for the slowest.
+SPLIT_RING_BYTES = 144 << 10
 
 AnyTile = TypeVar("AnyTile", Tile, Tile8)
 
@@ -37,6 +39,15 @@ class TiledConfig(Generic[AnyTile]):
         split += f" ({self.teams} in a block)" * (self.teams > 1)
         shared = ", x shared by pairs" * (self.sharers > 1)
         return f"tiles of {self.tile.tokens} tokens x {self.tile.rows} rows{split}{shared}"
+
+
+def stages_of(problem: Problem, config: TiledConfig[Any]) -> int:
+    """The slots in its ring."""
+    memory = config.tile.memory(problem)
+    stages = memory.stages(problem.target, config.resident, config.streamed, config.teams)
+    if config.splits > 1 and config.tile.tokens >= 128:
+        return min(stages, max(5, SPLIT_RING_BYTES // memory.operands))
+    return stages
 
 
 def can_stream(problem: Problem) -> bool:

@@ -10,7 +10,7 @@ from scalemul._formats.tiles import TILE_SIDE
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._kernels.cuda.ragged_product import StackArgument
-from scalemul._kernels.cuda.tile_config import TiledConfig
+from scalemul._kernels.cuda.tile_config import TiledConfig, stages_of
 from scalemul._kernels.cuda.tile_memory import RING_ALIGNMENT
 from scalemul._selection.expert_problems import GroupedProblem
 from scalemul._selection.problem import Problem
@@ -42,13 +42,15 @@ class Tiling(NamedTuple):
     last_token: int
     team_shift: int = 0
     team_bytes: int = 0
+    fours: int = 0
+    run: int = 0
 
 
 def tiling_for(problem: Problem, config: TiledConfig[Any]) -> Tiling:
     # A sharer's half of x must start where the swizzle does, every 8 rows.
     tokens = problem.m if config.sharers == 1 else ceil_div(problem.m, 16) * 16
-    memory = config.tile.memory(problem)
-    stages = memory.stages(problem.target, config.resident, config.streamed, config.teams)
+    memory, stages = config.tile.memory(problem), stages_of(problem, config)
+    fours = config.tile.fours(problem.m)
     return Tiling(
         stages,
         config.splits,
@@ -61,6 +63,8 @@ def tiling_for(problem: Problem, config: TiledConfig[Any]) -> Tiling:
         max(0, problem.m - config.tile.tokens),
         config.teams.bit_length() - 1,
         ceil_div(memory.total(stages, config.streamed), RING_ALIGNMENT) * RING_ALIGNMENT,
+        fours,
+        ceil_div(fours, config.splits // config.teams),
     )
 
 

@@ -30,7 +30,7 @@ class Memory(NamedTuple):
     def total(self, stages: int, streamed: bool) -> int:
         stage = self.operands + self.scales + 2 * BARRIER_BYTES
         return (
-            stages * stage + self.staging * streamed + self.factors + 3 * BARRIER_BYTES + self.queue
+            stages * stage + self.staging * streamed + self.factors + 4 * BARRIER_BYTES + self.queue
         )
 
     def stages(self, target: Target, resident: int, streamed: bool, teams: int = 1) -> int:

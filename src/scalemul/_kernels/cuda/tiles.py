@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from scalemul._formats.blocks import ceil_div
 from scalemul._formats.tensor_format import block_of, is_microscaled
 from scalemul._kernels.cuda.product import codes_per_byte, is_prepared, is_scaled_along_k
 from scalemul._kernels.cuda.tile_memory import Memory
@@ -62,6 +63,10 @@ class Tile:
         if (needs_teams and teams == 1) or (self.short_stages and self.overlaps(problem)):
             return False
         return teams * resident <= self.teams_per_sm(problem)
+
+    def fours(self, m: int) -> int:
+        """How many of a thread's fours of sums lie inside y; see tile_split_sums.cuh."""
+        return ceil_div(min(m, self.tokens), 8)
 
     def teams_per_sm(self, problem: Problem) -> int:
         """Byte scales take more registers, but for those of prepared 4-bit codes."""

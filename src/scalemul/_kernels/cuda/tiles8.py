@@ -42,6 +42,10 @@ class Tile8:
         can_split = self.tokens * self.rows <= MOST_SPLIT_SUMS
         return teams == 1 and resident <= self.blocks_per_sm and (splits == 1 or can_split)
 
+    def fours(self, m: int) -> int:
+        """How many fours of sums a thread has, whatever M; see tile_split_sums.cuh."""
+        return self.tokens * self.rows // (512 * self.groups)
+
     @property
     def overlap(self) -> int:
         """Blocks in a stretch with two pieces under way, or 0 if a second piece would not fit."""

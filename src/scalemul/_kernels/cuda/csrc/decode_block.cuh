@@ -17,8 +17,7 @@ DEVICE void store_sums(const Product& p, float2 factors, int row) {
       const float2 up = pair_at(r + GATE_SIDE);
       Output::store_pair(p.at<Output>(t, row / 2 + r), activated(p, v.x, up.x),
                          activated(p, v.y, up.y));
-    } else if (p.has_whole_pair(row + r)) Output::store_pair(p.at<Output>(t, row + r), v.x, v.y);
-    else p.store_singly<Output>(t, row + r, v.x, v.y);
+    } else p.store_two<Output>(t, row + r, v.x, v.y);
   }
 }
 

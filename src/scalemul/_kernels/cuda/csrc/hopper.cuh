@@ -67,19 +67,23 @@ DEVICE void signal_threads(int id, int threads) {
 
 namespace cluster {
 
+// Whether the launch asked for clusters. Each of the cluster's barriers looks this up.
+DEVICE bool is_explicit() {
+  u32 is;
+  asm("{ .reg .pred p; mov.pred p, %%is_explicit_cluster; selp.u32 %0, 1, 0, p; }" : "=r"(is));
+  return is;
+}
+
 // The same offset in another block's shared memory.
 DEVICE u32 address_in(u32 rank, u32 address) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
 
-// Stores to another block, and counts the bytes on that block's barrier when they land. With no
-// barrier it is an ordinary store to this block.
+// Stores to another block, and counts the bytes on that block's barrier when they land.
 DEVICE void send(u32 to, float4 v, u32 barrier) {
   asm volatile(
-      "{ .reg .pred far; setp.ne.u32 far, %5, 0; @!far st.shared.v4.f32 [%0], {%1,%2,%3,%4};\n"
-      "@far st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-      " [%0], {%1,%2,%3,%4}, [%5]; }"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, [%5];"
       ::"r"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier) : "memory");
 }
 

@@ -187,6 +187,13 @@ struct Product {
     if (row < n) Output::store(at<Output>(token, row), first);
     if (row + 1 < n) Output::store(at<Output>(token, row + 1), second);
   }
+
+  // The same, in one store where that can be.
+  template <class Output>
+  DEVICE void store_two(int token, int row, float first, float second) const {
+    if (has_whole_pair(row)) Output::store_pair(at<Output>(token, row), first, second);
+    else store_singly<Output>(token, row, first, second);
+  }
 };
 
 DEVICE float4 operator+(float4 a, float4 b) {

@@ -89,21 +89,63 @@ struct DirectEpilogue {
     if (has_whole_pairs) write<true>(sums);
     else write<false>(sums);
   }
+};
 
-  // For split K.
-  DEVICE void gather(const Sums& own) const {
-    const int tokens = p.m - tile.token - first_token(self, 0);
-    const int wanted = min(ceil_div(max(tokens, 0), 64), STRIPS) * Sums::STRIP_FOURS;
-    SplitSums{self, wanted}.gather(own, [&](const SplitSums::Batch& sums, int first, int count) {
-      if (has_whole_pairs) write<true>(sums, first, count);
-      else write<false>(sums, first, count);
-    });
+// For a split K. Of four fours, each lane of a quad adds up the whole quad's part of one. That
+// gives it 8 rows of two tokens, and the quad 64 adjacent bytes of a 16-bit y.
+struct GatheredEpilogue {
+  // The lanes of a quad read the same place of different slots, so those go to different banks.
+  struct Spread {
+    static constexpr int FOURS = Sums::FOURS;
+    const Sums& sums;
+
+    static DEVICE u32 place(u32 own, int four) { return own ^ (four & 3) * 16; }
+    DEVICE float4 worth(int four) const { return sums.worth(four); }
+  };
+
+  const Product& p;
+  const Consumer& self;
+  const Tile tile;
+
+  template <class Output>
+  DEVICE void store(const Sums& own) const {
+    const SplitSums sums{self};
+    const int first_own = tile.token + first_token(self, 0);
+    sums.send(Spread{own}, first_own < p.m);
+    if (first_own >= p.m) return;
+    const bool is_plain = sizeof(typename Output::Bits) == 2 && tile.row + ROWS <= p.n &&
+                          ((u64)p.y | p.y_stride * 2) % 16 == 0;
+    sums.wait_for_all();
+#pragma unroll 1
+    for (int four = sums.begin + self.lane % 4; four < sums.end; four += 4) {
+      const int strip = STRIPS > 1 && four >= Sums::STRIP_FOURS;
+      const int token = first_own + token_of_strip(strip) + self.lane / 4;
+      const int row = tile.row + (four - strip * Sums::STRIP_FOURS) * 8;
+      u32 at[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        at[i] = sums.slot_of(four) + Spread::place(sums.own / 64 * 64 + i * 16, four);
+      const Fours<4> quad = sums.total(at);
+#pragma unroll
+      for (int later = 0; later < 2; later++)
+        if (token + later * 8 < p.m) write<Output>(quad, later, token + later * 8, row, is_plain);
+    }
   }
 
-  template <bool WHOLE_PAIRS>
-  DEVICE void write(const SplitSums::Batch& sums, int first, int count) const {
+  template <class Output>
+  DEVICE void write(const Fours<4>& quad, bool later, int token, int row, bool is_plain) const {
+    Bytes16 line = {};
 #pragma unroll
-    for (int i = 0; i < SplitSums::BATCH; i++)
-      if (i < count) write<WHOLE_PAIRS>(sums.four[i], first + i);
+    for (int i = 0; i < 4; i++) {
+      const float4 v = quad.four[i];
+      const float a = later ? v.z : v.x, b = later ? v.w : v.y;
+      if constexpr (sizeof(typename Output::Bits) == 2) line.word[i] = Output::pack(a, b);
+    }
+    if (is_plain) return void(*(Bytes16*)p.at<Output>(token, row) = line);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const float4 v = quad.four[i];
+      p.store_two<Output>(token, row + i * 2, later ? v.z : v.x, later ? v.w : v.y);
+    }
   }
 };

@@ -127,6 +127,12 @@ DEVICE u32 load_bytes(const u8* address) {
   return v;
 }
 
+// Given an `if`, the compiler would branch around each store's address.
+DEVICE void store_if(bool is_wanted, void* to, u32 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(to),
+               "r"(v), "r"(u32{is_wanted}) : "memory");
+}
+
 // Shared memory is addressed by 32-bit offsets throughout.
 template <int BYTES>
 DEVICE u32 load_shared_bytes(u32 address) {

@@ -32,6 +32,16 @@ struct Role {
   }
 };
 
+// Constants are fetched as they are first used, which in an epilogue is when nothing hides it. This
+// reads one from each of their lines, the driver's own among them, and makes a harmless use of them.
+DEVICE void fetch_arguments(const Product& p, const Tiling& tiling) {
+  u32 sum = cluster::is_explicit() + tiling.run;
+#pragma unroll
+  for (int word = 0; word < (sizeof(Product) - sizeof(Stack)) / 4; word += 16)
+    sum += ((const u32*)&p)[word];
+  if (sum == 0) __nanosleep(0);
+}
+
 template <class Parts>
 DEVICE void run_tiles(const Product& p, const Tiling& tiling, const TensorMap& x_map,
                       const TensorMap& w_map, const TensorMap& y_map) {
@@ -49,6 +59,7 @@ DEVICE void run_tiles(const Product& p, const Tiling& tiling, const TensorMap& x
     if (elect_one_lane()) ring.init_barriers(warp, tiling.sharers, Parts::SCALE_LOADERS);
     __syncwarp();
     meet();
+    if (!IS_GROUPED) fetch_arguments(p, tiling);
     const Schedule schedule(p, tiling, ring.queue(), team);
     if constexpr (TRADE_REGISTERS)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MOST_REGISTERS));
@@ -56,7 +67,7 @@ DEVICE void run_tiles(const Product& p, const Tiling& tiling, const TensorMap& x
     p.wait_for_routing();
     Parts::multiply(p, self, y_map);
   } else {
-    if (warp == MULTIPLIER_WARPS && elect_one_lane()) {
+    if (warp == MULTIPLIER_WARPS + 1 && elect_one_lane()) {
       tma::prefetch_map(w_map), tma::prefetch_map(x_map);
       if (tiling.streamed) tma::prefetch_map(y_map);
     }

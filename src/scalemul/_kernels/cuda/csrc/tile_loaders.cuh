@@ -28,7 +28,7 @@ DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
       ring.wait_until_empty();
       barrier::arrive_expecting(ring.full(), stage_bytes);
       const int byte = k >> W_PER_BYTE - 1;
-      if (!has_waited) wait_for_previous_kernel(), has_waited = true;
+      if (!has_waited) wait_for_previous_kernel(), barrier::arrive(ring.started()), has_waited = true;
       if (W_IS_TILED) tma::load_tiled(ring.w(), w_map, byte, tile.row, ring.full(), w_policy);
       else tma::load(ring.w(), w_map, byte, tile.row, ring.full(), w_policy);
 #pragma unroll
@@ -44,20 +44,37 @@ DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
   if (SHARED_X) ring.wait_for_releases();
 }
 
+// Once the previous kernel has ended, a prefetch holds up the first stages. It then pays only for
+// the start of long rows, which comes while TMA fetches its maps.
+constexpr int LONG_ROW_BYTES = 2048, ROW_START_BYTES = 256;
+
+// After an ordinary kernel it has at once, but word of that takes a moment.
+DEVICE bool has_started(const Ring& ring) {
+  if (!barrier::test(ring.started(), 0)) __nanosleep(100);
+  return barrier::test(ring.started(), 0);
+}
+
 // These are run by one warp, before the previous kernel has ended. A grouped product does not
 // know its first tile by then.
-DEVICE void prefetch_first_weights(const Product& p, const Schedule& schedule) {
+DEVICE void prefetch_first_weights(const Product& p, const Schedule& schedule, const Ring& ring) {
   const Tile tile = schedule.first_tile;
   const int lane = lane_index();
   if (IS_GROUPED || tile.token > 0) return;
   if (lane < ROWS / 16) p.prefetch_bias(tile.row + lane * 16);
   const int from = (schedule.first_block * SCALE_BLOCK - p.k_offset) / W_PER_BYTE;
-  const int to = from + min(p.prefetch_k, schedule.blocks * SCALE_BLOCK / W_PER_BYTE);
-  p.prefetch_weights(tile.row, ROWS, from, to, lane, 32);
+  const int length = schedule.blocks * SCALE_BLOCK / W_PER_BYTE;
+  const int to = from + min(p.prefetch_k, length);
+  const int start = length >= LONG_ROW_BYTES ? ROW_START_BYTES : 0;
+#pragma unroll 1
+  for (int begin = from, end = from + start;; begin = end, end = to) {
+    p.prefetch_weights(tile.row, ROWS, begin, min(end, to), lane, 32);
+    if (end >= to || has_started(ring)) break;
+  }
 }
 
 // With its FP32 scales, each of which `scale_rows` rows share.
-DEVICE void prefetch_first_tile(const Product& p, const Schedule& schedule, int scale_rows) {
+DEVICE void prefetch_first_tile(const Product& p, const Schedule& schedule, const Ring& ring,
+                                int scale_rows) {
   constexpr int PER_SECTOR = 8;  // scales in the least that L2 fetches
   if (IS_GROUPED || IS_RAGGED_K) return;
   const Tile tile = schedule.first_tile;
@@ -68,7 +85,7 @@ DEVICE void prefetch_first_tile(const Product& p, const Schedule& schedule, int 
     const int row = scale_rows == 1 ? i % rows : i % 2 * (ROWS - 1);
     prefetch_line(p.w_scales.of(tile.row + row, schedule.first_block + i / rows * PER_SECTOR));
   }
-  prefetch_first_weights(p, schedule);
+  prefetch_first_weights(p, schedule, ring);
 }
 
 // The two operands, as a ScaleCopier sees them in a tile's part of the product.

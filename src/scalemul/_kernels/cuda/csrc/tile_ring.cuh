@@ -44,6 +44,7 @@ struct Ring {
     }
     if (warp == MULTIPLIER_WARPS - 1) {
       barrier::init(delivered(), MULTIPLIER_WARPS);
+      if (!IS_GROUPED) barrier::init(started(), 1);
       if (FACTOR_BYTES) barrier::init(ready(), 32), barrier::init(done(), MULTIPLIERS);
     }
     barrier::publish_init();
@@ -59,6 +60,7 @@ struct Ring {
   DEVICE u32 factors() const { return first_scales - FACTOR_BYTES; }  // these three for tiled8.cu
   DEVICE u32 ready() const { return delivered() + 8; }
   DEVICE u32 done() const { return delivered() + 16; }
+  DEVICE u32 started() const { return delivered() + 24; }  // the previous kernel has ended
   DEVICE TileQueue queue() const { return {delivered() + 32}; }
 
   DEVICE void wait_until_full() const { barrier::wait(full(), lap); }

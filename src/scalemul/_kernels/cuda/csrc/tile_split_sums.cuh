@@ -1,75 +1,97 @@
 // Adds up a split K across a cluster's teams, with no workspace.
 //
-// A thread's sums come in fours, of which each team of the split owns a run. Each thread sends its
-// own to the same thread of their owner, into an inbox that lies over the spent ring, and the owner
-// adds them up in order of K. So the bits do not depend on which teams share a block.
+// A thread's sums come in fours, of which each block of the cluster owns a run. A team sends a run
+// to the same team of its owner, into an inbox that lies over the spent ring. The owner adds them
+// up in order of K, so the bits do not depend on which teams share a block.
 //
-//   inbox:  | first four from split 0 | from split 1 | ... | second four from split 0 | ...
+//   a team's inbox:  | the run from block 0 | from block 1 | ...
+//
+// Every step here waits for the one before, with little else to run. So the host does the
+// divisions, and a team keeps its own run while the cluster meets.
 #pragma once
 #include "tile_ring.cuh"
 
-struct SplitSums {
-  static constexpr int SLOT_BYTES = MULTIPLIER_THREADS * 16;
-  static constexpr int BATCH = 4;  // fours summed together, to hide shared memory's latency
+// As a bare array it could share its place with one of the same type that must stay in memory.
+template <int COUNT>
+struct Fours {
+  float4 four[COUNT];
+};
 
-  // As a bare array it could share its place with one of the same type that must stay in memory.
-  struct Batch {
-    float4 four[BATCH];
-  };
+struct SplitSums {
+  static constexpr int SLOT_BYTES = MULTIPLIER_THREADS * 16;  // a four of each thread
 
   const Consumer& self;
-  const int wanted;  // how many of this warp's fours lie inside y; they come first
   const Tiling& tiling = self.schedule.tiling;
-  const int splits = tiling.splits, split = self.schedule.split, teams = tiling.teams();
-  const int share = small_quotient(wanted + splits - 1, splits);
-  const int owned = min(max(wanted - split * share, 0), share);
-  const u32 own = threadIdx.x % MULTIPLIER_THREADS * 16, delivered = self.ring.delivered();
+  const int teams = tiling.teams(), blocks = tiling.block_of(tiling.splits);
+  const int block = tiling.block_of(self.schedule.split), team = self.schedule.split & teams - 1;
+  const int run_begin = block * tiling.run, run_end = min(run_begin + tiling.run, tiling.fours);
+  // The part of the run that this team adds up.
+  const int share = tiling.block_of(tiling.run + teams - 1);
+  const int begin = run_begin + team * share, end = min(begin + share, run_end);
+  const u32 own = threadIdx.x % MULTIPLIER_THREADS * 16;
 
-  // Calls write(sums, first, count) with the `count` fours from `first` on, or with BATCH of them.
-  template <class Sums, class Write>
-  DEVICE void gather(const Sums& mine, Write write) const {
-    // Every ring must be spent before it is written over.
-    if (splits > teams) cluster::arrive();
-    if (self.lane == 0) barrier::arrive_expecting(delivered, owned * (splits - teams) * 32 * 16);
-    const uint2 address = address_of(self.lane);
-    if (splits > teams) cluster::wait();
-    else meet_in_block();
+  // Tells the cluster that this warp is done with the ring.
+  static DEVICE void leave_ring(const Consumer& self) {
+    if (self.schedule.tiling.splits > self.schedule.tiling.teams()) cluster::arrive();
+  }
+
+  // A bit for each four of a block's run.
+  DEVICE u32 fours_of(int owner) const {
+    const auto lowest = [](int count) { return __funnelshift_lc(~0u, 0, count); };
+    return lowest(min((owner + 1) * tiling.run, tiling.fours)) & ~lowest(owner * tiling.run);
+  }
+
+  // `Sums` gives worth(four), and its place in a slot. A warp with no tokens sends nothing.
+  template <class Sums>
+  DEVICE void send(const Sums& mine, bool has_tokens = true) const {
+    const u32 inbox = self.ring.base, delivered = self.ring.delivered(), kept = fours_of(block);
+    const int expected = has_tokens * __popc(kept) * (blocks - 1);
+    if (self.lane == 0) barrier::arrive_expecting(delivered, expected * 32 * 16);
+    meet_in_block();
 #pragma unroll
-    for (int four = 0; four < Sums::FOURS; four++) {
-      const u32 to = __shfl_sync(~0u, address.x, four), barrier = __shfl_sync(~0u, address.y, four);
-      if (four < wanted) cluster::send(to + own, mine.worth(four), barrier);
+    for (int four = 0; four < Sums::FOURS; four++)
+      if (kept >> four & 1)
+        store_shared16(inbox + Sums::place(own, four) + four * SLOT_BYTES, mine.worth(four));
+    if (blocks == 1) return;
+    cluster::wait();
+#pragma unroll 1
+    for (int step = 1; step < blocks && has_tokens; step++) {
+      const int owner = block + step - (block + step >= blocks) * blocks;
+      const u32 to = cluster::address_in(owner, inbox) + (block - owner) * tiling.run * SLOT_BYTES;
+      const u32 sent = fours_of(owner), barrier = cluster::address_in(owner, delivered);
+#pragma unroll
+      for (int four = 0; four < Sums::FOURS; four++)
+        if (sent >> four & 1)
+          cluster::send(to + Sums::place(own, four) + four * SLOT_BYTES, mine.worth(four), barrier);
     }
+  }
+
+  DEVICE void wait_for_all() const {
+    barrier::wait(self.ring.delivered(), 0);
     if (teams > 1) meet_in_block();
-    barrier::wait(delivered, 0);
-#pragma unroll 1
-    for (int first = 0; first < owned; first += BATCH) {
-      Batch sums;
-      u32 at[BATCH];
+    else __syncwarp();
+  }
+
+  // Where the first split's part of a four lies. A four past this team's last repeats that one.
+  DEVICE u32 slot_of(int four) const {
+    const u32 first_inbox = self.ring.base - team * tiling.team_bytes;
+    return first_inbox + (min(four, end - 1) - run_begin) * SLOT_BYTES;
+  }
+
+  template <int COUNT>
+  DEVICE Fours<COUNT> total(const u32 (&at)[COUNT]) const {
+    Fours<COUNT> sums;
 #pragma unroll
-      for (int i = 0; i < BATCH; i++) {
-        at[i] = self.ring.base + own + min(first + i, owned - 1) * splits * SLOT_BYTES;
-        sums.four[i] = load_shared16(at[i]);
-      }
+    for (int i = 0; i < COUNT; i++) sums.four[i] = load_shared16(at[i]);
 #pragma unroll 1
-      for (int from = 1; from < splits; from++)
+    for (int split = 1; split < tiling.splits; split++) {
+      const u32 later = (split & teams - 1) * tiling.team_bytes +
+                        tiling.block_of(split) * tiling.run * SLOT_BYTES;
 #pragma unroll
-        for (int i = 0; i < BATCH; i++)
-          sums.four[i] = sums.four[i] + load_shared16(at[i] += SLOT_BYTES);
-      write(sums, split * share + first, owned - first);
+      for (int i = 0; i < COUNT; i++) sums.four[i] = sums.four[i] + load_shared16(at[i] + later);
     }
+    return sums;
   }
 
   DEVICE void meet_in_block() const { sync_threads(ALL_MULTIPLIERS, teams * MULTIPLIER_THREADS); }
-
-  // The slot that a four goes to, and its owner's barrier if that is in another block.
-  DEVICE uint2 address_of(int four) const {
-    const int owner = min(small_quotient(four, max(share, 1)), splits - 1);
-    const u32 to_team = ((owner & teams - 1) - (split & teams - 1)) * tiling.team_bytes;
-    const int nth = (four - owner * share) * splits + split;
-    const u32 slot = self.ring.base + to_team + nth * SLOT_BYTES;
-    if (tiling.block_of(owner) == tiling.block_of(split)) return make_uint2(slot, 0);
-    const int rank = self.schedule.rank(owner, self.schedule.sharer);
-    return make_uint2(cluster::address_in(rank, slot),
-                      cluster::address_in(rank, delivered + to_team));
-  }
 };

@@ -32,7 +32,7 @@ struct Widening {
         if (schedule.tiling.streamed) streamed.store<Output>(p, self, acc, tile);
     });
     if (schedule.tiling.streamed) tma::wait_for_stores<0>();  // shared memory must outlive them
-    else GatheredEpilogue{p, self, schedule.first_tile}.store(acc);
+    else GatheredEpilogue{p, self, schedule.first_tile}.store<Output>(acc);
   }
 };
 

@@ -32,7 +32,7 @@ struct Promoting {
   // have used the one and filled the other.
   static DEVICE void finish_tiles(const Product& p, const Schedule& schedule, Ring ring,
                                   const TensorMap& y_map) {
-    prefetch_first_tile(p, schedule, W_SCALES ? W_SCALE_ROWS : 1);
+    prefetch_first_tile(p, schedule, ring, W_SCALES ? W_SCALE_ROWS : 1);
     wait_for_previous_kernel();
     int index = blockIdx.x;
     u32 lap = 0;
@@ -54,12 +54,13 @@ struct Promoting {
     u32 lap = 0;
     self.schedule.for_each_tile([&](Tile tile) {
       Sums sums = self.multiply_tile();
+      if constexpr (IS_SPLIT) SplitSums::leave_ring(self);
       barrier::wait(self.ring.ready(), lap), lap ^= 1;
       const bool is_empty = IS_RAGGED_K && !self.schedule.blocks;  // its zeros meet no scale
       if (Factors::are_needed(p) && !is_empty) Factors::apply(sums, self);
       if constexpr (IS_STREAMED) StreamedEpilogue::stage<Output>(self, sums);
       barrier::arrive_for_warp(self.ring.done());
-      if constexpr (IS_SPLIT) DirectEpilogue{p, self, tile}.gather(sums);
+      if constexpr (IS_SPLIT) GatheredEpilogue{p, self, tile}.store<Output>(sums);
       else if constexpr (IS_STREAMED) return;
       else if constexpr (IS_RAGGED_K) DirectEpilogue{p.with_y_of(tile.group), self, tile}.store(sums);
       else DirectEpilogue{p, self, tile}.store(sums);

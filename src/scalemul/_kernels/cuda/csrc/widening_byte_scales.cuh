@@ -20,7 +20,7 @@ struct ByBytes {
     const int first = schedule.first_block * SCALE_BLOCK, length = schedule.blocks * SCALE_BLOCK;
     const int early = min(p.prefetch_k, length / W_PER_BYTE) * W_PER_BYTE;
     if (!IS_GROUPED) Source::prefetch(p, schedule.first_tile.row, ROWS, first, first + early);
-    prefetch_first_weights(p, schedule);
+    prefetch_first_weights(p, schedule, ring);
     if (lane_index() >= LOADERS) return;
     p.wait_for_routing();
     schedule.for_each_tile(

@@ -53,26 +53,31 @@ struct StreamedEpilogue {
 
 // For split K and for any output.
 struct GatheredEpilogue {
-  using Batch = SplitSums::Batch;
+  static constexpr int FOURS = TOKENS / 8;
+  static constexpr int BATCH = FOURS < 8 ? FOURS / 2 : 4;  // to hide shared memory's latency
 
   // Rounded once, as the streamed ones are.
   struct Biased {
-    static constexpr int FOURS = TOKENS / 8;
-    const Accumulators<TOKENS>& acc;
-    float bias[2];
+    static constexpr int FOURS = GatheredEpilogue::FOURS;
+    float v[FOURS * 4];
+
+    DEVICE Biased(const Accumulators<TOKENS>& acc, float2 bias) {
+#pragma unroll
+      for (int i = 0; i < FOURS * 4; i++)
+        v[i] = fmaf(acc.value[i], acc.unit[i / 2 % 2], i / 2 % 2 ? bias.y : bias.x);
+      wgmma::pin(v);
+    }
+
+    static DEVICE u32 place(u32 own, int) { return own; }
 
     DEVICE float4 worth(int four) const {
-      const auto of = [&](int i) {
-        return fmaf(acc.value[four * 4 + i], acc.unit[i / 2], bias[i / 2]);
-      };
-      return make_float4(of(0), of(1), of(2), of(3));
+      return make_float4(v[four * 4], v[four * 4 + 1], v[four * 4 + 2], v[four * 4 + 3]);
     }
   };
 
   const Product& p;
   const Consumer& self;
   const Tile tile;
-  const int tokens = min(TOKENS, p.m - tile.token);
 
   // A thread holds rows 8 apart. Before storing it trades one with the next quad, for a pair that
   // are neighbours in y.
@@ -80,18 +85,32 @@ struct GatheredEpilogue {
   const int lower_row = tile.row + own_row(self), row = lower_row + odd_quad * 7;
 
   // Of a split K, only the first part gets the bias.
+  template <class Output>
   DEVICE void store(const Accumulators<TOKENS>& acc) const {
-    Biased own{acc};
-    if (self.schedule.split == 0)
-      own.bias[0] = p.bias_of(lower_row), own.bias[1] = p.bias_of(lower_row + 8);
-    SplitSums{self, ceil_div(tokens, 8)}.gather(own, [&](Batch& sums, int four, int count) {
+    SplitSums::leave_ring(self);
+    const SplitSums sums{self};
+    float2 bias = {};
+    if (self.schedule.split == 0 && p.bias_type != NO_BIAS)
+      bias = make_float2(p.bias_of(lower_row), p.bias_of(lower_row + 8));
+    sums.send(Biased(acc, bias));
+
+    const bool is_plain = sizeof(typename Output::Bits) == 2 && p.has_whole_pair(row);
+    const int end = min(tile.token + sums.end * 8, p.m);
+    int token = tile.token + sums.begin * 8 + self.lane % 4 * 2;
+    auto* to = p.at<Output>(token, row);
+    sums.wait_for_all();
+#pragma unroll 1
+    for (int first = sums.begin; first < sums.end; first += BATCH) {
+      u32 at[BATCH];
 #pragma unroll
-      for (int i = 0; i < SplitSums::BATCH; i++) sums.four[i] = trade_rows(sums.four[i]);
-      const int token = four * 8 + self.lane % 4 * 2;
-      const int left = min(tokens, (four + count) * 8) - token;
-      if (p.has_whole_pair(row)) write<true>(sums, tile.token + token, left);
-      else write<false>(sums, tile.token + token, left);
-    });
+      for (int i = 0; i < BATCH; i++) at[i] = sums.slot_of(first + i) + sums.own;
+      Fours<BATCH> batch = sums.total(at);
+#pragma unroll
+      for (float4& four : batch.four) four = trade_rows(four);
+      if (is_plain) write_pairs<Output>(batch, to, end - token);
+      else write_any<Output>(batch, token, end);
+      token += BATCH * 8, to += BATCH * 8 * p.y_stride;
+    }
   }
 
   // (x, y) are two tokens of the lower row, and (z, w) of the higher.
@@ -101,18 +120,26 @@ struct GatheredEpilogue {
     return odd_quad ? make_float4(a, b, v.z, v.w) : make_float4(v.x, v.y, a, b);
   }
 
-  // This thread's tokens among the `left` from `first` on.
-  template <bool WHOLE_PAIRS>
-  DEVICE void write(const Batch& sums, int first, int left) const {
-    auto* const start = p.at<Output>(first, row);
+  // Those among the `left` tokens from this thread's first on.
+  template <class Output>
+  DEVICE void write_pairs(const Fours<BATCH>& batch, typename Output::Bits* to, int left) const {
+    if constexpr (sizeof(*to) == 2) {
 #pragma unroll
-    for (int i = 0; i < SplitSums::BATCH * 2; i++) {
-      const int token = i / 2 * 8 + i % 2;
-      const float4 v = sums.four[i / 2];
-      const float lower = i % 2 ? v.y : v.x, higher = i % 2 ? v.w : v.z;
-      if (token >= left) continue;
-      if (WHOLE_PAIRS) Output::store_pair(start + token * p.y_stride, lower, higher);
-      else p.store_singly<Output>(first + token, row, lower, higher);
+      for (int i = 0; i < BATCH; i++, to += 8 * p.y_stride) {
+        const float4 v = batch.four[i];
+        store_if(i * 8 < left, to, Output::pack(v.x, v.z));
+        store_if(i * 8 + 1 < left, to + p.y_stride, Output::pack(v.y, v.w));
+      }
+    }
+  }
+
+  template <class Output>
+  DEVICE void write_any(const Fours<BATCH>& batch, int token, int end) const {
+#pragma unroll
+    for (int i = 0; i < BATCH; i++, token += 8) {
+      const float4 v = batch.four[i];
+      if (token < end) p.store_two<Output>(token, row, v.x, v.z);
+      if (token + 1 < end) p.store_two<Output>(token + 1, row, v.y, v.w);
     }
   }
 };

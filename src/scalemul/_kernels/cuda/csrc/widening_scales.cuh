@@ -47,7 +47,7 @@ struct ByBlock {
   static DEVICE void load(const Product& p, const Schedule& schedule, Ring ring) {
     const int lane = lane_index(), warp = lane % MULTIPLIER_WARPS;
     const i64 k_stride = p.w_scales.k_stride;
-    prefetch_first_tile(p, schedule, 128);
+    prefetch_first_tile(p, schedule, ring, 128);
     p.wait_for_routing();
     schedule.for_each_tile([&](Tile tile) {
       const float* at = part_for(p, tile).w_scales.of(tile.row + warp * 16, schedule.first_block);
@@ -94,7 +94,7 @@ struct ByGroup {
   using Entry = float;
 
   static DEVICE void load(const Product& p, const Schedule& schedule, Ring ring) {
-    prefetch_first_tile(p, schedule, 1);
+    prefetch_first_tile(p, schedule, ring, 1);
     ScaleCopier<OfWeights, ROWS, 1, 1>{p, schedule, ring, 0}.run();
   }
 
@@ -132,8 +132,8 @@ struct ByRow {
   static constexpr int LOADERS = 0;
   struct Entry {};
 
-  static DEVICE void load(const Product& p, const Schedule& schedule, Ring) {
-    prefetch_first_tile(p, schedule, 1);
+  static DEVICE void load(const Product& p, const Schedule& schedule, Ring ring) {
+    prefetch_first_tile(p, schedule, ring, 1);
   }
 
   float unit[2];
