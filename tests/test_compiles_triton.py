@@ -132,6 +132,17 @@ def test_the_chosen_tile(target, pair, shape):
     assert_compiles_as_planned(plan_of(target, pair, **SHAPES[shape]))
 
 
+@pytest.mark.parametrize(
+    ("m", "tile"),
+    [(1, (16, 64)), (64, (64, 64)), (256, (128, 64)), (512, (128, 128)), (4096, (256, 128))],
+)
+def test_invariant_dense_tiles_on_hopper(m, tile):
+    with sm.batch_invariant():
+        plan = plan_of("sm_90", "bf16 bf16", m=m, n=4096, out_dtype=torch.float32)
+    assert (plan.config.tokens, plan.config.rows) == tile
+    assert_compiles_as_planned(plan)
+
+
 # Each target gets one of the ways in which `triton` takes byte scales.
 @pytest.mark.parametrize(
     ("target", "pair", "shape"),

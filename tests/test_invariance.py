@@ -96,6 +96,18 @@ def test_the_portable_kernel(a, b, instruction):
     assert_product(assert_invariant(lambda x: sm.linear(x, w, **options), x, "cuda"), x, w)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_dense_tiles_of_every_size_and_length(dtype):
+    """K ends inside the short tiles' last step, and in the other half of the long ones'."""
+    x, w = (
+        make_tensor((rows, 1064), "cuda", seed=rows).to(dtype)
+        for rows in (batch_size("cuda"), 4104)
+    )
+    y = assert_invariant(lambda x: sm.linear(x, w, out_dtype=torch.float32), x, "cuda")
+    assert_product(y, x, w)
+
+
 def test_mx_scales_that_lie_far_apart(device):
     n, k = SHAPES[device]
     x, w = make_tensor((batch_size(device), k), device), make_matrix(n, k, "mxfp4", device)

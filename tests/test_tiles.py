@@ -20,7 +20,7 @@ from scalemul._kernels.cuda.tiles import EVERY_TILE
 from scalemul._kernels.triton import matmul as portable
 from scalemul._ops.matmul_problem import problem_of
 from scalemul._qtensor import assemble
-from scalemul._selection.tuned_table import offered_config
+from scalemul._selection.tuned_table import offered_config, stored_form
 from scalemul._targets import as_target
 
 
@@ -161,6 +161,17 @@ def test_every_configuration_that_tuning_may_pick(spec, m):
         multiply_with(spec, lambda _, config=config: config, x, w, bias, y)
         assert_product(y, x, w, bias)
         assert_only_nan_around(y)
+
+
+@pytest.mark.parametrize(
+    ("b", "n", "k", "prefetches"),
+    [("mxfp4", 4096, 4096, (960, 240, 0)), ("fp8_block", 32768, 512, (512, 128, 0))],
+)
+def test_entries_with_a_longer_prefetch_are_still_offered(b, n, k, prefetches):
+    chosen = sm.select_kernel("matmul", target=H100, a="bf16", b=b, m=1, n=n, k=k)
+    for prefetch_k in prefetches:
+        stored = stored_form(chosen.config) | {"prefetch_k": prefetch_k}
+        assert offered_config(decode.SPEC, chosen.problem, stored)
 
 
 def test_an_entry_from_before_teams_means_one_team():

@@ -19,7 +19,7 @@ from preshuffling import preshuffled
 from routes import assert_only_nan_around
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.cuda import decode, tile_choice, tiled8
-from scalemul._kernels.cuda.tile_config import TiledConfig
+from scalemul._kernels.cuda.tile_config import TiledConfig, starts_early
 from scalemul._kernels.cuda.tile_launch import tiling_for
 from scalemul._kernels.cuda.tile_memory import RESERVED_SHARED_BYTES
 from scalemul._kernels.cuda.tiles8 import EVERY_TILE, MAX_EXACT_K, Tile8
@@ -62,6 +62,17 @@ def test_a_sweep_of_m_needs_at_most_twelve_kernels(n, k):
     modules = {"cuda_decode": decode, "cuda_tiled8": tiled8}
     plans = (plan(m, n, k) for m in (1, *range(16, 4097, 16)))
     assert len({modules[p.kernel].source_for(p.problem, p.config) for p in plans}) <= 12
+
+
+def test_only_small_tiles_that_fill_the_card_and_share_their_loads_start_late():
+    def is_early(tile, m, n, k):
+        return starts_early(TiledConfig(tile, 1, 1, 1, True), m, n, k, sms=132)
+
+    assert not is_early(Tile8(64, 64), 256, 2112, 7168)
+    assert is_early(Tile8(64, 64), 256, 2112, 1536)
+    assert is_early(Tile8(64, 64), 256, 1280, 7168)
+    assert is_early(Tile8(64, 64), 128, 4096, 7168)
+    assert is_early(Tile8(128, 128), 512, 4096, 7168)
 
 
 def test_decode_yields_from_nine_tokens_where_the_tiled_kernel_runs():

@@ -9,6 +9,7 @@ from scalemul._kernels import signatures
 from scalemul._kernels.cuda import decode_choice, product
 from scalemul._kernels.cuda.compiler import Source
 from scalemul._kernels.cuda.decode_choice import DecodeConfig, pipeline_of
+from scalemul._kernels.cuda.product_argument import ProductArgument
 from scalemul._selection.problem import Problem
 from scalemul._selection.spec import TUNED, KernelSpec, Launch
 from scalemul._targets.instruction import Instruction, infer_instruction
@@ -77,18 +78,26 @@ def source_for(
 
 
 def _yields_to(problem: Problem) -> str | None:
-    """Those are up to 15% faster on an H100: from 9 tokens, or where K is too short to share."""
+    """Those are up to 25% faster on an H100: from 9 tokens, or where K is too short to share."""
     is_large = problem.n * problem.k >= MIN_TILED_CODES
     is_flat = is_large and problem.k <= decode_choice.SHORT_K
     if problem.signature["a"].scale:
         return "cuda_tiled8" if problem.m > 8 or is_flat else None
-    is_prepared_fp4 = product.is_prepared(problem) and product.codes_per_byte(problem) == 2
-    return "cuda_tiled" if problem.m > 8 and (is_flat or (is_large and is_prepared_fp4)) else None
+    gains = is_flat or (is_large and product.is_prepared(problem) and not _holds_its_own(problem))
+    return "cuda_tiled" if problem.m > 8 and gains else None
+
+
+def _holds_its_own(problem: Problem) -> bool:
+    """On 8-bit codes, with byte scales or where one or two blocks an SM just fill the card."""
+    per_sm = ceil_div(problem.n, 16) / problem.target.processors
+    fills_card = 0.9 <= per_sm <= 1 or 1.8 <= per_sm <= 2
+    is_8_bit = product.codes_per_byte(problem) == 1
+    return is_8_bit and (fills_card or is_microscaled(problem.signature["b"]))
 
 
 def _build(problem: Problem, config: DecodeConfig, device: torch.device) -> Launch:
     driver = product.load_driver()
-    operands = product.ProductArgument(problem, config.prefetch_k, w_read_once=True)
+    operands = ProductArgument(problem, config.prefetch_k, w_read_once=True)
     return driver.Launcher(
         source_for(problem, config),
         device.index,

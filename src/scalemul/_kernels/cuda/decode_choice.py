@@ -78,13 +78,17 @@ def choose(problem: Problem) -> DecodeConfig:
         tokens, shape = 8, _for_8_tokens(problem, tiles_per_sm)
     else:
         tokens, shape = 16, _for_16_tokens(problem, tiles_per_sm)
+    # After an ordinary kernel the prefetch competes with the loads, most of all for short rows.
+    divisor = 4 if problem.k <= SHORT_K else product.codes_per_byte(problem)
+    return fitted(problem, DecodeConfig(tokens, *shape, _longest_prefetch(problem) // divisor))
+
+
+def _longest_prefetch(problem: Problem) -> int:
     if product.codes_per_byte(problem) == 2:
         # Whole, the prefetch of a small weight would hold up the loads of the kernel before.
-        prefetch_k = max(product.PREFETCH_BYTES * 3 // 4 // problem.n, 256)
-    else:
-        least = problem.k // 4 if tiles_per_sm <= 2 else 512
-        prefetch_k = max(product.PREFETCH_BYTES // problem.n, least)
-    return fitted(problem, DecodeConfig(tokens, *shape, prefetch_k))
+        return max(product.PREFETCH_BYTES * 3 // 4 // problem.n, 256)
+    is_short = ceil_div(problem.n, 16) <= 2 * problem.target.processors
+    return max(product.PREFETCH_BYTES // problem.n, problem.k // 4 if is_short else 512)
 
 
 def _for_8_tokens(problem: Problem, tiles_per_sm: float) -> Shape:
@@ -119,7 +123,8 @@ def candidates_to_time(problem: Problem) -> Iterator[DecodeConfig]:
     shapes = _SHAPES[per_byte, chosen.tokens]
     if (per_byte, chosen.tokens) == (1, 16) and _stages_16_tokens(problem):
         shapes += ((32, 8, 128, 2), (32, 16, 64, 1))  # only with x out of the registers
-    prefetches = sorted({chosen.prefetch_k, chosen.prefetch_k // 4, 0})
+    longest = _longest_prefetch(problem) * ("early_start" in problem.target.features)
+    prefetches = sorted({longest, chosen.prefetch_k, longest // 4, 0})
     for shape, prefetch_k in itertools.product(shapes, prefetches):
         yield fitted(problem, DecodeConfig(chosen.tokens, *shape, prefetch_k))
 

@@ -1,21 +1,18 @@
-"""What the tuned kernels share: their demands on a problem, and the Product of product.cuh."""
+"""What the tuned kernels share: their demands on a problem, and how it is put to their source."""
 
-import ctypes
 import importlib
-import struct
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from scalemul._errors import KernelLoadError
 from scalemul._formats.blocks import WHOLE, block_count
 from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._formats.tensor_format import TensorFormat, block_of, is_microscaled, values_per_byte
 from scalemul._kernels.cuda.compiler import Source
-from scalemul._qtensor import PREPARED, QTensor
+from scalemul._qtensor import PREPARED
 from scalemul._selection.expert_problems import GROUPED_K
-from scalemul._selection.problem import Layout, Problem
+from scalemul._selection.problem import Problem
 from scalemul._targets import Target
 from scalemul._targets.table import GPUS
 from scalemul._targets.target import why_too_old
@@ -28,11 +25,6 @@ PREFETCH_BYTES = 5 << 20
 
 C_TYPES = {torch.bfloat16: "Bf16", torch.float16: "Fp16", torch.float32: "Fp32"}
 BIAS_TYPES = {None: 0, torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
-
-_SCALES, _OPERANDS = struct.Struct("Q2q"), struct.Struct("4Qq2Qf")
-_PER_PLAN = struct.Struct("24x3i4x 24x3i4x 64x 3q8i")  # the whole, with gaps for those
-_W_SCALES_AT = 40
-STACK_AT, _STACK_BYTES = _PER_PLAN.size, 104  # see ragged_product.py
 
 TRAITS = {
     "backends": "cuda",
@@ -62,7 +54,7 @@ def rejects(problem: Problem) -> str | None:
             return f"K is {problem.k}, and with {w} it needs a multiple of {BYTE_SCALE_K}"
         if offset := problem.b.block_offset[1]:
             return f"b starts {offset} into a scale block along K, and with {w} it needs 0"
-    if len(offsets := _k_offsets(problem)) > 1:
+    if len(offsets := k_offsets(problem)) > 1:
         return "a and b start {} and {} into their scale blocks along K".format(*sorted(offsets))
     return None
 
@@ -89,13 +81,13 @@ def is_scaled_along_k(format: TensorFormat) -> bool:
     return format.scale is not None and format.scale.block[1] is not None
 
 
-def _k_offsets(problem: Problem) -> set[int]:
+def k_offsets(problem: Problem) -> set[int]:
     roles = (role for role, format in problem.signature.roles if is_scaled_along_k(format))
     return {getattr(problem, role).block_offset[1] for role in roles} or {0}
 
 
 def k_blocks(problem: Problem) -> int:
-    return block_count(problem.k, SCALE_BLOCK, *_k_offsets(problem))
+    return block_count(problem.k, SCALE_BLOCK, *k_offsets(problem))
 
 
 def load_driver() -> Any:
@@ -148,73 +140,3 @@ def source_for(name: str, problem: Problem, constants: dict[str, int], *lines: s
         entry_point=f"scalemul_{name}_{x.element}_{w.element}_{tile}",
         architecture=architecture_of(target),
     )
-
-
-def _scale_rows(format: TensorFormat, layout: Layout, rows: int) -> tuple[int, int, int]:
-    """The fields of Scales that a plan fixes."""
-    side = block_of(format)[0] if format.scale else WHOLE
-    return rows, layout.block_offset[0], min(side.bit_length() - 1, 31)
-
-
-class ProductArgument:
-    """A Product in host memory. What a plan fixes is written once, and the rest for each call."""
-
-    def __init__(
-        self, problem: Problem, prefetch_k: int, w_read_once: bool, x_rows: int = 0
-    ) -> None:
-        self.bytes = ctypes.create_string_buffer(STACK_AT + _STACK_BYTES)
-        x, w, itemsize = problem.signature["a"], problem.signature["b"], problem.out_dtype.itemsize
-        self._x_is_scaled = x.scale is not None
-        self._x_steps, self._w_steps = is_scaled_along_k(x), is_scaled_along_k(w)
-        self._w_scale_strides = None
-        if is_prepared(problem) and is_microscaled(w):
-            self._w_scale_strides = problem.k // block_of(w)[1], 1
-        _PER_PLAN.pack_into(
-            self.bytes,
-            0,
-            *_scale_rows(x, problem.a, x_rows or problem.m),
-            *_scale_rows(w, problem.b, problem.n),
-            *(layout.strides[0] for layout in (problem.a, problem.b, problem.out)),
-            problem.m,
-            problem.n,
-            problem.k,
-            *_k_offsets(problem),
-            BIAS_TYPES[problem.bias_dtype],
-            problem.out.row_alignment(itemsize) >= 2 * itemsize,
-            prefetch_k,
-            w_read_once,
-        )
-
-    def fill(
-        self,
-        x: Any,
-        w: QTensor,
-        bias: Tensor | None,
-        y: Tensor,
-        x_global: Tensor | None = None,
-        x_unit: float = 1.0,
-    ) -> tuple[int, int, int]:
-        """Returns the addresses of x, w and y. The last two serve an x that was widened."""
-        if self._x_is_scaled:
-            row_stride, k_stride = x.scale.stride()
-            _SCALES.pack_into(
-                self.bytes, 0, x.scale.data_ptr(), row_stride, k_stride * self._x_steps
-            )
-            x = x.data
-        (codes, scale), w_global = w._held, w.global_scale
-        row_stride, k_stride = self._w_scale_strides or scale.stride()[-2:]
-        _SCALES.pack_into(
-            self.bytes, _W_SCALES_AT, scale.data_ptr(), row_stride, k_stride * self._w_steps
-        )
-        addresses = x.data_ptr(), codes.data_ptr(), y.data_ptr()
-        addend = (0, 0) if bias is None else (bias.data_ptr(), bias.stride(-1))
-        _OPERANDS.pack_into(
-            self.bytes,
-            2 * _W_SCALES_AT,
-            *addresses,
-            *addend,
-            0 if x_global is None else x_global.data_ptr(),
-            0 if w_global is None else w_global.data_ptr(),
-            x_unit,
-        )
-        return addresses

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from scalemul._formats.blocks import ceil_div
 from scalemul._kernels.cuda import product
+from scalemul._kernels.cuda.product_argument import STACK_AT, ProductArgument
 from scalemul._selection.expert_problems import ACTIVATIONS, GroupedProblem
 
 GATE_SIDE = 16  # gates that lie together, as the kernels with the weight on the left see them
@@ -54,13 +55,13 @@ class StackArgument:
         if self._requantizes:
             problem = replace(problem, out=replace(problem.out, strides=(y_width(problem), 1)))
         is_read_once = rows_per_group(problem) <= 2
-        self._product = product.ProductArgument(
+        self._product = ProductArgument(
             problem, prefetch_k, is_read_once, x_rows=problem.source_rows
         )
         self.bytes, gate = self._product.bytes, problem.activation
         _PER_PLAN.pack_into(
             self.bytes,
-            product.STACK_AT,
+            STACK_AT,
             problem.b.stack_stride,
             problem.groups,
             y_width(problem),
@@ -85,7 +86,7 @@ class StackArgument:
             y, y_scales = y.data, (y.scale.data_ptr(), y.scale.stride(1))
         _PER_CALL.pack_into(
             self.bytes,
-            product.STACK_AT,
+            STACK_AT,
             0 if offsets is None else offsets.data_ptr(),
             0 if sources is None else sources.data_ptr(),
             0 if counters is None else counters.data_ptr(),

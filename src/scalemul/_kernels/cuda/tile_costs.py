@@ -1,7 +1,8 @@
 """Estimates a tiled kernel's time, in SM cycles.
 
-The constants were fitted to the ranks of H100 timings, of 11 weights at M from 16 to 4096. On three
-other weights the least estimate was 1 to 2.5% slower than the best configuration, on average.
+The constants were fitted to the ranks of H100 timings, of 11 weights at M from 16 to 4096. A time
+is two parts back to back and one part after an ordinary kernel. On three other weights the least
+estimate was 1 to 2% slower than the best configuration, on average.
 """
 
 from collections.abc import Callable
@@ -10,13 +11,14 @@ from typing import Any, NamedTuple
 from scalemul._formats.blocks import ceil_div
 from scalemul._formats.tensor_format import is_microscaled
 from scalemul._kernels.cuda.product import SCALE_BLOCK, codes_per_byte, k_blocks
-from scalemul._kernels.cuda.tile_config import TiledConfig, usable_sms
+from scalemul._kernels.cuda.tile_config import TiledConfig, starts_early, usable_sms
 from scalemul._selection.problem import Problem
 
 FIXED_CYCLES = 2000
 SHARED_X_FACTOR = 0.98  # it saves power, which limits a long product
 # Two teams with short stages hide each other's widening best, until L2 holds a long K back.
-SHORT_STAGES_FACTOR, SHORT_STAGES_DEPTH = 0.82, 32
+SHORT_STAGES_FACTOR, SHORT_STAGES_DEPTH = 0.78, 32
+LATE_START_FACTOR = 0.925  # see starts_early
 
 
 class _Costs(NamedTuple):
@@ -43,14 +45,17 @@ class _Costs(NamedTuple):
     # Started early, blocks double up on the SMs that free first while others idle. Clusters of two
     # small blocks do not.
     stacking_factor: float
+    apart_factor: float  # for a split of several token tiles, whose blocks share fewer loads
 
 
-_FP32_SCALES = _Costs(31.1, 5.19, 0, 0, 1, 95, 1790, 72, 62, 1930, 1, 69, 233, 326, 1370, 1550, 1.1)
+_FP32_SCALES = _Costs(
+    38.8, 4.46, 0, 0, 1, 132, 1660, 88, 66, 1940, 1, 116, 241, 352, 1430, 1700, 1.1, 1
+)
 _BYTE_SCALES = _Costs(
-    13.2, 4.8, 0.3, 56.5, 1, 87, 1730, 75, 330, 1860, 1, 86, 296, 316, 1290, 970, 1.16
+    23.9, 3.46, 0.36, 54.7, 1, 102, 1660, 430, 77, 1470, 1, 167, 477, 321, 1470, 785, 1.1, 1
 )
 _EIGHT_BITS = _Costs(
-    21.7, 1.18, 0.81, 0, 1.03, 60, 1740, 290, 300, 1860, 1.04, 2, 151, 340, 660, 1480, 1.5
+    18.2, 0.94, 1.29, 30, 1.006, 48, 1700, 73, 193, 2210, 1.04, 215, 85, 402, 504, 1970, 1.35, 1.19
 )
 
 # Of a configuration, the scale blocks that its ring holds, and M.
@@ -89,6 +94,8 @@ def estimator(problem: Problem) -> Estimate:
         # They overlap, but not perfectly.
         main_loop: float = (math**4 + into_sm**4 + l2**4 + dram**4 + latency**4) ** 0.25
         main_loop *= SHARED_X_FACTOR if sharers > 1 else 1
+        main_loop *= costs.apart_factor if config.splits > 1 and m > tokens else 1
+        main_loop *= 1 if starts_early(config, m, n, problem.k, sms) else LATE_START_FACTOR
         if config.tile.stage_k < SCALE_BLOCK and teams > 1 and depth <= SHORT_STAGES_DEPTH:
             main_loop *= SHORT_STAGES_FACTOR
 

@@ -9,8 +9,9 @@ from scalemul._formats.blocks import ceil_div
 from scalemul._formats.tiles import TILE_SIDE
 from scalemul._kernels.cuda import product
 from scalemul._kernels.cuda.compiler import Source
+from scalemul._kernels.cuda.product_argument import ProductArgument
 from scalemul._kernels.cuda.ragged_product import StackArgument
-from scalemul._kernels.cuda.tile_config import TiledConfig, stages_of
+from scalemul._kernels.cuda.tile_config import TiledConfig, stages_of, starts_early
 from scalemul._kernels.cuda.tile_memory import RING_ALIGNMENT
 from scalemul._selection.expert_problems import GroupedProblem
 from scalemul._selection.problem import Problem
@@ -138,12 +139,12 @@ def build(
     driver = product.load_driver()
     tile, tiling = config.tile, tiling_for(problem, config)
     m, n, k, x_bytes = problem.m, problem.n, problem.k, problem.signature["a"].dtype.itemsize
-    operands: product.ProductArgument | StackArgument
+    operands: ProductArgument | StackArgument
     if isinstance(problem, GroupedProblem):  # whose groups cut K
         operands, groups = StackArgument(problem), problem.groups
     else:
         prefetch_k, is_one_band = _prefetch_k(problem, config), tiling.token_tiles <= BAND
-        operands, groups = product.ProductArgument(problem, prefetch_k, is_one_band), 1
+        operands, groups = ProductArgument(problem, prefetch_k, is_one_band), 1
     with driver.on_device(device.index):
         x_box = tiling.loaded_tokens // config.sharers, SLAB_BYTES // x_bytes
         x_map = driver.TensorMap((m, k), problem.a.strides[:1], x_bytes, x_box)
@@ -177,4 +178,5 @@ def build(
         threads=tile.threads * config.teams,
         shared_bytes=tiling.team_bytes * config.teams,
         cluster=config.cluster,
+        early_start=starts_early(config, m, n, k, problem.target.processors),
     )

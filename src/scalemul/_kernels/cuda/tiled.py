@@ -22,7 +22,7 @@ def source_for(problem: Problem, config: TiledConfig[Tile]) -> Source:
 
 def config_lines(problem: Problem, tile: Tile, widths: Sequence[int]) -> list[str]:
     x, w = problem.signature["a"], problem.signature["b"]
-    multiplier = "OverlappingMultiplier" if tile.overlaps(problem) else "PausingMultiplier"
+    multiplier = tile.multiplier(problem)
     instructions = (instruction_of(problem, tile, width) for width in widths)
     return [
         f"using Codes = {product.codes_type(w, x.dtype)};",

@@ -91,6 +91,13 @@ class Tile:
         has_registers = self.blocks_per_sm == 1 or self.tokens >= 128
         return scaling == "ByBytes" or (scaling == "ByRow" and has_registers)
 
+    def multiplier(self, problem: Problem) -> str:
+        """Which of widening_multiplier.cuh it has."""
+        is_small = self.groups == 1 and self.tokens <= 64
+        if is_small and scaling_of(problem) == "ByBytes" and is_prepared(problem):
+            return "EagerMultiplier"
+        return "OverlappingMultiplier" if self.overlaps(problem) else "PausingMultiplier"
+
     def constants(self, problem: Problem) -> dict[str, int]:
         """For config.cuh."""
         teams = self.teams_per_sm(problem)

@@ -14,6 +14,7 @@ from scalemul._kernels.triton import arithmetic, ragged
 from scalemul._selection.expert_problems import GroupedProblem
 from scalemul._selection.problem import Problem
 from scalemul._targets.instruction import Instruction, infer_instruction
+from scalemul._targets.table import GPUS
 from scalemul._targets.target import why_too_old
 
 SPLITS = (1, 2, 4, 8)
@@ -76,8 +77,36 @@ def _invariant(problem: Problem) -> PortableConfig:
     groups = problem.groups if isinstance(problem, GroupedProblem) else 1
     if problem.target.backend != "cuda" or "tcgen05" in problem.target.features:
         return _fastest(replace(problem, m=ONE_TILE_TOKENS * groups))
+    if _stands_in_for_cublas(problem):
+        return _dense_on_hopper(problem)
     largest = _fastest(replace(problem, m=ragged.MANY_TOKENS * groups))
     return _fitted(problem, replace(_fastest(problem), tile_k=largest.tile_k))
+
+
+def _stands_in_for_cublas(problem: Problem) -> bool:
+    """On aligned 16-bit operands and an H100's shared memory, where its tiles were timed."""
+    target = problem.target
+    is_hopper = "wgmma" in target.features and target.shared_memory >= GPUS["sm_90"].shared_memory
+    is_plain = all(
+        problem.signature[role].dtype.itemsize == 2
+        and getattr(problem, role).strides[1] == 1
+        and getattr(problem, role).row_alignment(2) == 16
+        for role in "ab"
+    )
+    return is_hopper and is_plain and problem.op == "matmul" and _most_rows(problem) > 32
+
+
+def _dense_on_hopper(problem: Problem) -> PortableConfig:
+    """The largest tile that nearly fills the card. With no split, the smallest needs a deep ring.
+
+    Unscaled, the products go into one sum 16 at a time, so here a tile's K changes no bits.
+    """
+    for tokens, stages in ((256, 3), (128, 5)):
+        tiles = ragged.likely_tiles(problem, tokens, 128)
+        if problem.m > tokens // 2 and tiles >= 0.8 * problem.target.processors:
+            return PortableConfig(tokens, 128, 64, 8, stages, 1)
+    tokens = _most_tokens(problem)
+    return PortableConfig(tokens, 64, 128, 4, {128: 4, 64: 5}.get(tokens, 6), 1)
 
 
 def _fastest(problem: Problem) -> PortableConfig:

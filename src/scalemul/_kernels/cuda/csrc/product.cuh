@@ -69,7 +69,8 @@ struct Stack {
   int first_token;  // of a part
 };
 
-// Packed by product.py. Strides count stored elements; rows of x, y and untiled w are contiguous.
+// Packed by product_argument.py. Strides count stored elements. Rows of x, y and untiled w are
+// contiguous.
 struct Product {
   Scales x_scales;
   WeightScales w_scales;

@@ -11,6 +11,8 @@
 struct Multiplier : Consumer {
   static constexpr int STEPS = SCALE_BLOCK / 32, RUN_STEPS = RUN_K / 32;  // one wgmma each
   static constexpr int RUNS = SCALE_BLOCK / RUN_K;
+  // Blocks in a stretch with no overlap. Turning the loop for each piece would cost 5%.
+  static constexpr int LONE_STRETCH = STRIPS * RUNS == 1 ? 2 : 1;
   using Descriptor = wgmma::Descriptor;
 
   // What must be kept of a block from its first wgmma to its last promotion.
@@ -19,17 +21,22 @@ struct Multiplier : Consumer {
     u32 empty;
   };
 
-  const Descriptor first_x = Descriptor::swizzled(ring.x() + token_of_group(group) * 128);
-  const Descriptor first_w =
-      W_IS_TILED ? Descriptor::tiled(ring.w(), ROWS) : Descriptor::swizzled(ring.w());
+  // The current stage's. Made from its slot, they would delay each block's first wgmma.
+  Descriptor x = Descriptor::swizzled(ring.x() + token_of_group(group) * 128);
+  Descriptor w = W_IS_TILED ? Descriptor::tiled(ring.w(), ROWS) : Descriptor::swizzled(ring.w());
   bool is_full = false;  // the current stage was seen to be, while the last was multiplied
   int column = 0;        // with a ragged K, that stage's first
 
+  DEVICE void advance() {
+    ring.advance();
+    const u32 step = (ring.slot ? 1 : 1 - ring.stages) * (STAGE_BYTES / 16);
+    x = x.on(step), w = w.on(step);
+  }
+
   DEVICE void multiply(Piece& part, int strip, int step, bool adds) const {
-    const u32 stage = ring.slot * (STAGE_BYTES / 16);
     const int in_w = row_of_strip(strip) * 128 + step * (W_IS_TILED ? 32 * ROWS : 32);
-    multiply_async(part, first_x.on(stage).bits() + (token_of_strip(strip) * 128 + step * 32) / 16,
-                   first_w.on(stage).bits() + in_w / 16, adds);
+    multiply_async(part, x.bits() + (token_of_strip(strip) * 128 + step * 32) / 16,
+                   w.bits() + in_w / 16, adds);
   }
 
   // Starts one piece of the ring's current block. Its last piece moves the ring on.
@@ -48,7 +55,7 @@ struct Multiplier : Consumer {
     wgmma::commit();
     pass_turn();
     if (piece == 0) block.scales.read(*this), block.empty = ring.empty();
-    if (piece == PIECES - 1) ring.advance(), is_full = barrier::test(ring.full(), ring.lap);
+    if (piece == PIECES - 1) advance(), is_full = barrier::test(ring.full(), ring.lap);
   }
 
   // Those of the strips that are not multiplied, since the other group takes all of its own.
@@ -100,7 +107,7 @@ struct Multiplier : Consumer {
     Piece parts[LIVE] = {};
     u32 previous = 0;
 #pragma unroll 1
-    for (int block = 0; block < schedule.blocks; block++, ring.advance()) {
+    for (int block = 0; block < schedule.blocks; block++, advance()) {
       ring.wait_until_full();
       wgmma::pin(parts), begin_multiplying();
 #pragma unroll
@@ -126,7 +133,7 @@ struct Multiplier : Consumer {
     if (SUMS_EXACTLY) return multiply_exactly<LIVE>(sums), sums;
     Piece part[2] = {};
     column = schedule.first_block * SCALE_BLOCK - schedule.p.k_offset;
-    multiply_stretches<LIVE * RUNS, OVERLAP ? OVERLAP : 1>(sums, part, schedule.blocks);
+    multiply_stretches<LIVE * RUNS, OVERLAP ? OVERLAP : LONE_STRETCH>(sums, part, schedule.blocks);
     return sums;
   }
 
@@ -135,7 +142,7 @@ struct Multiplier : Consumer {
     if (GROUPS == 1 || tokens > token_of_strip(STRIPS - 1)) return multiply_tile();
     if (STRIPS > HALVES && tokens > 0) return multiply_tile<1>();
 #pragma unroll 1
-    for (int left = schedule.blocks; left > 0; left--, ring.advance()) {
+    for (int left = schedule.blocks; left > 0; left--, advance()) {
       ring.wait_until_full(), release(ring.empty());
       if (!SUMS_EXACTLY) give_up_turns(0);
     }

@@ -32,8 +32,8 @@ struct Role {
   }
 };
 
-// Constants are fetched as they are first used, which in an epilogue is when nothing hides it. This
-// reads one from each of their lines, the driver's own among them, and makes a harmless use of them.
+// Constants are fetched as they are first used, which in a gather is when nothing hides it. This
+// reads one from each of their lines, the driver's among them, and makes a harmless use of them.
 DEVICE void fetch_arguments(const Product& p, const Tiling& tiling) {
   u32 sum = cluster::is_explicit() + tiling.run;
 #pragma unroll
@@ -59,7 +59,7 @@ DEVICE void run_tiles(const Product& p, const Tiling& tiling, const TensorMap& x
     if (elect_one_lane()) ring.init_barriers(warp, tiling.sharers, Parts::SCALE_LOADERS);
     __syncwarp();
     meet();
-    if (!IS_GROUPED) fetch_arguments(p, tiling);
+    if (!IS_GROUPED && tiling.splits > 1) fetch_arguments(p, tiling);
     const Schedule schedule(p, tiling, ring.queue(), team);
     if constexpr (TRADE_REGISTERS)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MOST_REGISTERS));

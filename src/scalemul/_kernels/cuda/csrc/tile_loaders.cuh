@@ -28,7 +28,8 @@ DEVICE void load_tiles(const Product& p, const Schedule& schedule, Ring ring,
       ring.wait_until_empty();
       barrier::arrive_expecting(ring.full(), stage_bytes);
       const int byte = k >> W_PER_BYTE - 1;
-      if (!has_waited) wait_for_previous_kernel(), barrier::arrive(ring.started()), has_waited = true;
+      if (!has_waited) wait_for_previous_kernel(), barrier::arrive(ring.started());
+      has_waited = true;
       if (W_IS_TILED) tma::load_tiled(ring.w(), w_map, byte, tile.row, ring.full(), w_policy);
       else tma::load(ring.w(), w_map, byte, tile.row, ring.full(), w_policy);
 #pragma unroll

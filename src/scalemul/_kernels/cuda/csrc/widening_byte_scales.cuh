@@ -82,10 +82,14 @@ struct ByBytes {
     return load_shared_bytes<Source::BYTES>(self.ring.scales() + own);
   }
 
-  template <int FOURS>
-  DEVICE auto factors(const StageCodes& codes, float4 (&aside)[FOURS]) {
+  DEVICE u32 read(const Consumer&) {
     const u32 bytes = own_bytes();
     if (!W_IS_PREPARED) span += SPANS, fetch();
+    return bytes;
+  }
+
+  template <int FOURS>
+  DEVICE auto factors(const StageCodes& codes, u32 bytes, float4 (&aside)[FOURS]) {
     auto own = Scale::factors(bytes, offsets);
     if constexpr (Scale::HAS_STRAYS)
       if (__builtin_expect(__any_sync(~0u, Scale::strays(bytes, offsets)), false)) {

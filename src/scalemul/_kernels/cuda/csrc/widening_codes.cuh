@@ -31,21 +31,21 @@ struct StageCodes {
     return W_IS_TILED ? self.ring.w() + own + nth * ROWS * 16 : self.ring.w() + own ^ nth * 16;
   }
 
-  DEVICE void read(const Consumer& self) {
+  DEVICE void read(const Consumer& self, int from = 0, int to = WORDS) {
     if constexpr (W_IS_PREPARED) {
 #pragma unroll
-      for (int i = 0; i < WORDS; i += 4) load_fragments(word + i, chunk(self, i / 2));
+      for (int i = from; i < to; i += 4) load_fragments(word + i, chunk(self, i / 2));
     } else if constexpr (W_PER_BYTE == 2) {
       const u32 selectors = 0x40 + self.lane % 4 * 0x11;  // byte t of two words
 #pragma unroll
-      for (int i = 0; i < WORDS; i++) {
+      for (int i = from; i < to; i++) {
         const Bytes16 v = load_shared_bytes16(chunk(self, i / 2) + i % 2 * 8 * PITCH);
         word[i] = permute_bytes(permute_bytes(v.word[0], selectors, v.word[1]), 0x5410,
                                 permute_bytes(v.word[2], selectors, v.word[3]));
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < WORDS; i++)
+      for (int i = from; i < to; i++)
         word[i] = load_shared4(chunk(self, i / 4) + i % 2 * 8 * PITCH + i / 2 % 2 * 8);
     }
   }

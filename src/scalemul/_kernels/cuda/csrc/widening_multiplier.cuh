@@ -32,7 +32,7 @@ struct OverlappingMultiplier : Consumer {
     float4 aside[WIDTH / 8];  // in local memory, and seldom touched
     Scaling scaling(p, *this, tile);
     StageCodes codes(*this);
-    decltype(scaling.factors(codes, aside)) factors;
+    decltype(scaling.factors(codes, scaling.read(*this), aside)) factors;
     u32 weights[2][HALF][4], spent = 0;  // the last stage that was issued whole
     wgmma::pin(acc.value);
 #pragma unroll 1
@@ -43,7 +43,7 @@ struct OverlappingMultiplier : Consumer {
         if (first == 0) {
           ring.wait_until_full();
           codes.read(*this);
-          factors = scaling.factors(codes, aside);
+          factors = scaling.factors(codes, scaling.read(*this), aside);
         }
 #pragma unroll
         for (int i = 0; i < HALF; i++) codes.widen(weights[half][i], first + i, factors);
@@ -61,6 +61,55 @@ struct OverlappingMultiplier : Consumer {
       if (!IS_UNBROKEN) wgmma::wait<0>(), release(spent);
     }
     if (IS_UNBROKEN) wgmma::wait<0>(), release(spent);
+    wgmma::pin(acc.value);
+    scaling.finish(acc, aside);
+    return acc;
+  }
+};
+
+// The same for a small tile, whose warps may be alone on their schedulers. Nothing else would
+// hide the wait for a block's codes and scales, so it reads them under the block before.
+template <class Scaling>
+struct EagerMultiplier : Consumer {
+  static constexpr int HALF = STEPS / 2, HALF_WORDS = StageCodes::WORDS / 2;
+
+  template <int WIDTH>
+  DEVICE Accumulators<WIDTH> multiply_tile(const Product& p, Tile tile) {
+    static_assert(WIDTH <= 64 && STAGES_PER_BLOCK == 1 && !IS_GROUPED);
+    Accumulators<WIDTH> acc = {};
+    float4 aside[WIDTH / 8];
+    Scaling scaling(p, *this, tile);
+    StageCodes codes(*this);
+    u32 weights[2][HALF][4], spent = 0;
+    ring.wait_until_full();
+    codes.read(*this);
+    auto scales = scaling.read(*this);
+    wgmma::pin(acc.value);
+    int left = schedule.blocks;
+#pragma unroll 1
+    do {
+      const auto factors = scaling.factors(codes, scales, aside);
+      const u32 x = ring.x();
+      const auto multiply = [&](int half) {
+#pragma unroll
+        for (int i = 0; i < HALF; i++) codes.widen(weights[half][i], half * HALF + i, factors);
+        wgmma::pin(weights[half]), wgmma::begin();
+#pragma unroll
+        for (int i = 0; i < HALF; i++) multiply_step(acc, weights[half][i], x, half * HALF + i);
+        wgmma::commit();
+      };
+      multiply(0), wgmma::wait<1>();
+      if (spent) release(spent);
+      spent = ring.empty(), ring.advance();
+
+      if (--left > 0) ring.wait_until_full();
+      const bool reads = left > 0 || !FOR_RACECHECK;  // after the last block it goes unused
+      if (reads) codes.read(*this, 0, HALF_WORDS), scales = scaling.read(*this);
+      multiply(1);
+      if (reads) codes.read(*this, HALF_WORDS);
+      wgmma::wait<1>();
+    } while (left > 0);
+    wgmma::wait<0>(), release(spent);
     wgmma::pin(acc.value);
     scaling.finish(acc, aside);
     return acc;

@@ -3,7 +3,7 @@
 //
 // Each has a loader's side, load(), and a multiplying thread's, which lasts for a tile: it read()s
 // an Entry from each block's stage, and enter()s the block with it, which says if a run ends there.
-// One that leaves the accumulators alone has instead factors() for each stage, and finish().
+// One that leaves the accumulators alone has instead factors() of each Entry, and finish().
 #pragma once
 #include "scale_chain.cuh"
 #include "tile_loaders.cuh"
@@ -151,8 +151,7 @@ struct ByRow {
     acc.unit[0] = unit[0], acc.unit[1] = unit[1];
   }
 
-  template <class StageCodes>
-  DEVICE bool factors(const StageCodes&, float4*) const { return true; }
+  DEVICE bool factors(const StageCodes&, Entry, float4*) const { return true; }
   template <int WIDTH>
   DEVICE void finish(Accumulators<WIDTH>& acc, const float4*) const { end_run(acc); }
 };
