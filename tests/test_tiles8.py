@@ -66,7 +66,7 @@ def test_a_sweep_of_m_needs_at_most_twelve_kernels(n, k):
 
 def test_only_small_tiles_that_fill_the_card_and_share_their_loads_start_late():
     def is_early(tile, m, n, k):
-        return starts_early(TiledConfig(tile, 1, 1, 1, True), m, n, k, sms=132)
+        return starts_early(plan(m, n, k).problem, TiledConfig(tile, 1, 1, 1, True), m)
 
     assert not is_early(Tile8(64, 64), 256, 2112, 7168)
     assert is_early(Tile8(64, 64), 256, 2112, 1536)

@@ -50,16 +50,19 @@ def stages_of(problem: Problem, config: TiledConfig[Any]) -> int:
     return stages
 
 
-def starts_early(config: TiledConfig[Any], m: int, n: int, k: int, sms: int) -> bool:
-    """Whether it may start under the previous kernel.
+def starts_early(problem: Problem, config: TiledConfig[Any], m: int) -> bool:
+    """Whether it may start under the previous kernel, with `m` tokens.
 
     Small tiles that fill the card and share most loads are up to 16% faster if they do not.
     """
     tile, token_tiles = config.tile, ceil_div(m, config.tile.tokens)
     is_small = isinstance(tile, Tile8) and tile.tokens * tile.rows <= 128 * 96
     is_alone = config.cluster == config.resident == 1
-    fills_card = 0.9 <= token_tiles * ceil_div(n, tile.rows) / sms <= 1
-    return not (is_small and is_alone and fills_card and token_tiles >= 4 and k >= 2560)
+    fills_card = (
+        0.9 <= token_tiles * ceil_div(problem.n, tile.rows) / problem.target.processors <= 1
+    )
+    shares_loads = problem.op == "matmul" and token_tiles >= 4 and problem.k >= 2560
+    return not (is_small and is_alone and fills_card and shares_loads)
 
 
 def can_stream(problem: Problem) -> bool:

@@ -95,7 +95,7 @@ def estimator(problem: Problem) -> Estimate:
         main_loop: float = (math**4 + into_sm**4 + l2**4 + dram**4 + latency**4) ** 0.25
         main_loop *= SHARED_X_FACTOR if sharers > 1 else 1
         main_loop *= costs.apart_factor if config.splits > 1 and m > tokens else 1
-        main_loop *= 1 if starts_early(config, m, n, problem.k, sms) else LATE_START_FACTOR
+        main_loop *= 1 if starts_early(problem, config, m) else LATE_START_FACTOR
         if config.tile.stage_k < SCALE_BLOCK and teams > 1 and depth <= SHORT_STAGES_DEPTH:
             main_loop *= SHORT_STAGES_FACTOR
 

@@ -178,5 +178,5 @@ def build(
         threads=tile.threads * config.teams,
         shared_bytes=tiling.team_bytes * config.teams,
         cluster=config.cluster,
-        early_start=starts_early(config, m, n, k, problem.target.processors),
+        early_start=starts_early(problem, config, m),
     )

@@ -73,7 +73,7 @@ def choose(problem: Problem) -> PortableConfig:
 
 
 def _invariant(problem: Problem) -> PortableConfig:
-    """mma and wgmma sum alike in tiles of any size, if their K is the same. Others get one tile."""
+    """mma and wgmma sum alike in tiles of any size, if scaled as often. Others get one tile."""
     groups = problem.groups if isinstance(problem, GroupedProblem) else 1
     if problem.target.backend != "cuda" or "tcgen05" in problem.target.features:
         return _fastest(replace(problem, m=ONE_TILE_TOKENS * groups))

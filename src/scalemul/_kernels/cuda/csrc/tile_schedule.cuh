@@ -15,7 +15,7 @@ struct Tiling {
   int split_blocks, long_splits;  // scale blocks to a split, and how many splits have one more
   int last_token;                 // where the last token tile starts
   int team_shift, team_bytes;     // log2 of a block's teams, and from one's ring to the next's
-  int fours, run;                 // of a thread's sums, those inside y, and a block's share
+  int fours, run;                 // of a thread's sums, those to add up, and a block's share
 
   DEVICE int teams() const { return MOST_TEAMS > 1 ? 1 << team_shift : 1; }
   DEVICE int block_of(int split) const { return MOST_TEAMS > 1 ? split >> team_shift : split; }
