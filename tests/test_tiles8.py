@@ -75,6 +75,12 @@ def test_only_small_tiles_that_fill_the_card_and_share_their_loads_start_late():
     assert is_early(Tile8(128, 128), 512, 4096, 7168)
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(4096, 2880, 2880), (8192, 2112, 7168)])
+def test_an_odd_count_of_tall_tiles_is_not_paired(m, n, k):
+    config = plan(m, n, k).config
+    assert config.sharers == 1 or config.tile.tokens >= config.tile.rows
+
+
 def test_decode_yields_from_nine_tokens_where_the_tiled_kernel_runs():
     assert [plan(m, 4096, 4096).kernel for m in (8, 9)] == ["cuda_decode", "cuda_tiled8"]
     for changes in ({"target": "sm_89"}, {"b": "int8_row"}, {"kernel": "cuda_decode"}):

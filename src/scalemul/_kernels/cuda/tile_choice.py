@@ -101,8 +101,17 @@ def _is_one_wave(problem: Problem, config: TiledConfig[Any]) -> bool:
 def _suits(problem: Problem, config: TiledConfig[Any]) -> bool:
     if config.sharers > 1:
         waves = _tiles(problem, config) / problem.target.processors
-        return waves > WAVES_TO_SHARE_X and problem.k > SHORT_K
+        return (
+            waves > WAVES_TO_SHARE_X and problem.k > SHORT_K and not _pairs_badly(problem, config)
+        )
     return config.cluster == 1 or problem.batch_invariant or _is_one_wave(problem, config)
+
+
+def _pairs_badly(problem: Problem, config: TiledConfig[Any]) -> bool:
+    """Where x is the lesser part of a stage, sharing it does not repay a block with no rows."""
+    tile = config.tile
+    is_odd = ceil_div(problem.n, tile.rows) % 2 == 1
+    return is_odd and tile.tokens * problem.signature["a"].dtype.itemsize < tile.rows
 
 
 def _weight_of(problem: Problem) -> Problem:
