@@ -1,4 +1,4 @@
-"""The `--device` of every command, with its name and its free memory."""
+"""The `--device` of every command, with its name, its free memory and the host's cores."""
 
 import contextlib
 import os
@@ -24,6 +24,11 @@ def free_bytes(device: torch.device) -> int | None:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else None
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:

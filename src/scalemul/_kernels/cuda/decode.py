@@ -89,7 +89,7 @@ def _yields_to(problem: Problem) -> str | None:
 
 def _holds_its_own(problem: Problem) -> bool:
     """On 8-bit codes, with byte scales or where one or two blocks an SM just fill the card."""
-    per_sm = ceil_div(problem.n, 16) / problem.target.processors
+    per_sm = decode_choice.row_tiles_per_sm(problem)
     fills_card = 0.9 <= per_sm <= 1 or 1.8 <= per_sm <= 2
     is_8_bit = product.codes_per_byte(problem) == 1
     return is_8_bit and (fills_card or is_microscaled(problem.signature["b"]))

@@ -72,8 +72,12 @@ def pipeline_of(problem: Problem, config: DecodeConfig) -> Pipeline:
     return Pipeline(depth, stages_x, line, line * config.warps + 16 * per_byte)
 
 
+def row_tiles_per_sm(problem: Problem) -> float:
+    return ceil_div(problem.n, 16) / problem.target.processors
+
+
 def choose(problem: Problem) -> DecodeConfig:
-    tiles_per_sm = ceil_div(problem.n, 16) / problem.target.processors
+    tiles_per_sm = row_tiles_per_sm(problem)
     if problem.m <= 8:
         tokens, shape = 8, _for_8_tokens(problem, tiles_per_sm)
     else:
@@ -87,7 +91,7 @@ def _longest_prefetch(problem: Problem) -> int:
     if product.codes_per_byte(problem) == 2:
         # Whole, the prefetch of a small weight would hold up the loads of the kernel before.
         return max(product.PREFETCH_BYTES * 3 // 4 // problem.n, 256)
-    is_short = ceil_div(problem.n, 16) <= 2 * problem.target.processors
+    is_short = row_tiles_per_sm(problem) <= 2
     return max(product.PREFETCH_BYTES // problem.n, problem.k // 4 if is_short else 512)
 
 

@@ -8,6 +8,7 @@ from scalemul._formats.signature import SignatureGrids
 from scalemul._formats.tensor_format import NAMED_FORMATS, TensorFormat, block_of
 from scalemul._kernels import signatures
 from scalemul._kernels.triton import ragged
+from scalemul._kernels.triton.demands import padded
 from scalemul._kernels.triton.tile_choice import MIN_SPLIT_K, SPLITS, PortableConfig
 from scalemul._selection.problem import Problem
 from scalemul._targets.instruction import Instruction, has_block_scaling, infer_instruction
@@ -75,7 +76,7 @@ def instruction_of(problem: Problem, config: PortableConfig) -> Instruction | No
 def choose(problem: Problem) -> BlockScaledConfig:
     target = problem.target
     fewest = 128 if "tcgen05" in target.features else 32  # its scales fill whole tiles of 128
-    tokens = min(max(fewest, 1 << (ragged.deciding_tokens(problem) - 1).bit_length()), 128)
+    tokens = min(max(fewest, padded(ragged.deciding_tokens(problem))), 128)
     tiles = ragged.likely_tiles(problem, tokens, ROWS)
     room = min(2 * target.processors // tiles, ragged.splittable_k(problem) // MIN_SPLIT_K)
     splits = max(count for count in SPLITS if count <= max(room, 1))

@@ -11,6 +11,7 @@ from scalemul._formats.blocks import WHOLE
 from scalemul._formats.fp8 import FP8_ELEMENTS
 from scalemul._formats.tensor_format import ELEMENTS, block_of
 from scalemul._kernels.triton import arithmetic, ragged
+from scalemul._kernels.triton.demands import padded
 from scalemul._selection.expert_problems import GroupedProblem
 from scalemul._selection.problem import Problem
 from scalemul._targets.instruction import Instruction, infer_instruction
@@ -216,7 +217,7 @@ def _most_tokens(problem: Problem) -> int:
         is_crowded |= "mma" in features and not _has_newer_than_mma(problem)
         is_crowded |= arithmetic.pieces(problem, "a") > 1
     tokens = ragged.tokens_per_group(problem)
-    return min(max(16, 1 << (tokens - 1).bit_length()), 64 if is_crowded else 128)
+    return min(max(16, padded(tokens)), 64 if is_crowded else 128)
 
 
 def _longest_k(problem: Problem) -> int:

@@ -2,7 +2,6 @@
 
 import faulthandler
 import multiprocessing
-import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +21,7 @@ from tqdm import tqdm
 from scalemul._tools.bench.case import DeviceFaultError
 from scalemul._tools.bench.report import Result
 from scalemul._tools.chatter import STDERR
-from scalemul._tools.device import free_bytes, on_device
+from scalemul._tools.device import free_bytes, on_device, usable_cores
 
 MAX_PROCESSES = 16
 CALLS_FOR_A_PROCESS = 4  # starting one takes as long as several compiles
@@ -126,6 +125,5 @@ def _in_time(trial: Runnable) -> Outcome:
 def process_count(calls: int, device: torch.device) -> int:
     if device.type != "cuda":
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     room = int((free_bytes(device) or 0) / PROCESS_BYTES)
-    return min(cores or 1, room, calls // CALLS_FOR_A_PROCESS, MAX_PROCESSES)
+    return min(usable_cores(), room, calls // CALLS_FOR_A_PROCESS, MAX_PROCESSES)

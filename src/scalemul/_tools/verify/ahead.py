@@ -16,7 +16,7 @@ import torch
 from scalemul._selection import plugins, registry
 from scalemul._selection.expert_problems import MOE
 from scalemul._selection.spec import KernelSpec
-from scalemul._tools.device import free_bytes, on_device
+from scalemul._tools.device import free_bytes, on_device, usable_cores
 
 MIN_PROCESSES, MAX_PROCESSES = 6, 16  # threads do as well as fewer
 CALLS_FOR_A_PROCESS = 24  # most share a compile, and starting one takes as long as several
@@ -39,8 +39,7 @@ def process_count(calls: int, device: torch.device) -> int:
 
 
 def most_processes(device: torch.device) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    most = min(cores or 1, MAX_PROCESSES)
+    most = min(usable_cores(), MAX_PROCESSES)
     if device.type != "cuda":
         return most
     return min(most, int((free_bytes(device) or 0) / 2 / PROCESS_BYTES))
